@@ -1,0 +1,30 @@
+"""A batch container for PyTorch that works with other libraries and never misaligns data."""
+
+from tdinterop import testing
+from tdinterop._collate import Collator, collate
+from tdinterop._collection import TensorCollection, is_tensor_collection
+from tdinterop._entries.objects import NonTensorData, NonTensorStack
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.unbatched import UnbatchedTensor
+from tdinterop._join import cat, lazy_stack, stack
+from tdinterop._tensorclass import TensorClass
+from tdinterop._tensordict import TensorDict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Collator",
+    "NonTensorData",
+    "NonTensorStack",
+    "RaggedTensor",
+    "TensorClass",
+    "TensorCollection",
+    "TensorDict",
+    "UnbatchedTensor",
+    "cat",
+    "collate",
+    "is_tensor_collection",
+    "lazy_stack",
+    "stack",
+    "testing",
+]

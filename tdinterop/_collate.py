@@ -1,0 +1,203 @@
+"""Making a batch from a DataLoader's samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdinterop._collection import TensorCollection
+from tdinterop._entries.convert import is_mapping
+from tdinterop._entries.dense import kind
+from tdinterop._entries.ragged import RaggedTensor, check_side
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, blame, require_path
+from tdinterop._join import lazy_stack
+from tdinterop._keys import Key, Path, to_key
+from tdinterop._tensorclass import TensorClass
+from tdinterop._tensordict import TensorDict
+from tdinterop._torch_private import default_collate_fn_map
+from tdinterop._tree.insert import put
+from tdinterop._tree.node import ABSENT, Node, find, item, shallow_copy
+
+
+def collate(samples: Any) -> Any:
+    """Stack samples into a batch, in which uneven entries are ragged. Use it as a `collate_fn`.
+
+    A sample is a container, a plain dict, or a tuple or namedtuple of such. A batch that is
+    finished already is passed through.
+    """
+    if is_mapping(samples):
+        return _to_container(samples)
+    if _is_namedtuple(samples):
+        return type(samples)(*[_to_container(p) if is_mapping(p) else p for p in samples])
+    samples = list(samples)
+    if not samples:
+        raise BatchError("expected at least one sample, got none.")
+    first = samples[0]
+    if is_mapping(first):
+        return lazy_stack([_to_container(sample) for sample in samples])
+    if not isinstance(first, tuple):
+        return item(lazy_stack([TensorDict(sample=s) for s in samples])._entries["sample"])
+    if any(not isinstance(sample, tuple) or len(sample) != len(first) for sample in samples):
+        raise BatchError(f"expected a tuple of {len(first)} items in every sample.")
+    parts = [collate(list(column)) for column in zip(*samples, strict=True)]
+    return type(first)(*parts) if _is_namedtuple(first) else tuple(parts)
+
+
+class Collator:
+    """A `collate_fn` that pads some keys, and gives each declared key one kind in every batch.
+
+    Args:
+        pad: The keys to pad to the longest row, each with its fill value.
+        mask: For a padded key, the key of a bool mask that is true on data. If the samples have
+            that key already, it is padded with zeros.
+        ragged: The keys that are ragged even when a batch's rows are alike.
+        side: Where the padding goes: "right" or "left".
+        multiple_of: Round padded lengths up to a multiple of this.
+        max_length: The greatest length of a padded key's rows. A longer row is an error.
+        truncate: Instead, keep the first `max_length` items of a longer row.
+        into: A TensorClass to convert the batch to.
+    """
+
+    def __init__(
+        self,
+        pad: Mapping[Any, complex] | None = None,
+        mask: Mapping[Any, Key] | None = None,
+        ragged: Iterable[Key] = (),
+        side: str = "right",
+        multiple_of: int | None = None,
+        max_length: int | None = None,
+        truncate: bool = False,
+        into: type[TensorClass] | None = None,
+    ) -> None:
+        if not all(option is None or isinstance(option, Mapping) for option in (pad, mask)):
+            raise EntryTypeError("pad and mask are mappings, such as pad={'input_ids': 0}.")
+        self._pad = {require_path(key): fill for key, fill in (pad or {}).items()}
+        self._mask = {require_path(key): require_path(to) for key, to in (mask or {}).items()}
+        self._ragged = [require_path(k) for k in ([ragged] if isinstance(ragged, str) else ragged)]
+        self._side = check_side(side)
+        self._multiple_of = 1 if multiple_of is None else multiple_of
+        self._max_length = max_length
+        self._truncate = truncate
+        if into is not None and not (isinstance(into, type) and issubclass(into, TensorClass)):
+            raise EntryTypeError(f"expected a TensorClass as into, got {into!r}.")
+        self._into = into and into._root
+        self._check()
+
+    def _check(self) -> None:
+        for path in self._mask.keys() - self._pad.keys():
+            raise ArgumentError("has a mask, but is not padded. Add it to pad.", path)
+        for path in self._pad.keys() & set(self._ragged):
+            raise ArgumentError("cannot be both padded and ragged.", path)
+        if len(set(self._mask.values())) != len(self._mask):
+            raise ArgumentError("each padded key needs a mask key of its own.")
+        if self._multiple_of < 1 or (self._max_length is not None and self._max_length < 1):
+            raise ArgumentError("multiple_of and max_length must be positive.")
+        if self._max_length is not None and self._max_length % self._multiple_of:
+            raise ArgumentError(
+                f"expected a max_length that is a multiple of {self._multiple_of}, "
+                f"got {self._max_length}."
+            )
+        if self._truncate and self._max_length is None:
+            raise ArgumentError("truncate=True needs a max_length.")
+
+    def __call__(self, samples: Any) -> Any:
+        """Collate samples, or finish a batch that a container dataset has gathered."""
+        batch = collate(samples)
+        parts = list(batch) if isinstance(batch, tuple) else [batch]
+        places = [i for i, part in enumerate(parts) if isinstance(part, Node)]
+        if not places:
+            raise EntryTypeError("expected samples that are containers or dicts, or hold one.")
+        declared = [*self._pad, *self._ragged]
+        for path in declared:
+            if not any(_has(parts[i], path) for i in places):
+                find(parts[places[0]], path)
+        for i in places:
+            parts[i] = self._finish(parts[i])
+        if self._into is not None:
+            parts[places[0]] = self._into.from_tensordict(parts[places[0]])
+        if not isinstance(batch, tuple):
+            return parts[0]
+        return type(batch)(*parts) if _is_namedtuple(batch) else tuple(parts)
+
+    def _finish(self, batch: Node) -> Node:
+        # With `into`, the samples' own class may have no field for a mask.
+        out = shallow_copy(batch) if self._into is None else TensorDict(batch)  # type: ignore[arg-type]
+        own_masks = {
+            to: 0 for key, to in self._mask.items() if _has(batch, key) and _has(batch, to)
+        }
+        for path in self._ragged:
+            if _has(batch, path):
+                put(out, path, _rows(batch, path))
+        for path, fill in (own_masks | self._pad).items():
+            if not _has(batch, path):
+                continue
+            rows = self._shortened(_rows(batch, path), path)
+            shape = rows._longest()
+            shape[0] += -shape[0] % self._multiple_of
+            try:
+                padded = rows._padded(fill, self._side, shape)
+            except Exception as error:
+                blame(error, *path)
+                raise
+            put(out, path, padded)
+            target = self._mask.get(path)
+            if target in own_masks:
+                _check_mask(_rows(batch, path), _rows(batch, target), path, target)
+            elif target is not None:
+                put(out, target, rows._mask(self._side, shape[:1]))
+        return out
+
+    def _shortened(self, rows: RaggedTensor, path: Path) -> RaggedTensor:
+        longest = rows._longest()[0]
+        if self._max_length is None or longest <= self._max_length:
+            return rows
+        if not self._truncate:
+            raise BatchError(
+                f"expected rows of at most max_length={self._max_length}, got one of {longest}. "
+                "Raise max_length, or pass truncate=True.",
+                path,
+            )
+        return rows._truncated(self._max_length)
+
+
+def _has(batch: Node, path: Path) -> bool:
+    return find(batch, path, required=False) is not ABSENT
+
+
+def _rows(batch: Node, path: Path) -> RaggedTensor:
+    entry, rank = find(batch, path), len(find(batch, path[:-1])._batch_size)
+    if not isinstance(entry, (Tensor, RaggedTensor)) or not rank:
+        raise EntryTypeError(
+            "expected a batch with a tensor in each row, to pad or keep ragged.", path
+        )
+    try:
+        return kind(entry)._ragged(rank)  # type: ignore[no-any-return]
+    except Exception as error:
+        blame(error, *path)
+        raise
+
+
+def _check_mask(rows: RaggedTensor, mask: RaggedTensor, path: Path, target: Path) -> None:
+    if not torch.equal(rows.lengths, mask.lengths):
+        raise BatchError(
+            f"expected a mask as long as {to_key(path)!r} in every sample. Use another mask key.",
+            target,
+        )
+
+
+def _to_container(sample: Any) -> TensorCollection:
+    return sample if isinstance(sample, TensorCollection) else TensorDict(sample)
+
+
+def _is_namedtuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _default_collate(samples: Any, *, collate_fn_map: object = None) -> Any:
+    return collate(samples)
+
+
+default_collate_fn_map[TensorCollection] = _default_collate

@@ -1,0 +1,187 @@
+"""What a value becomes. Mappings and containers are the node's business."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries.base import Entry, Nested, unnest
+from tdinterop._entries.dense import kind
+from tdinterop._entries.objects import NonTensorStack, to_objects
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._errors import BatchError, EntryTypeError
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+_ARRAY_PROTOCOLS = (
+    "__array__",
+    "__array_interface__",
+    "__arrow_c_array__",
+    "__arrow_c_stream__",
+    "__dataframe__",
+    "__dlpack__",
+    "toarray",
+)
+_ADAPTERS = {
+    "pandas": "pandas",
+    "xarray": "xarray",
+    "dask": "xarray",
+    "pyarrow": "arrow",
+    "polars": "arrow",
+    "duckdb": "arrow",
+    "datasets": "datasets",
+    "jax": "jax",
+    "jaxlib": "jax",
+}
+
+
+def to_entry(value: Any, batch: Size) -> Any:
+    """Convert a value and check it against the batch size."""
+    return kind(_convert(value, batch))._fit(batch)
+
+
+def is_mapping(value: Any) -> bool:
+    """Whether a value becomes a nested container. An xarray Dataset is a mapping, but does not."""
+    return type(value) is dict or (isinstance(value, Mapping) and not is_array_like(value))
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether a value has rows of its own, so that keeping it as one object would misalign them."""
+    cls = type(value)
+    if isinstance(value, (str, bytes, Nested)):
+        return False
+    if any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS):
+        return True
+    return _library(value) in _ADAPTERS and hasattr(cls, "shape")
+
+
+def _convert(value: Any, batch: Size) -> Any:
+    if isinstance(value, Tensor):
+        return _from_nested(value) if value.is_nested else value
+    if isinstance(value, Entry):
+        return value
+    if isinstance(value, list):
+        return _from_list(value, batch)
+    if _is_number(value):
+        if batch:
+            raise BatchError(
+                f"expected one value a row for the batch size {list(batch)}, got the number "
+                f"{value!r}. Use torch.full(), or keep it for the whole batch in NonTensorData."
+            )
+        return _from_numbers(value)
+    if is_array_like(value):
+        array = _from_array(value)
+        return array if isinstance(array, (Tensor, Entry)) else to_objects(array, batch)
+    return to_objects(value, batch)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, _NUMBERS) and not isinstance(value, np.timedelta64)
+
+
+def _from_nested(tensor: Tensor) -> RaggedTensor:
+    return RaggedTensor.from_list(tensor.unbind())
+
+
+def _from_array(value: Any) -> Any:
+    if isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, np.ma.MaskedArray):
+        return _from_numpy(np.asarray(value))
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        try:
+            # The owner takes its array to be immutable.
+            return torch.from_dlpack(value).clone()  # type: ignore[attr-defined]
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            raise _refusal(value) from error
+    raise _refusal(value)
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> Any:
+    if array.dtype.kind in "USOT":
+        if not array.ndim:
+            return array.item()
+        return NonTensorStack._of(array.reshape(-1).tolist(), Size(array.shape))
+    if array.dtype.kind not in "biufc":
+        raise _refusal(array)
+    flags, size = array.flags, array.itemsize
+    odd_strides = any(stride < 0 or stride % size for stride in array.strides)
+    if odd_strides or not (flags.writeable and flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.from_numpy(array)
+    except TypeError as error:
+        raise _refusal(array) from error
+
+
+def _from_list(value: list[Any], batch: Size) -> Any:
+    items = unnest(value, batch) if batch else value
+    if batch and (not items or isinstance(items[0], str)):
+        return NonTensorStack._of(items, batch)
+    types = set(map(type, items))
+    if any(issubclass(cls, Nested) for cls in types):
+        raise EntryTypeError("got a list of containers. Join them with stack() or lazy_stack().")
+    if _holds_only_numbers(items):
+        if _is_even(items):
+            return _from_numbers(value)
+        if batch and all(isinstance(item, list) and _is_even(item) for item in items):
+            return RaggedTensor._from_rows([_from_numbers(item) for item in items], batch)
+    if batch and all(isinstance(item, Tensor) or _is_numeric_array(item) for item in items):
+        rows = [item if isinstance(item, Tensor) else _from_array(item) for item in items]
+        if all(row.ndim == 0 for row in rows):
+            return torch.stack(rows).view(batch)
+        return RaggedTensor._from_rows(rows, batch)
+    return to_objects(value, batch)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biufc"
+    return hasattr(value, "__dlpack__")
+
+
+def _holds_only_numbers(items: list[Any]) -> bool:
+    for _ in range(64):  # Bounded, since a list may hold itself.
+        types = set(map(type, items))
+        if list not in types:
+            return np.timedelta64 not in types and all(issubclass(t, _NUMBERS) for t in types)
+        if types != {list}:
+            return False
+        items = [item for part in {id(part): part for part in items}.values() for item in part]
+    return False
+
+
+def _is_even(items: list[Any]) -> bool:
+    while items and isinstance(items[0], list):
+        if len(set(map(len, items))) > 1:
+            return False
+        items = [item for part in items for item in part]
+    return True
+
+
+def _from_numbers(value: Any) -> Tensor:
+    if isinstance(value, np.generic):
+        return _from_numpy(np.array(value))  # type: ignore[no-any-return]
+    try:
+        return torch.tensor(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise EntryTypeError(
+            f"the numbers do not fit in a tensor ({error}). "
+            "Keep them as objects in NonTensorStack or NonTensorData."
+        ) from error
+
+
+def _library(value: Any) -> str:
+    return str(type(value).__module__).partition(".")[0].lstrip("_")
+
+
+def _refusal(value: Any) -> EntryTypeError:
+    adapter, what = _ADAPTERS.get(_library(value)), f"a {_library(value)} {type(value).__name__}"
+    if isinstance(value, np.ndarray):
+        adapter, what = "pandas", f"{what} of dtype {value.dtype}"
+    way = f"the {adapter} adapter (tdinterop.adapters.{adapter}), or " if adapter else ""
+    return EntryTypeError(
+        f"{what} cannot be stored without loss. Convert it with {way}np.asarray() to plain "
+        "numbers or strings. To keep it as one object for the whole batch, use NonTensorData."
+    )

@@ -1,0 +1,96 @@
+"""Where the rows of a ragged entry lie in its flat buffer.
+
+A layout is an int64 tensor on the CPU, of shape (*batch, 2 + ndim). For each row it holds the
+start in the buffer, the number of its flavor, and its sizes.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tdinterop._entries.flavors import Flavor
+
+START, FLAVOR, SIZES = 0, 1, 2
+_LONG_ROW = 512  # From this mean size, copying row by row beats an index for every value.
+
+
+class Buffer:
+    """The values behind a ragged entry and its views. `root` is the layout that they view."""
+
+    __slots__ = ("flavors", "frozen", "root", "used", "values")
+
+    def __init__(self, values: Tensor, root: Tensor, flavors: tuple[Flavor | None, ...]) -> None:
+        self.values = values
+        self.root = root
+        self.flavors = flavors
+        self.used = values.shape[0]
+        self.frozen: str | None = None  # Why rows may not change their shape, if they may not.
+
+    def add(self, values: Tensor) -> int:
+        """Append values and give the position of the first."""
+        count = values.shape[0]
+        if self.used + count > self.values.shape[0]:
+            # Growing also lets go of overwritten rows, or a replay buffer would grow for ever.
+            live = gather(self.values, self.root)
+            self.used = live.shape[0]
+            spare = self.used + count + self.root[..., START].numel()
+            self.values = torch.cat([live, live.new_zeros(spare)])
+            self.root.copy_(tidy(self.root))
+        self.values[self.used : self.used + count] = values
+        self.used += count
+        return self.used - count
+
+
+def make_layout(sizes: Tensor, flavors: Tensor | int = 0) -> Tensor:
+    """The layout of rows of the given `sizes` that follow each other with no gap."""
+    layout = sizes.new_empty((*sizes.shape[:-1], SIZES + sizes.shape[-1]))
+    numels = sizes.prod(-1).reshape(-1)
+    layout[..., START] = (numels.cumsum(0) - numels).view(sizes.shape[:-1])
+    layout[..., FLAVOR] = flavors
+    layout[..., SIZES:] = sizes
+    return layout
+
+
+def tidy(layout: Tensor) -> Tensor:
+    """The layout that goes with `gather(values, layout)`."""
+    return make_layout(layout[..., SIZES:], layout[..., FLAVOR])
+
+
+def counts(layout: Tensor) -> Tensor:
+    """The number of values in each row, as a flat tensor."""
+    return layout[..., SIZES:].prod(-1).reshape(-1)
+
+
+def positions(layout: Tensor) -> Tensor:
+    """Where each value of each row lies."""
+    numels = counts(layout)
+    shifts = layout[..., START].reshape(-1) - (numels.cumsum(0) - numels)
+    spread = shifts.repeat_interleave(numels)
+    return spread.add_(torch.arange(spread.shape[0], device="cpu"))
+
+
+def gather(values: Tensor, layout: Tensor, *, copy: bool = False) -> Tensor:
+    """The rows' values in order. Unless `copy`, it is a view where they lie so already."""
+    starts, numels = layout[..., START].reshape(-1), counts(layout)
+    rows, total = starts.shape[0], int(numels.sum())
+    if not total or torch.equal(starts[1:], (starts + numels)[:-1]):
+        first = int(starts[0]) if total else 0
+        run = values if total == values.shape[0] else values[first : first + total]
+        return run.clone() if copy else run
+    if total >= _LONG_ROW * rows and not values.requires_grad:
+        spans = zip(starts.tolist(), numels.tolist(), strict=True)
+        return torch.cat([values[start : start + count] for start, count in spans])
+    return values[positions(layout)]
+
+
+def padding_mask(sizes: Tensor, shape: list[int], side: str, device: torch.device) -> Tensor:
+    """Which cells of a block of `shape` each row fills, for its first `len(shape)` dims."""
+    batch, ndim = sizes.shape[:-1], len(shape)
+    sizes = sizes.to(device)
+    mask = torch.ones((), dtype=torch.bool, device=device)
+    for dim, length in enumerate(shape):
+        steps = torch.arange(length, device=device)
+        steps = (steps.flip(0) if side == "left" else steps).view(length, *[1] * (ndim - dim - 1))
+        mask = mask & (steps < sizes[..., dim].view(*batch, *[1] * ndim))
+    return mask

@@ -1,0 +1,196 @@
+"""A tensor outside the batch dims."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries.base import Entry, describe_tensor
+from tdinterop._entries.equality import same_tensor
+from tdinterop._entries.flavors import keep_flavor
+from tdinterop._entries.leaves import Wrapped
+from tdinterop._entries.writes import Writes, scalar_like
+from tdinterop._errors import BatchError, EntryKeyError, EntryTypeError
+from tdinterop._plans.dims import NO_BATCH, SizeLike, to_size
+from tdinterop._plans.indexing import whole_region
+from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
+
+
+class UnbatchedTensor(Entry):
+    """One tensor for the whole batch, such as class weights or a static mask.
+
+    Batch operations pass it on untouched. Moves, casts, maths and autograd reach its data.
+    """
+
+    __slots__ = ("_batch_size", "_data")
+    _label = "an UnbatchedTensor"
+    _precedence = 4
+
+    def __init__(self, data: Tensor, batch_size: SizeLike | None = None) -> None:
+        if not isinstance(data, Tensor):
+            raise EntryTypeError(
+                f"UnbatchedTensor expected a tensor, got {type(data).__name__}. "
+                "Convert it with torch.as_tensor(), or use NonTensorData."
+            )
+        self._data = data
+        self._batch_size = NO_BATCH if batch_size is None else to_size(batch_size)
+
+    @property
+    def data(self) -> Tensor:
+        """The tensor, still attached to the autograd graph."""
+        return self._data
+
+    @property
+    def batch_size(self) -> Size:
+        """The batch size of the container that holds this."""
+        return self._batch_size
+
+    @property
+    def shape(self) -> Size:
+        """The data's own shape."""
+        return self._data.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The data's dtype."""
+        return self._data.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The data's device."""
+        return self._data.device
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether the data requires grad."""
+        return self._data.requires_grad
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The data's gradient."""
+        return self._data.grad
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Call `backward` on the data."""
+        self._data.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def data_ptr(self) -> int:
+        """The address of the data."""
+        return self._data.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The data's storage."""
+        return self._data.untyped_storage()
+
+    def to(self, *args: Any, **kwargs: Any) -> UnbatchedTensor:
+        """Move or cast the data, as `Tensor.to` does."""
+        return self._like(keep_flavor(self._data.to(*args, **kwargs), self._data))
+
+    def float(self) -> UnbatchedTensor:
+        """Cast the data to float32."""
+        return self.to(torch.float32)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The detached data, under the key `data`."""
+        return {"data": self._data.detach()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Copy in the data from `state_dict()`."""
+        if list(state_dict) != ["data"]:
+            raise EntryKeyError(f"expected only the key 'data', got {list(state_dict)}.")
+        writes = Writes()
+        with torch.no_grad():
+            self._write(whole_region(NO_BATCH), UnbatchedTensor(state_dict["data"]), writes)
+            writes.commit()
+
+    def __repr__(self) -> str:
+        return f"UnbatchedTensor({self._data!r}, batch_size={list(self._batch_size)})"
+
+    def _like(self, data: Tensor, batch: Size | None = None) -> UnbatchedTensor:
+        entry = UnbatchedTensor(data)
+        entry._batch_size = self._batch_size if batch is None else batch
+        return entry
+
+    def _item(self) -> Tensor:
+        return self._data
+
+    def _export(self) -> UnbatchedTensor:
+        return self
+
+    def _as_padded(self, fill: complex, side: str) -> Tensor:
+        return self._data
+
+    def _describe(self, rank: int) -> str:
+        return f"unbatched {describe_tensor(self.dtype, self.shape)}"
+
+    def _tensors(self) -> list[Tensor]:
+        return [self._data]
+
+    def _difference(self, other: UnbatchedTensor, compare: Any) -> str | None:
+        return compare(self._data, other._data)  # type: ignore[no-any-return]
+
+    def _fit(self, batch: Size) -> UnbatchedTensor:
+        return self if batch == self._batch_size else self._like(self._data, batch)
+
+    def _with_tensors(self, tensors: Iterator[Tensor]) -> UnbatchedTensor:
+        return self._like(keep_flavor(next(tensors), self._data))
+
+    def _leaves(self) -> tuple[list[Any], Any]:
+        return [self._data], Wrapped(_from_leaf, self._data.ndim)
+
+    def _map_rows(self, op: RowOp, batch: Size) -> UnbatchedTensor:
+        return self._like(self._data.clone() if op.blank else self._data, batch)
+
+    def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
+        if op.rows_only:
+            return self._like(self._data.clone())
+        tensors = []
+        for operand in operands:
+            if isinstance(operand, Tensor) and operand.ndim and op.rank:
+                raise BatchError(
+                    "an UnbatchedTensor has no rows to pair with a value for each row. "
+                    "Use exclude() first, or a number as the operand."
+                )
+            if not isinstance(operand, (Tensor, UnbatchedTensor)):
+                raise self._mismatch(operand)
+            tensors.append(operand if isinstance(operand, Tensor) else operand._data)
+        result = keep_flavor(op.fn(self._data, *tensors), self._data)
+        return self._like(result) if isinstance(result, Tensor) else result
+
+    def _reduce(self, op: ReduceOp, batch: Size) -> UnbatchedTensor:
+        return self._like(self._data, batch)
+
+    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> UnbatchedTensor:
+        for part in parts:
+            if not isinstance(part, UnbatchedTensor):
+                raise self._mismatch(part)
+            if not same_tensor(self._data, part._data):
+                raise BatchError(
+                    "expected the same UnbatchedTensor in every container, got different ones. "
+                    "To keep one a row, store it as an ordinary tensor."
+                )
+        return self._like(self._data, batch)
+
+    def _accept(self, value: Any, batch: Size, rank: int) -> Any:
+        if isinstance(value, (int, float, complex)):
+            value = scalar_like(value, self._data).expand(self.shape)
+        return UnbatchedTensor(value) if isinstance(value, Tensor) else value
+
+    def _write(self, region: Region, source: Any, writes: Writes) -> None:
+        if not isinstance(source, UnbatchedTensor):
+            raise self._mismatch(source)
+        if region.index is not None:
+            return
+        if source.shape != self.shape:
+            raise BatchError(
+                f"expected the shape {list(self.shape)}, got {list(source.shape)}. "
+                "set() replaces an entry."
+            )
+        writes.copy(self._data, None, source._data)
+
+
+def _from_leaf(leaf: Tensor, ndim: int) -> UnbatchedTensor:
+    return UnbatchedTensor(leaf)

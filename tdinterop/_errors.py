@@ -1,0 +1,131 @@
+"""Errors, and the one place that adds the operation and the key path to a message.
+
+Code that raises says only what is wrong and how to fix it. Each walk calls `blame` as the error
+passes through it, and the operation is read off the stack, so calls that succeed pay nothing.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+
+from tdinterop._keys import Path, to_key, to_path
+
+_OPERATIONS = {
+    "__init__": "construction",
+    "__new__": "construction",
+    "__getitem__": "indexing",
+    "__getitems__": "indexing",
+    "__setitem__": "assignment",
+    "__set__": "assignment",
+    "__delitem__": "del",
+    "__call__": "collate",
+    "__iter__": "iteration",
+}
+_PLAIN_MESSAGE = (RuntimeError, TypeError, ValueError, IndexError, OverflowError)
+
+
+class Error(Exception):
+    """The base of this package's errors. Users catch the built-in that each one extends."""
+
+    def __init__(self, message: str, path: Path = ()) -> None:
+        super().__init__(message)
+        blame(self, *path)
+
+    def __str__(self) -> str:
+        # KeyError would show its message in quotes.
+        return str(self.args[0])
+
+
+class BatchError(Error, RuntimeError):
+    """Sizes, kinds or values do not fit together."""
+
+
+class LockedError(Error, RuntimeError):
+    """A container or an entry cannot be written."""
+
+
+class EntryKeyError(Error, KeyError):
+    """A key is missing, or cannot be used."""
+
+
+class KeysDifferError(Error, KeyError, RuntimeError):
+    """Containers that are joined have different keys: both a missing key and a batch mismatch."""
+
+
+class UnknownFieldError(Error, KeyError, TypeError):
+    """A TensorClass has no such field: a bad key, or a bad keyword of its constructor."""
+
+
+class BatchIndexError(Error, IndexError):
+    """An index or a dim is out of range."""
+
+
+class EntryTypeError(Error, TypeError):
+    """A value has a type that cannot be used."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+def blame(error: BaseException, *keys: str) -> None:
+    """Put `keys` in front of the key path that `error` reports."""
+    rewrite = isinstance(error, (Error, *_PLAIN_MESSAGE)) and list(map(type, error.args)) == [str]
+    first = (error.args[0] if rewrite else "raised here", ())
+    problem, path = vars(error).get("_blamed", first)
+    path = (*keys, *path)
+    noted = "_blamed" in vars(error)
+    vars(error)["_blamed"] = (problem, path)
+    parts = [_operation(), f"entry {_shorten(path)}" if path else "", problem]
+    message = ": ".join(part for part in parts if part)
+    if rewrite:
+        error.args = (message,)
+    elif noted:
+        error.__notes__[-1] = message
+    else:
+        error.add_note(message)
+
+
+def require_path(key: object) -> Path:
+    """Like `to_path`, but anything else is an error."""
+    path = to_path(key)
+    if path is None:
+        raise EntryTypeError(
+            f"a key must be a string or a tuple of strings, got {key!r}. "
+            "To keep a mapping with other keys as one object, wrap it in NonTensorData."
+        )
+    return path
+
+
+def missing_key(path: Path, present: Iterable[str]) -> EntryKeyError:
+    """The error for a key that is not among the `present` ones."""
+    return EntryKeyError(f"not found. Use one of the keys there: {listing(present)}.", path)
+
+
+def listing(items: Iterable[object], limit: int = 30) -> str:
+    """A list for a message, cut short when it is long."""
+    shown = [repr(item) for item in items]
+    if len(shown) > limit:
+        shown[limit:] = [f"... {len(shown) - limit} more"]
+    return f"[{', '.join(shown)}]"
+
+
+def _shorten(path: Path) -> str:
+    if len(path) > 16:
+        return f"({', '.join(map(repr, path[:8]))}, ..., {path[-1]!r})"
+    return repr(to_key(path))
+
+
+def _operation() -> str:
+    """The name of the function by which the user entered this package."""
+    name = ""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("tdinterop."):
+        here = frame.f_code.co_name
+        if not here.startswith("<") and here != "__torch_function__":
+            name = here
+        frame = frame.f_back
+    if name == "__init__" and frame is not None and frame.f_code.co_name == "reraise":
+        return ""  # A DataLoader repeats a worker's message, which names the operation already.
+    return _OPERATIONS.get(name, name.lstrip("_") if name[-2:] != "__" else name.strip("_"))

@@ -1,0 +1,140 @@
+"""The user's own functions, and filling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tdinterop._entries.convert import is_mapping
+from tdinterop._entries.dense import kind
+from tdinterop._entries.writes import scalar_like
+from tdinterop._errors import ArgumentError, EntryTypeError, require_path
+from tdinterop._keys import Key, Path, to_key
+from tdinterop._methods.combine import Operand, combine, combine_
+from tdinterop._methods.placement import PlacementMethods
+from tdinterop._methods.structure import StructureMethods
+from tdinterop._plans.dims import SizeLike, to_ints, to_size
+from tdinterop._plans.indexing import to_mask, whole_region
+from tdinterop._plans.joins import plan_where
+from tdinterop._plans.ops import ValueOp
+from tdinterop._plans.shapes import plan_blank
+from tdinterop._tree.node import N, Node, find
+from tdinterop._tree.rows import join_rows, map_rows
+from tdinterop._tree.values import broadcast, map_values, to_operand
+from tdinterop._tree.write import write, write_values
+
+
+class ApplyMethods(StructureMethods, PlacementMethods):
+    """Python objects are left as they are, except where whole rows are chosen."""
+
+    __slots__ = ()
+
+    def apply(
+        self,
+        fn: Callable[..., Any],
+        *others: Node,
+        batch_size: SizeLike | None = None,
+        inplace: bool = False,
+    ) -> Self:
+        """Call `fn` on each tensor, and on those that `others` have under the same key.
+
+        `fn` must leave the rows where they are. It gets each ragged row as a batch of one. An
+        entry for which it returns None is left out.
+        """
+        return _apply(self, ValueOp(fn, elementwise=False), others, batch_size, inplace)
+
+    def apply_(self, fn: Callable[..., Any], *others: Node) -> Self:
+        """Like `apply`, but the results are written into the entries."""
+        return _apply(self, ValueOp(fn, elementwise=False), others, None, True)
+
+    def named_apply(
+        self,
+        fn: Callable[..., Any],
+        *others: Node,
+        nested_keys: bool = False,
+        batch_size: SizeLike | None = None,
+        inplace: bool = False,
+    ) -> Self:
+        """Like `apply`, but `fn` first gets the entry's name, or its key if `nested_keys`."""
+
+        def named(path: Path, *tensors: Tensor) -> Any:
+            return fn(to_key(path) if nested_keys else path[-1], *tensors)
+
+        op = ValueOp(named, elementwise=False, named=True)
+        return _apply(self, op, others, batch_size, inplace)
+
+    def where(self, condition: Tensor, other: Operand) -> Self:
+        """These rows where `condition` holds, else those of a container, or a number."""
+        return _where(self, condition, other)
+
+    def where_(self, condition: Tensor, other: Operand) -> Self:
+        """`where` in place."""
+        if not is_mapping(other):
+            mask = ~to_mask(condition, self._batch_size)
+            return combine_(self, _fill_where, mask, other, rows_only=True)
+        write(self, whole_region(self._batch_size), _where(self, condition, other), create=False)
+        return self
+
+    def masked_fill(self, mask: Tensor, value: complex | Tensor) -> Self:
+        """Put a number in the rows where `mask` holds."""
+        return combine(self, _fill_where, to_mask(mask, self._batch_size), value, rows_only=True)
+
+    def masked_fill_(self, mask: Tensor, value: complex | Tensor) -> Self:
+        """`masked_fill` in place."""
+        return combine_(self, _fill_where, to_mask(mask, self._batch_size), value, rows_only=True)
+
+    def zero_(self) -> Self:
+        """Set every number to zero."""
+        write_values(self, ValueOp(lambda t: t.new_zeros(()).expand(t.shape)))
+        return self
+
+    def fill_(self, key: Key, value: complex | Tensor) -> Self:
+        """Set every number under one key to `value`."""
+        entry = find(self, require_path(key))
+        if not isinstance(entry, Node) and not kind(entry)._numeric:
+            raise EntryTypeError("holds no numbers. Use set_() for objects.", require_path(key))
+        op = ValueOp(lambda t: scalar_like(value, t).expand(t.shape))
+        write_values(StructureMethods.select(self, key), op)
+        return self
+
+    def new_zeros(
+        self,
+        *size: SizeLike,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> Self:
+        """Room for rows like these: zeros, empty ragged rows and None. Whole-batch entries stay."""
+        out = map_rows(self, plan_blank(self._batch_size, to_size(to_ints(size))))
+        return PlacementMethods.to(out, device=device, dtype=dtype)
+
+
+def _apply(
+    node: N, op: ValueOp, others: tuple[Any, ...], batch_size: SizeLike | None, inplace: bool
+) -> N:
+    operands = [to_operand(node, other) for other in others]
+    if not all(isinstance(operand, Node) for operand in operands):
+        raise EntryTypeError("expected containers after the function. Bind other values in it.")
+    if batch_size is not None and to_size(batch_size) != node._batch_size:
+        op.batch = to_size(batch_size)
+    if not inplace:
+        return map_values(node, op, operands)
+    if op.batch is not None:
+        raise ArgumentError("a function applied in place cannot change the batch size.")
+    write_values(node, op, operands)
+    return node
+
+
+def _where(node: N, condition: Tensor, other: Any) -> N:
+    mask = to_mask(condition, node._batch_size)
+    if not is_mapping(other):
+        return combine(node, _fill_where, ~mask, other, rows_only=True)
+    second = broadcast(to_operand(node, other), node._batch_size, node)
+    return join_rows([node, second], plan_where(mask))
+
+
+def _fill_where(tensor: Tensor, mask: Tensor, value: complex | Tensor) -> Tensor:
+    fill = scalar_like(value, tensor)
+    return torch.where(mask.to(tensor.device), fill, tensor)

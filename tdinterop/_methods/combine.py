@@ -1,0 +1,92 @@
+"""One element-wise function of a container and other operands; all the maths goes through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdinterop._entries.convert import is_mapping, to_entry
+from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._plans.dims import NO_BATCH, broadcast_sizes
+from tdinterop._plans.ops import ValueOp
+from tdinterop._tree.node import N, Node
+from tdinterop._tree.values import broadcast, map_values, to_operand
+from tdinterop._tree.write import write_values
+
+Operand: TypeAlias = "complex | Tensor | Node | dict[Any, Any]"
+
+
+def is_operand(value: object) -> bool:
+    """Whether an operator should try `value`, and not leave the matter to it."""
+    return isinstance(value, (int, float, complex, Tensor, np.ndarray, np.number)) or is_mapping(
+        value
+    )
+
+
+def combine(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any) -> N:
+    """`fn` of each tensor and its operands. `options` go to the `ValueOp`."""
+    fn, paired = _bind(node, fn, operands)
+    sizes = [operand._batch_size for operand in paired if isinstance(operand, Node)]
+    if any(size != node._batch_size for size in sizes):
+        node = broadcast(node, broadcast_sizes([node._batch_size, *sizes]), node)
+    paired = [broadcast(operand, node._batch_size, node) for operand in paired]
+    return map_values(node, ValueOp(fn, len(node._batch_size), **options), paired)
+
+
+def combine_(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any) -> N:
+    """`combine` in place."""
+    fn, paired = _bind(node, fn, operands)
+
+    def checked(tensor: Tensor, *others: Tensor) -> Tensor:
+        # Autograd may need the old values after the write has replaced them.
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (tensor, *others)):
+            tensor, others = tensor.clone(), tuple(other.clone() for other in others)
+        result = fn(tensor, *others)
+        if not torch.can_cast(result.dtype, tensor.dtype):
+            raise BatchError(
+                f"expected a result that fits {tensor.dtype}, got {result.dtype}. "
+                "Use the form that is not in place, or exclude() this entry."
+            )
+        return result.to(tensor.dtype)
+
+    paired = [broadcast(operand, node._batch_size, node) for operand in paired]
+    write_values(node, ValueOp(checked, len(node._batch_size), **options), paired)
+    return node
+
+
+def _bind(
+    node: Node, fn: Callable[..., Tensor], operands: Sequence[Any]
+) -> tuple[Callable[..., Tensor], list[Any]]:
+    """Put the numbers into `fn`, and leave the operands that the walk must pair with entries."""
+    given = [_read(node, operand) for operand in operands]
+    paired = [operand for operand in given if isinstance(operand, (Tensor, Node))]
+    if len(paired) == len(given):
+        return fn, paired
+    if not paired:
+        return lambda tensor: fn(tensor, *given), paired
+
+    def bound(tensor: Tensor, *others: Tensor) -> Tensor:
+        rest = iter(others)
+        return fn(tensor, *[next(rest) if isinstance(o, (Tensor, Node)) else o for o in given])
+
+    return bound, paired
+
+
+def _read(node: Node, operand: Any) -> Any:
+    if operand is None or isinstance(operand, (int, float, complex, Tensor, Node)):
+        return operand
+    if not is_operand(operand):
+        raise EntryTypeError(
+            f"expected a number, a tensor or a container, got {type(operand).__name__}."
+        )
+    if isinstance(operand, np.number):
+        return operand.item()
+    return (
+        to_entry(operand, NO_BATCH)
+        if isinstance(operand, np.ndarray)
+        else to_operand(node, operand)
+    )

@@ -1,0 +1,173 @@
+"""What training frameworks need of a batch. Each concession names the call that needs it.
+
+Three more are made elsewhere. Each rank has its own class (`Node`). Strings and ragged rows are
+opaque to code that searches for tensors (`Entry`). `default_collate` knows us (`_collate`).
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries.base import Entry
+from tdinterop._entries.convert import is_array_like, is_mapping, to_entry
+from tdinterop._entries.dense import kind
+from tdinterop._entries.leaves import Placeholder
+from tdinterop._errors import BatchError, blame
+from tdinterop._plans.dims import NO_BATCH, Names, to_names
+from tdinterop._plans.indexing import plan_index
+from tdinterop._tree.insert import fill, pairs, replace_entries
+from tdinterop._tree.node import N, Node, attach, leaves, set_batch_size, shallow_copy, tensors
+from tdinterop._tree.rows import map_rows
+from tdinterop._tree.sizing import assemble, read_batch, resized
+
+STORED, ORIGINAL = "_stored_tensors", "_original"
+
+
+class _Tensors(list[Tensor]):
+    """The value of the hidden dataclass field."""
+
+
+@dataclasses.dataclass(init=False, repr=False, eq=False)
+class _Fields:
+    _stored_tensors: list[Tensor]
+    # Not a field, but `dataclasses.replace` hands it to the constructor.
+    _original: dataclasses.InitVar[object] = None
+
+
+class HostMethods(Node):
+    """The part of the protocol that users have no other use for."""
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:
+        # DDP and FSDP2 look for a model's output tensors only in lists, dicts and dataclasses.
+        # FSDP2 leaves the gradients unreduced if it finds none.
+        __dataclass_fields__ = _Fields.__dataclass_fields__
+        __dataclass_params__ = _Fields.__dataclass_params__
+
+    @property
+    def _stored_tensors(self) -> list[Tensor]:
+        return _Tensors(tensors(self))
+
+    # Lightning's precision casts deep-copy a dataclass, then set each field.
+    @_stored_tensors.setter
+    def _stored_tensors(self, new: list[Tensor]) -> None:
+        node = refill(self, new)
+        replace_entries(self, dict(node._entries))
+        set_batch_size(self, node._batch_size)
+        self._names, self._device = node._names, node._device
+
+    # FSDP2's mixed precision calls `dataclasses.replace`, which calls the constructor.
+    @property
+    def _original(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Lightning's memo says that the field needs no copy. Results of a model could not have one.
+        if len(memo) == 1 and isinstance(next(iter(memo.values())), _Tensors):
+            return shallow_copy(self)
+        out = self._make({}, self._batch_size, self._names, self._device)
+        for key, entry in self._entries.items():
+            attach(out, key, copy.deepcopy(entry, memo))
+        return out
+
+    # `default_convert` copies a mapping before it updates it.
+    def __copy__(self) -> Self:
+        return shallow_copy(self)
+
+    # Workers and `gather_object` pickle a batch. Only the root class can be found by its name.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._root, self._entries, self._batch_size, self._names, self._device)
+
+    # A DataLoader asks its dataset for a whole batch, and `collate` passes that on.
+    def __getitems__(self, indices: Sequence[int]) -> Self:
+        return map_rows(self, plan_index(self._batch_size, list(indices)))
+
+
+# Lightning's size inference, Accelerate's dispatcher, the Trainer and CutMix ask for a Mapping.
+# Registered and not inherited, since the inherited methods would take rows for keys.
+MutableMapping.register(HostMethods)
+
+
+def rebuild(node: Node, source: Any, names: Sequence[str | None] | None) -> None:
+    """Fill `type(batch)(mapping)`, which is how Accelerate, Fabric and the Trainer copy a batch."""
+    values = {}
+    for key, value in pairs(source):
+        try:
+            values[key] = _to_rebuilt(value)
+        except Exception as error:
+            blame(error, str(key))
+            raise
+    rank = type(node)._rank
+    stored = {key: v for key, v in values.items() if isinstance(v, (Tensor, Node, Entry))}
+    batch = read_batch(stored, rank, strict=True)
+    set_batch_size(node, _guess_batch(values, rank) if batch is None else batch)
+    for key, value in values.items():
+        if (
+            isinstance(value, Node)
+            and value._batch_size[: len(node._batch_size)] != node._batch_size
+        ):
+            values[key] = resized(value, node._batch_size)
+    node._names = to_names(names, len(node._batch_size))
+    fill(node, values)
+
+
+def _to_rebuilt(value: Any) -> Any:
+    if isinstance(value, (Tensor, Node, Entry)) or is_mapping(value):
+        return value
+    if is_array_like(value):
+        return to_entry(value, NO_BATCH)
+    # Accelerate's dispatcher sends shapes and dtypes ahead, in place of the tensors.
+    return Placeholder(value) if isinstance(getattr(value, "shape", None), Size) else value
+
+
+def _guess_batch(values: dict[Any, Any], rank: int) -> Size:
+    """With no tensor to go by: the size that a wrapper remembers, or the length of the lists."""
+    sizes = [getattr(value, "batch_size", NO_BATCH) for value in values.values()]
+    known = [size for size in sizes if isinstance(size, Size) and len(size) >= rank]
+    if known:
+        return known[0][:rank]
+    lengths = {len(value) for value in values.values() if isinstance(value, list)}
+    if len(lengths) > 1:
+        raise BatchError(
+            f"expected lists of one length, got {sorted(lengths)}. Accelerate's debug mode "
+            "rebuilds a batch from lists of sizes: pass it to_dict()."
+        )
+    return Size(list(lengths))
+
+
+def refill(node: N, new: Sequence[Tensor]) -> N:
+    """A container like `node` around new values for the hidden field."""
+    old = tensors(node)
+    same_dims = [tensor.ndim for tensor in old] == [tensor.ndim for tensor in new]
+    for path, entry in () if same_dims else leaves(node):
+        if not isinstance(entry, Tensor):
+            raise BatchError(
+                f"{kind(entry)._label} cannot follow tensors that gained or lost a dim, as in "
+                "Lightning's all_gather. Use exclude() first.",
+                path,
+            )
+    return _refill(node, iter(new), same_dims)
+
+
+def _refill(node: N, new: Iterator[Tensor], same_dims: bool) -> N:
+    entries = {
+        key: _refill(e, new, same_dims) if isinstance(e, Node) else kind(e)._with_tensors(new)
+        for key, e in node._entries.items()
+    }
+    names = node._names if same_dims else None
+    return assemble(type(node), entries, node._batch_size, names, node._device, strict=True)
+
+
+def _restore(
+    cls: type[N], entries: dict[str, Any], batch: Size, names: Names, device: torch.device | None
+) -> N:
+    node = cls._make({}, batch, names, device)
+    replace_entries(node, entries)
+    return node

@@ -1,0 +1,84 @@
+"""Square brackets, length and iteration."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, Self, overload
+
+import torch
+from torch import Tensor
+
+from tdinterop._errors import ArgumentError, EntryTypeError, missing_key
+from tdinterop._keys import Key, to_path
+from tdinterop._plans.indexing import Index, plan_index, plan_region
+from tdinterop._plans.shapes import plan_unbind
+from tdinterop._tree.insert import put
+from tdinterop._tree.node import Node, find, item
+from tdinterop._tree.rows import map_rows, split_rows
+from tdinterop._tree.write import write
+
+_ROWS_AT_ONCE = 256  # Unbinding is faster than indexing, and in blocks it needs little memory.
+
+
+class IndexMethods(Node):
+    """A key gives an entry; any other index gives rows."""
+
+    __slots__ = ()
+
+    @overload
+    def __getitem__(self, index: Key) -> Any: ...
+    @overload
+    def __getitem__(self, index: Index) -> Self: ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            if index not in self._entries:
+                raise missing_key((index,), self._entries)
+            return item(self._entries[index])
+        if isinstance(index, tuple) and (path := to_path(index)) is not None:
+            return item(find(self, path))
+        return map_rows(self, plan_index(self._batch_size, index))
+
+    def __setitem__(self, index: Key | Index, value: Any) -> None:
+        path = to_path(index)
+        if path is None:
+            write(self, plan_region(self._batch_size, index), value, create=True)
+        else:
+            put(self, path, value)
+
+    def __len__(self) -> int:
+        return _length(self)
+
+    def __iter__(self) -> Iterator[Self]:
+        starts = range(0, _length(self), _ROWS_AT_ONCE)
+        blocks = (self[start : start + _ROWS_AT_ONCE] for start in starts)
+        return itertools.chain.from_iterable(
+            split_rows(block, plan_unbind(block._batch_size, 0)) for block in blocks
+        )
+
+    def minibatches(
+        self,
+        size: int,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> Iterator[Self]:
+        """Batches of `size` rows along the first batch dim: views, or copies if shuffled."""
+        if size <= 0:
+            raise ArgumentError(f"the size of a batch must be positive, got {size}.")
+        rows = _length(self)
+        starts = range(0, rows - size + 1 if drop_last else rows, size)
+        if not shuffle:
+            return (self[start : start + size] for start in starts)
+        device = "cpu" if generator is None else generator.device
+        order: Tensor = torch.randperm(rows, generator=generator, device=device)
+        return (self[order[start : start + size]] for start in starts)
+
+
+def _length(node: Node) -> int:
+    if not node._batch_size:
+        raise EntryTypeError(
+            "a container with no batch dims has no rows to count or iterate. Set a batch_size, "
+            "or use keys(). A DataLoader with batch_size=None needs collate_fn=tdinterop.collate."
+        )
+    return node._batch_size[0]

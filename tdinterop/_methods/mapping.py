@@ -1,0 +1,195 @@
+"""Reading and writing entries by key."""
+
+from __future__ import annotations
+
+from collections.abc import KeysView, Mapping
+from typing import Any, Self, TypeAlias
+
+from torch import Tensor
+
+from tdinterop._entries.dense import kind
+from tdinterop._entries.objects import NonTensorData
+from tdinterop._errors import ArgumentError, EntryKeyError, blame, require_path
+from tdinterop._keys import Key, to_key
+from tdinterop._plans.indexing import whole_region
+from tdinterop._plans.ops import ValueOp
+from tdinterop._tree.insert import Journal, merge, pairs, put, remove
+from tdinterop._tree.node import (
+    ABSENT,
+    Node,
+    check_unlocked,
+    find,
+    leaves,
+    shallow_copy,
+    view,
+    walk,
+)
+from tdinterop._tree.values import map_values, to_operand
+from tdinterop._tree.write import write
+
+Source: TypeAlias = "Mapping[Any, Any] | Node"
+
+
+class MappingMethods(Node):
+    """The mutable mapping, with tuples as keys of nested entries."""
+
+    __slots__ = ()
+
+    def keys(self, include_nested: bool = False, leaves_only: bool = False) -> KeysView[Any]:
+        """The keys, in order. `leaves_only` leaves out those of nested containers themselves."""
+        return _listed(self, include_nested, leaves_only).keys()
+
+    def values(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
+        """The entries as `get` gives them, in the order of `keys`."""
+        return [view(entry) for entry in _listed(self, include_nested, leaves_only).values()]
+
+    def items(
+        self, include_nested: bool = False, leaves_only: bool = False
+    ) -> list[tuple[Any, Any]]:
+        """The keys, each with its entry as `get` gives it."""
+        return [(k, view(entry)) for k, entry in _listed(self, include_nested, leaves_only).items()]
+
+    def __contains__(self, key: object) -> bool:
+        return find(self, require_path(key), required=False) is not ABSENT
+
+    def __delitem__(self, key: Key) -> None:
+        remove(self, require_path(key))
+
+    def get(
+        self,
+        key: Key,
+        default: Any = None,
+        *,
+        as_list: bool = False,
+        as_padded_tensor: bool = False,
+        padding_value: complex = 0,
+        padding_side: str = "right",
+    ) -> Any:
+        """An entry, or `default`. Ragged and dense entries can be read as rows, or padded."""
+        path = require_path(key)
+        entry = find(self, path, required=False)
+        if entry is ABSENT:
+            return default
+        if not (as_list or as_padded_tensor):
+            return view(entry)
+        try:
+            if (as_list and as_padded_tensor) or isinstance(entry, Node):
+                raise ArgumentError("use one of as_list and as_padded_tensor, on a leaf entry.")
+            if as_list:
+                return kind(entry)._as_list(find(self, path[:-1])._batch_size)
+            return kind(entry)._as_padded(padding_value, padding_side)
+        except Exception as error:
+            blame(error, *path)
+            raise
+
+    def set(self, key: Key, value: Any, inplace: bool = False) -> Self:
+        """Add or replace an entry. With `inplace`, write into the entry if it exists."""
+        if inplace:
+            _write(self, {require_path(key): value}, create=True)
+        else:
+            put(self, require_path(key), value)
+        return self
+
+    def set_(self, key: Key, value: Any) -> Self:
+        """Write into an existing entry. This works on a locked container and through a view."""
+        find(self, require_path(key))
+        _write(self, {require_path(key): value}, create=False)
+        return self
+
+    def set_non_tensor(self, key: Key, value: Any) -> Self:
+        """Store any value, a list or a number too, as one object for the whole batch."""
+        put(self, require_path(key), NonTensorData(value))
+        return self
+
+    def setdefault(self, key: Key, default: Any = None) -> Any:
+        """Set an entry if it is missing, and return the entry."""
+        path = require_path(key)
+        if find(self, path, required=False) is ABSENT:
+            put(self, path, default)
+        return MappingMethods.get(self, path)
+
+    def pop(self, key: Key, default: Any = ABSENT) -> Any:
+        """Remove an entry and return it as `get` would."""
+        path = require_path(key)
+        if default is not ABSENT and find(self, path, required=False) is ABSENT:
+            return default
+        return view(remove(self, path))
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the last entry and return it with its key."""
+        if not self._entries:
+            raise EntryKeyError("the container has no entries.")
+        key = next(reversed(self._entries))
+        return key, view(remove(self, (key,)))
+
+    def del_(self, key: Key) -> Self:
+        """Remove an entry."""
+        remove(self, require_path(key))
+        return self
+
+    def clear(self) -> Self:
+        """Remove all entries."""
+        check_unlocked(self)
+        self._entries.clear()
+        return self
+
+    def update(
+        self,
+        source: Source | None = None,
+        /,
+        clone: bool = False,
+        inplace: bool = False,
+        **entries: Any,
+    ) -> Self:
+        """Set many entries, merging nested ones. If one is refused, none is set."""
+        source = _combined(source, entries)
+        if clone:
+            source = map_values(to_operand(self, source), ValueOp(Tensor.clone))
+        if inplace:
+            _write(self, source, create=True)
+        else:
+            with Journal() as journal:
+                merge(self, source, journal)
+        return self
+
+    def update_(self, source: Source | None = None, /, **entries: Any) -> Self:
+        """Write into many existing entries. If one is refused, none is written."""
+        _write(self, _combined(source, entries), create=False)
+        return self
+
+    def copy_(self, source: Source, non_blocking: bool = False) -> Self:
+        """Write the entries of `source` into these, as `update_` does."""
+        _write(self, source, create=False)
+        return self
+
+    def replace(self, source: Source | None = None, /, **entries: Any) -> Self:
+        """A shallow copy with some entries set."""
+        out = shallow_copy(self)
+        with Journal() as journal:
+            merge(out, _combined(source, entries), journal)
+        return out
+
+    def is_empty(self) -> bool:
+        """Whether there is no entry, other than nested containers that are empty."""
+        return not leaves(self)
+
+
+def _listed(node: Node, include_nested: bool, leaves_only: bool) -> dict[Any, Any]:
+    entries: dict[Any, Any] = node._entries
+    if include_nested:
+        entries = {to_key(path): entry for path, entry in walk(node)}
+    if leaves_only:
+        entries = {key: entry for key, entry in entries.items() if not isinstance(entry, Node)}
+    return entries
+
+
+def _write(node: Node, source: Source, *, create: bool) -> None:
+    write(node, whole_region(node._batch_size), source, create=create)
+
+
+def _combined(source: Any, entries: dict[str, Any]) -> Source:
+    if isinstance(source, (list, tuple, zip)):
+        source = dict(source)  # Pairs, as dict.update takes.
+    if source is None:
+        return entries
+    return {**dict(pairs(source)), **entries} if entries else source

@@ -1,0 +1,139 @@
+"""Devices, dtypes, memory and copies."""
+
+from __future__ import annotations
+
+from typing import Any, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from tdinterop._entries.dense import kind
+from tdinterop._errors import EntryTypeError
+from tdinterop._plans.ops import ValueOp
+from tdinterop._tree.node import N, Node, leaves, shallow_copy, tensors
+from tdinterop._tree.values import map_values
+
+Device: TypeAlias = torch.device | str | int
+
+
+class PlacementMethods(Node):
+    """Python objects stay where they are."""
+
+    __slots__ = ()
+
+    def to(
+        self,
+        *args: Device | torch.dtype | Tensor | None,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+        floats_only: bool = False,
+    ) -> Self:
+        """Move to a device, cast to a dtype, or both. `floats_only` spares ids and masks.
+
+        The copies are queued together and waited for once. `non_blocking` skips that wait,
+        except on the way to the CPU, so the result is always safe to read.
+        """
+        for arg in args:
+            if isinstance(arg, Tensor):
+                device, dtype = arg.device, arg.dtype
+            elif isinstance(arg, torch.dtype):
+                dtype = arg
+            elif isinstance(arg, (torch.device, str, int)) and not isinstance(arg, bool):
+                device = arg
+            elif arg is not None:
+                raise EntryTypeError(f"expected a device, a dtype or a tensor, got {arg!r:.60}.")
+        return _to(self, to_device(device), dtype, non_blocking, floats_only)
+
+    def cpu(self) -> Self:
+        """Move to the CPU."""
+        return _to(self, torch.device("cpu"), None)
+
+    def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
+        """Move to a CUDA device."""
+        return _to(self, to_device("cuda" if device is None else device), None, non_blocking)
+
+    def float(self) -> Self:
+        """Cast every numeric entry to float32."""
+        return _to(self, None, torch.float32)
+
+    def double(self) -> Self:
+        """Cast every numeric entry to float64."""
+        return _to(self, None, torch.float64)
+
+    def half(self) -> Self:
+        """Cast every numeric entry to float16."""
+        return _to(self, None, torch.float16)
+
+    def bfloat16(self) -> Self:
+        """Cast every numeric entry to bfloat16."""
+        return _to(self, None, torch.bfloat16)
+
+    def pin_memory(self) -> Self:
+        """A copy in page-locked memory."""
+        return map_values(self, ValueOp(lambda tensor: tensor.pin_memory()))
+
+    def share_memory_(self) -> Self:
+        """Move the tensors to shared memory, and lock, since new entries would not be shared."""
+        for _, entry in leaves(self):
+            kind(entry)._share()
+        self._locked = True
+        return self
+
+    def contiguous(self) -> Self:
+        """This container if all its tensors are contiguous, else a copy in which they are."""
+        if all(kind(entry)._is_contiguous() for _, entry in leaves(self)):
+            return self
+        return map_values(self, ValueOp(lambda t: t.clone(memory_format=torch.contiguous_format)))
+
+    def clone(self, recurse: bool = True) -> Self:
+        """A copy of the tensors and columns, but not of the Python objects in them."""
+        return map_values(self, ValueOp(torch.clone)) if recurse else shallow_copy(self)
+
+    def copy(self) -> Self:
+        """New, unlocked containers around the same entries."""
+        return shallow_copy(self)
+
+    def detach(self) -> Self:
+        """The same data, cut off from the autograd graph."""
+        return map_values(self, ValueOp(torch.detach, view=True))
+
+
+def to_device(device: Device | None) -> torch.device | None:
+    """The device as its tensors report it: "cuda" becomes "cuda:0"."""
+    if device is None:
+        return None
+    named = torch.device(device)
+    return torch.device("cpu") if named.type == "cpu" else torch.empty(0, device=named).device
+
+
+def _to(
+    node: N,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    non_blocking: bool = False,
+    floats_only: bool = False,
+) -> N:
+    def target_dtype(tensor: Tensor) -> torch.dtype:
+        spared = dtype is None or (floats_only and not tensor.is_floating_point())
+        return tensor.dtype if spared else dtype  # type: ignore[return-value]
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(device, target_dtype(tensor), non_blocking=True)
+
+    before = tensors(node)
+    sources = {tensor.device for tensor in before} - {device} if device is not None else set()
+    changes = bool(sources) or any(tensor.dtype != target_dtype(tensor) for tensor in before)
+    if not changes:
+        same = device is None or device == node._device
+        return node if same else map_values(node, ValueOp(_same, view=True, device=device))
+    out = map_values(node, ValueOp(convert, device=device))
+    if sources and device is not None and (device.type == "cpu" or not non_blocking):
+        for used in {device, *sources}:
+            if used.type not in ("cpu", "meta") and not torch.compiler.is_compiling():
+                torch.accelerator.synchronize(used)
+    return out
+
+
+def _same(tensor: Any) -> Any:
+    return tensor

@@ -1,0 +1,137 @@
+"""The batch size, dim names and locking."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, Self, overload
+
+import torch
+from torch import Size
+
+from tdinterop._entries.dense import kind
+from tdinterop._errors import ArgumentError, LockedError
+from tdinterop._plans.dims import Dim, SizeLike, find_dim, merge_names, to_names, to_size
+from tdinterop._tree.node import Node, is_locked, leaves, parents, shallow_copy, tensors, walk
+from tdinterop._tree.sizing import longest_batch, rename_dims, resize
+
+
+class SizeMethods(Node):
+    """What a container knows about itself."""
+
+    __slots__ = ()
+
+    @property
+    def batch_size(self) -> Size:
+        """The leading dims that all entries share. Assigning checks the entries and the parent."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: SizeLike) -> None:
+        if to_size(size) != self._batch_size:
+            resize(self, to_size(size))
+
+    @property
+    def names(self) -> list[str | None]:
+        """A name or None for each batch dim. Assigning renames nested containers too."""
+        return list(self._names or [None] * len(self._batch_size))
+
+    @names.setter
+    def names(self, names: Sequence[str | None] | None) -> None:
+        rename_dims(self, to_names(names, len(self._batch_size)))
+
+    @property
+    def shape(self) -> Size:
+        """The batch size."""
+        return self._batch_size
+
+    @property
+    def batch_dims(self) -> int:
+        """The number of batch dims."""
+        return len(self._batch_size)
+
+    @property
+    def ndim(self) -> int:
+        """The number of batch dims."""
+        return len(self._batch_size)
+
+    @property
+    def device(self) -> torch.device | None:
+        """The device that every tensor is kept on; None unless one was given, here or by `to`."""
+        return self._device
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype of the tensors if they all have the same, else None."""
+        dtypes = {tensor.dtype for tensor in tensors(self)}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether this container, or one that holds it, is locked."""
+        return is_locked(self)
+
+    def dim(self) -> int:
+        """The number of batch dims."""
+        return len(self._batch_size)
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: Dim) -> int: ...
+    def size(self, dim: Dim | None = None) -> Size | int:
+        """The batch size, or the size of one batch dim."""
+        batch = self._batch_size
+        return batch if dim is None else batch[find_dim(dim, len(batch), self._names)]
+
+    def numel(self) -> int:
+        """The number of rows."""
+        return self._batch_size.numel()
+
+    def bytes(self) -> int:
+        """The size of the tensor data that the entries show."""
+        return sum(kind(entry)._nbytes() for _, entry in leaves(self))
+
+    def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
+        """Take as the batch size the leading dims, at most `batch_dims`, that the entries share."""
+        if batch_dims is not None and batch_dims < 0:
+            raise ArgumentError(f"batch_dims cannot be negative, got {batch_dims}.")
+        resize(self, longest_batch(self, batch_dims))
+        return self
+
+    def rename(self, *names: str | None, **mapping: str | None) -> Self:
+        """A shallow copy with new dim names, given in order or as `old="new"`; None drops all."""
+        rank = len(self._batch_size)
+        if names and mapping:
+            raise ArgumentError("give the names either in order or as old='new', not both.")
+        new = list(names or self._names or [None] * rank)
+        for old, name in mapping.items():
+            new[find_dim(old, rank, self._names)] = name
+        out = shallow_copy(self)
+        rename_dims(out, None if names == (None,) else to_names(new, rank))
+        return out
+
+    def refine_names(self, *names: str | EllipsisType | None) -> Self:
+        """Name the dims that have no name, in place. `...` stands for dims left as they are."""
+        rank = len(self._batch_size)
+        given: list[Any] = list(names)
+        if ... in given:
+            place = given.index(...)
+            given[place : place + 1] = [None] * (rank - len(given) + 1)
+        rename_dims(self, merge_names(to_names(given, rank), self._names, rank))
+        return self
+
+    def lock_(self) -> Self:
+        """Refuse to add, remove and replace entries. Values can still be written in place."""
+        self._locked = True
+        return self
+
+    def unlock_(self) -> Self:
+        """Unlock this container and those in it."""
+        if any(map(is_locked, parents(self))):
+            raise LockedError("a locked container holds this one. Unlock the outermost one.")
+        self._locked = False
+        for _, entry in walk(self):
+            if isinstance(entry, Node):
+                entry._locked = False
+        return self

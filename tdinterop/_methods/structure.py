@@ -1,0 +1,126 @@
+"""Choosing, renaming and regrouping keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from tdinterop._entries.dense import kind
+from tdinterop._errors import ArgumentError, EntryKeyError, require_path
+from tdinterop._keys import Key, Path, to_key
+from tdinterop._plans.dims import SizeLike, to_size
+from tdinterop._tree.insert import Journal, put, remove, replace_entries
+from tdinterop._tree.node import ABSENT, N, Node, check_unlocked, find, leaves, shallow_copy, walk
+
+
+class StructureMethods(Node):
+    """Methods that share the entries and change which keys they are under."""
+
+    __slots__ = ()
+
+    def select(self, *keys: Key, inplace: bool = False, strict: bool = True) -> Self:
+        """Only the given entries. With `strict`, a missing key is an error."""
+        chosen = set(_existing(self, keys, strict))
+        on_the_way = {path[:end] for path in chosen for end in range(len(path))}
+        dropped = [
+            (*path, key)
+            for path in on_the_way
+            if not any(path[:end] in chosen for end in range(len(path) + 1))
+            for key in find(self, path)._entries
+            if (*path, key) not in chosen and (*path, key) not in on_the_way
+        ]
+        return _without(self, dropped if chosen else [(key,) for key in self._entries], inplace)
+
+    def exclude(self, *keys: Key, inplace: bool = False, strict: bool = False) -> Self:
+        """All but the given entries. With `strict`, a missing key is an error."""
+        return _without(self, _existing(self, keys, strict), inplace)
+
+    def rename_key_(self, old: Key, new: Key, safe: bool = False) -> Self:
+        """Move an entry to another key. With `safe`, refuse a key that is taken."""
+        source, target = require_path(old), require_path(new)
+        parent = find(self, source[:-1])
+        order = [target[-1] if key == source[-1] else key for key in _keys_beside(self, source)]
+        if source == target:
+            return self
+        if safe and find(self, target, required=False) is not ABSENT:
+            raise EntryKeyError("exists already. Delete it first, or use another key.", target)
+        with Journal() as journal:
+            put(self, target, remove(self, source, journal), journal)
+        if source[:-1] == target[:-1]:
+            replace_entries(parent, {key: parent._entries[key] for key in order})
+        return self
+
+    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
+        """Bring nested entries to the top, under joined keys such as `"a.b"`."""
+        moves = [(path, (separator.join(path),), entry) for path, entry in leaves(self)]
+        return _regrouped(self, moves, inplace)
+
+    def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
+        """Nest the entries whose keys hold the separator."""
+        if not separator:
+            raise ArgumentError("the separator cannot be empty.")
+        entries = shallow_copy(self)._entries
+        moves = [((key,), tuple(key.split(separator)), entry) for key, entry in entries.items()]
+        return _regrouped(self, moves, inplace)
+
+    def empty(self, recurse: bool = False, *, batch_size: SizeLike | None = None) -> Self:
+        """A container like this with no entries; `recurse` keeps the nested containers."""
+        if batch_size is not None:
+            out = self._make({}, to_size(batch_size), None, self._device)
+        else:
+            out = self._make({}, self._batch_size, self._names, self._device)
+        for path, entry in sorted(walk(self), key=lambda pair: len(pair[0])) if recurse else ():
+            if isinstance(entry, Node):
+                batch = out._batch_size + entry._batch_size[len(self._batch_size) :]
+                names = entry._names if batch_size is None else None
+                put(out, path, entry._make({}, batch, names, entry._device))
+        return out
+
+    def to_dict(self) -> dict[str, Any]:
+        """Nested plain dicts. Entries keep their wrapper only where they would be misread."""
+        return {
+            key: StructureMethods.to_dict(entry)  # type: ignore[arg-type]
+            if isinstance(entry, Node)
+            else kind(entry)._export()
+            for key, entry in self._entries.items()
+        }
+
+
+def _keys_beside(node: Node, path: Path) -> list[str]:
+    find(node, path)
+    return list(find(node, path[:-1])._entries)
+
+
+def _existing(node: Node, keys: Iterable[Key], strict: bool) -> list[Path]:
+    paths = [require_path(key) for key in keys]
+    return [path for path in paths if find(node, path, required=strict) is not ABSENT]
+
+
+def _without(node: N, paths: list[Path], inplace: bool) -> N:
+    out = node if inplace else shallow_copy(node)
+    with Journal() as journal:
+        for path in paths:
+            if find(out, path, required=False) is not ABSENT:
+                remove(out, path, journal)
+    return out
+
+
+def _regrouped(node: N, moves: Sequence[tuple[Path, Path, Any]], inplace: bool) -> N:
+    cls = node._class_for_keys({target[0] for _, target, _ in moves})
+    if inplace and not isinstance(node, cls):
+        raise EntryKeyError("the new keys are not fields of this class. Leave out inplace=True.")
+    out: N = cls._make({}, node._batch_size, node._names, node._device)
+    out._base = node._base
+    for source, target, entry in moves:
+        if find(out, target, required=False) is not ABSENT:
+            raise EntryKeyError(
+                f"would become {to_key(target)!r}, and so would another entry. "
+                "Rename one of them, or use another separator.",
+                source,
+            )
+        put(out, target, entry)
+    if not inplace:
+        return out
+    check_unlocked(node)
+    replace_entries(node, dict(out._entries))
+    return node

@@ -1,0 +1,291 @@
+"""An index is classified and checked once, against the batch size alone."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from tdinterop._errors import BatchError, BatchIndexError, EntryTypeError
+from tdinterop._plans.dims import Sources, broadcast_sizes, broadcasts_to, to_int
+from tdinterop._plans.ops import Region, RowOp
+from tdinterop._torch_private import is_readable
+
+_Part: TypeAlias = (
+    "int | np.integer[Any] | slice | EllipsisType | range | list[Any] | Tensor"
+    " | np.ndarray[Any, Any] | None"
+)
+Index: TypeAlias = "_Part | tuple[_Part, ...]"
+
+_FEW = 100  # Up to this many positions, Python checks them faster than torch.
+
+
+def plan_index(batch: Size, index: object) -> RowOp:
+    """Plan `container[index]`."""
+    rank = len(batch)
+    if rank and type(index) is int:
+        _check_bounds(index, index, batch, 0)
+        return RowOp(operator.itemgetter(index), rank, batch[1:], range(1, rank), True)
+    if rank and type(index) is slice:
+        size = Size((_slice_length(index, batch[0]), *batch[1:]))
+        return RowOp(operator.itemgetter(index), rank, size, range(rank), True)
+    if rank and type(index) is Tensor and index.ndim == 1 and index.dtype is torch.int64:
+        return _plan_take(batch, check_positions(index, batch, 0))
+    return _plan_parts(batch, _to_parts(batch, index))
+
+
+def plan_region(batch: Size, index: object) -> Region:
+    """Plan `container[index] = ...`."""
+    parts = _to_parts(batch, index)
+    return Region(parts, _plan_parts(batch, parts))
+
+
+def whole_region(batch: Size) -> Region:
+    """The region of a write that replaces whole entries in place."""
+    rank = len(batch)
+    return Region(None, RowOp(lambda tensor: tensor, rank, batch, range(rank), True))
+
+
+def drop_repeats(region: Region, batch: Size) -> tuple[Region, RowOp] | None:
+    """If a row is named twice, the region without repeats and the op that picks its new rows.
+
+    torch lets any of the writes win, which could be a different one in each entry. Here the
+    last one wins.
+    """
+    picks = [part for part in region.index or () if isinstance(part, Tensor)]
+    if not picks or not all(map(is_readable, picks)) or region.read.batch.numel() < 2:
+        return None
+    if any(torch.unique(pick).numel() == region.read.batch.numel() for pick in picks):
+        return None
+    rank = len(batch)
+    axes = [
+        torch.arange(size, device="cpu").view(-1, *[1] * (rank - dim - 1)).expand(batch)
+        for dim, size in enumerate(batch)
+    ]
+    places = [region.read.fn(axis).flatten() for axis in axes]
+    ids = np.ravel_multi_index([place.numpy() for place in places], batch)
+    first_from_end = np.unique(ids[::-1], return_index=True)[1]
+    if len(first_from_end) == len(ids):
+        return None
+    last = len(ids) - 1 - first_from_end
+    written = region.read.batch
+    return (
+        plan_region(batch, tuple(place[last] for place in places)),
+        plan_index(written, np.unravel_index(last, written)),
+    )
+
+
+def on_device(parts: tuple[Any, ...], tensor: Tensor) -> tuple[Any, ...]:
+    """The index for one tensor: entries may be on different devices, and strings never move."""
+    return tuple(
+        [
+            part.to(tensor.device) if isinstance(part, Tensor) and not part.is_cpu else part
+            for part in parts
+        ]
+    )
+
+
+def to_index_tensor(index: Any) -> Tensor:
+    """Read a list, range, array or tensor as int64 positions or as a bool mask."""
+    if isinstance(index, Tensor):
+        tensor = index
+    elif isinstance(index, np.ndarray) and index.dtype.kind in "biu":
+        tensor = torch.from_numpy(index.astype(bool if index.dtype.kind == "b" else np.int64))
+    else:
+        try:
+            tensor = torch.tensor(index, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            raise EntryTypeError(
+                f"a list or array index must hold whole numbers or bools, got {index!r:.80}. "
+                "For several keys use select()."
+            ) from None
+        tensor = tensor if tensor.numel() else tensor.long()
+    if tensor.dtype in (torch.int64, torch.bool):
+        return tensor
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.uint8:
+        raise BatchIndexError(
+            f"an index must hold signed integers or bools, got {tensor.dtype}. "
+            "Convert it with .long() or .bool()."
+        )
+    return tensor.long()
+
+
+def to_mask(mask: Any, batch: Size) -> Tensor:
+    """A bool for each row."""
+    tensor = to_index_tensor(mask)
+    if tensor.dtype != torch.bool or not broadcasts_to(tensor.shape, batch):
+        raise BatchError(
+            f"expected a bool mask that broadcasts to the batch size {list(batch)}, got "
+            f"{tensor.dtype} of shape {list(tensor.shape)}. Dims pair from the right, so use "
+            "mask[:, None] for the first of two."
+        )
+    return tensor.expand(batch)
+
+
+def check_positions(positions: Tensor, batch: Size, dim: int) -> Tensor:
+    """Check positions along `dim` where that is cheap; those come back with no negative one."""
+    if not is_readable(positions) or not positions.numel():
+        return positions
+    if positions.ndim == 1 and positions.shape[0] <= _FEW:
+        listed = positions.tolist()
+        low, high = min(listed), max(listed)
+    else:
+        low, high = (bound.item() for bound in torch.aminmax(positions))
+    _check_bounds(low, high, batch, dim)
+    return positions % batch[dim] if low < 0 else positions
+
+
+def _check_bounds(low: int, high: int, batch: Size, dim: int) -> None:
+    if low < -batch[dim] or high >= batch[dim]:
+        raise BatchIndexError(
+            f"index {high if high >= batch[dim] else low} is out of range for dim {dim} of the "
+            f"batch size {list(batch)}. Use an index below {batch[dim]}."
+        )
+
+
+def _slice_length(part: slice, size: int) -> int:
+    # Not slice.indices(), which would fix the value of a symbolic size.
+    step = 1 if part.step is None else operator.index(part.step)
+    if step <= 0:
+        raise BatchIndexError(f"a slice's step must be positive, got {step}. Use flip().")
+    start = 0 if part.start is None else _clamp(part.start, size)
+    stop = size if part.stop is None else _clamp(part.stop, size)
+    return max(0, (stop - start + step - 1) // step)
+
+
+def _clamp(end: Any, size: int) -> int:
+    position = end if type(end) is int else to_int(end)
+    return max(position + size, 0) if position < 0 else min(position, size)
+
+
+def _to_part(part: Any) -> Any:
+    if part is None or part is Ellipsis or isinstance(part, (slice, torch.SymInt)):
+        return part
+    if isinstance(part, (bool, np.bool_)):
+        return torch.tensor(bool(part), device="cpu")
+    if isinstance(part, (int, np.integer)):
+        return part if isinstance(part, int) else int(part)
+    if isinstance(part, (Tensor, np.ndarray, list, range, tuple)):
+        tensor = to_index_tensor(part)
+        is_int = tensor.ndim == 0 and tensor.dtype != torch.bool and is_readable(tensor)
+        return int(tensor) if is_int else tensor
+    if isinstance(part, Mapping):
+        raise EntryTypeError(
+            "a container is no index. Iterating a container gives its rows; keys() gives its "
+            "keys. A DataLoader with batch_size=None needs collate_fn=tdinterop.collate."
+        )
+    raise EntryTypeError(
+        "expected a key, or an index made of ints, slices, None, ..., lists, arrays and tensors; "
+        f"got {part!r:.80}. Give keys and rows in separate brackets."
+    )
+
+
+def _width(part: Any) -> int:
+    """How many batch dims a part of an index uses up."""
+    if part is None or part is Ellipsis:
+        return 0
+    return part.ndim if isinstance(part, Tensor) and part.dtype == torch.bool else 1
+
+
+def _to_parts(batch: Size, index: object) -> tuple[Any, ...]:
+    """Check an index and spell out its `...` and masks, so that it stays within the batch dims."""
+    given = [_to_part(part) for part in (index if isinstance(index, tuple) else (index,))]
+    spare = len(batch) - sum(_width(part) for part in given)
+    if spare < 0:
+        raise BatchIndexError(
+            f"the index needs {len(batch) - spare} batch dims, but the batch size is "
+            f"{list(batch)}. Set a longer batch_size, or index the entry: td[key][...]."
+        )
+    if sum(part is Ellipsis for part in given) > 1:
+        raise BatchIndexError("an index may hold only one '...'.")
+    parts: list[Any] = []
+    dim = 0
+    for part in given:
+        if part is Ellipsis:
+            parts += [slice(None)] * spare
+            dim += spare
+            continue
+        if isinstance(part, Tensor) and part.dtype == torch.bool:
+            parts += _mask_to_positions(part, batch, dim)
+        elif isinstance(part, Tensor):
+            parts.append(check_positions(part, batch, dim))
+        else:
+            if isinstance(part, int):
+                _check_bounds(part, part, batch, dim)
+            parts.append(part)
+        dim += _width(part)
+    return tuple(parts)
+
+
+def _mask_to_positions(mask: Tensor, batch: Size, dim: int) -> Sequence[Any]:
+    if mask.ndim == 0:
+        return [bool(mask)]
+    if mask.shape != batch[dim : dim + mask.ndim]:
+        raise BatchIndexError(
+            f"expected a mask of shape {list(batch[dim : dim + mask.ndim])} at dim {dim} of the "
+            f"batch size {list(batch)}, got {list(mask.shape)}."
+        )
+    return mask.nonzero(as_tuple=True)
+
+
+def _plan_parts(batch: Size, parts: tuple[Any, ...]) -> RowOp:
+    rank = len(batch)
+    if len(parts) == 1 and isinstance(parts[0], Tensor) and parts[0].ndim == 1:
+        return _plan_take(batch, parts[0])
+    size, sources = _result_dims(batch, parts)
+    if not any(isinstance(part, (Tensor, bool)) for part in parts):
+        return RowOp(operator.itemgetter(parts), rank, size, sources, True)
+    return RowOp(lambda tensor: tensor[on_device(parts, tensor)], rank, size, sources, False)
+
+
+def _plan_take(batch: Size, rows: Tensor) -> RowOp:
+    """A shuffle or a mask, the usual way to make a batch."""
+    checked = is_readable(rows)
+
+    def take(tensor: Tensor) -> Tensor:
+        # index_select is faster, but slow on strided input and short of dtypes in one dim.
+        if checked and tensor.is_cpu and tensor.ndim > 1 and tensor.is_contiguous():
+            return tensor.index_select(0, rows)
+        return tensor[rows if rows.is_cpu else rows.to(tensor.device)]
+
+    return RowOp(take, len(batch), Size((rows.shape[0], *batch[1:])), range(len(batch)), False)
+
+
+def _result_dims(batch: Size, parts: tuple[Any, ...]) -> tuple[Size, Sources]:
+    """torch's rule: tensors broadcast to one block of dims, which goes first if they are apart."""
+    dims: list[tuple[int, int | None]] = []
+    picks: list[tuple[Size, int | None]] = []
+    places = set()
+    dim = 0
+    for part in parts:
+        if part is None:
+            dims.append((1, None))
+            continue
+        if isinstance(part, bool):
+            picks.append((Size([int(part)]), None))
+            places.add(len(dims))
+            continue
+        if isinstance(part, slice):
+            dims.append((_slice_length(part, batch[dim]), dim))
+        elif isinstance(part, Tensor):
+            picks.append((part.shape, dim))
+            places.add(len(dims))
+        dim += 1
+    dims += [(batch[rest], rest) for rest in range(dim, len(batch))]
+    if picks:
+        shapes = [shape for shape, _ in picks]
+        try:
+            block = broadcast_sizes(shapes)
+        except RuntimeError:
+            raise BatchIndexError(
+                f"index tensors must broadcast together, got {[list(s) for s in shapes]}."
+            ) from None
+        source = picks[0][1] if len(picks) == len(block) == 1 else None
+        place = min(places) if len(places) == 1 else 0
+        dims[place:place] = [(size, source) for size in block]
+    return Size([size for size, _ in dims]), [source for _, source in dims]

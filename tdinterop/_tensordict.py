@@ -1,0 +1,80 @@
+"""The container with free keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from tdinterop._collection import TensorCollection, settings
+from tdinterop._errors import ArgumentError
+from tdinterop._methods.hosts import ORIGINAL, STORED, rebuild, refill
+from tdinterop._methods.placement import Device
+from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
+from tdinterop._tree.insert import fill, pairs
+from tdinterop._tree.node import USUAL_RANKS, Node, set_batch_size
+
+
+class TensorDict(TensorCollection):
+    """A mapping of entries that share their leading dims, and act as one tensor of that shape.
+
+    `len` and iteration go over the first batch dim; `keys()` gives the keys.
+
+    Args:
+        source: A mapping or a container. Nested mappings become nested containers.
+        batch_size: The dims that every entry starts with. By default there are none.
+        device: If given, every tensor is kept on it.
+        names: A name or None for each batch dim.
+        entries: More entries, as keywords.
+    """
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_rank" not in vars(cls):
+            _prepare(cls)
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        # Start in the right class where that is plain to see: a compiled graph cannot change it.
+        size = options.get("batch_size", args[1] if len(args) > 1 else None)
+        if size is None and args and isinstance(args[0], Node):
+            size = args[0]._batch_size
+        if isinstance(size, (tuple, list, int)):
+            return object.__new__(cls._class_for(1 if isinstance(size, int) else len(size)))
+        return object.__new__(cls)
+
+    def __init__(
+        self,
+        source: Mapping[Any, Any] | TensorCollection | None = None,
+        batch_size: SizeLike | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        **entries: Any,
+    ) -> None:
+        if ORIGINAL in entries:
+            source = refill(entries.pop(ORIGINAL), entries.pop(STORED))
+        batch, names, self._device = settings(source, batch_size, names, device)
+        self._entries, self._locked, self._holders, self._base = {}, False, (), None
+        self._names = None
+        if source is not None and entries:
+            given = dict(pairs(source))
+            if given.keys() & entries.keys():
+                twice = sorted(given.keys() & entries.keys())
+                raise ArgumentError(f"{twice} came both in the mapping and as keywords.")
+            source = given | entries
+        source = entries if source is None else source
+        if batch is None and type(self)._rank:
+            rebuild(self, source, names)
+            return
+        set_batch_size(self, batch or NO_BATCH)
+        self._names = to_names(names, len(self._batch_size))
+        fill(self, source)
+
+
+def _prepare(cls: type[TensorDict]) -> None:
+    cls._root, cls._ranks, cls._rank = cls, [cls], 0
+    cls._class_for(USUAL_RANKS - 1)  # Ahead of time, since making a class breaks a compiled graph.
+
+
+Node._plain = TensorDict
+_prepare(TensorDict)

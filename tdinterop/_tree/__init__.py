@@ -1,0 +1,1 @@
+"""The node and its walks: the only code that inserts entries and validates them."""

@@ -1,0 +1,235 @@
+"""Putting values into a node, and taking entries out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any
+from weakref import ref
+
+from torch import Tensor
+
+from tdinterop._entries.convert import is_mapping, to_entry
+from tdinterop._entries.dense import kind
+from tdinterop._errors import BatchError, EntryTypeError, blame, require_path
+from tdinterop._keys import Path
+from tdinterop._plans.dims import NO_BATCH, merge_names
+from tdinterop._plans.ops import ValueOp
+from tdinterop._tree.node import (
+    ABSENT,
+    Node,
+    attach,
+    check_unlocked,
+    depth_of,
+    find,
+    item,
+    not_nested,
+    shallow_copy,
+)
+from tdinterop._tree.sizing import rename_dims, resized
+
+MAX_DEPTH = 64
+
+
+class Journal:
+    """Puts back the entries of the nodes that it was shown, if its block fails."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Node, dict[str, Any]]] = {}
+
+    def save(self, node: Node) -> None:
+        """Call this before a node is changed."""
+        if id(node) not in self._saved:
+            self._saved[id(node)] = (node, dict(node._entries))
+
+    def __enter__(self) -> Journal:
+        return self
+
+    def __exit__(
+        self, cls: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if cls is not None:
+            for node, entries in self._saved.values():
+                replace_entries(node, entries)
+
+
+def replace_entries(node: Node, entries: dict[str, Any]) -> None:
+    """Make checked entries the only ones. The dict stays the same, since `keys()` views it."""
+    node._entries.clear()
+    for key, entry in entries.items():
+        attach(node, key, entry)
+
+
+def pairs(source: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and values of a mapping. A container gives stored entries, so kinds are kept."""
+    if isinstance(source, Node):
+        return shallow_copy(source)._entries.items()
+    if not is_mapping(source):
+        if not isinstance(source, (list, tuple, str, int, float, Tensor)):
+            to_entry(source, NO_BATCH)  # An array-like's own error names its adapter.
+        raise EntryTypeError(
+            f"expected a mapping from keys to values, got {type(source).__name__}. "
+            "Join a list of samples with collate()."
+        )
+    return source.items()  # type: ignore[no-any-return]
+
+
+def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> None:
+    """Fill a new node that will lie `depth` levels down, somewhere below `top`."""
+    entries, batch = node._entries, node._batch_size
+    # The usual case: any key will do, nothing has to move, and one size is to be checked.
+    rows = (
+        batch[0] if node._root is node._plain and node._device is None and len(batch) == 1 else -1
+    )
+    for key, value in source.items() if type(source) is dict else pairs(source):
+        if type(key) is not str or key in entries:
+            with Journal() as journal:
+                merge(node, {key: value}, journal, depth)
+        elif (
+            type(value) is Tensor and not value.is_nested and value.ndim and value.shape[0] == rows
+        ):
+            entries[key] = value
+        elif type(value) is dict and rows >= 0 and depth < MAX_DEPTH:
+            entries[key] = child = node._make({}, batch, node._names, None)
+            child._holders = (ref(node),)
+            try:
+                fill(child, value, depth + 1, top)
+            except Exception as error:
+                blame(error, key)
+                raise
+        else:
+            _store(node, key, value, depth, top)
+
+
+def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> None:
+    """Set one entry, making nested nodes on the way."""
+    node, walked = _descend(node, path)
+    key, rest = path[walked], path[walked + 1 :]
+    old = node._entries.get(key, ABSENT)
+    if old is not ABSENT and isinstance(value, (Tensor, Node)) and _is_same(old, value):
+        return  # The end of `td[key] += 1`, which has written in place.
+    check_unlocked(node, path)
+    for inner in reversed(rest):
+        value = {inner: value}
+    if journal is not None:
+        journal.save(node)
+    try:
+        _store(node, key, value, 0 if type(value) is Tensor else depth_of(node), node)
+    except Exception as error:
+        if walked:
+            blame(error, *path[:walked])
+        raise
+
+
+def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
+    """Set many entries. Nested mappings are merged into the nested nodes that exist."""
+    _check_depth(depth)
+    for key, value in list(pairs(source)):
+        path = require_path(key)
+        old = find(node, path, required=False)
+        if isinstance(old, Node) and is_mapping(value):
+            try:
+                merge(old, value, journal, depth + len(path))
+            except Exception as error:
+                blame(error, *path)
+                raise
+        else:
+            put(node, path, value, journal)
+
+
+def remove(node: Node, path: Path, journal: Journal | None = None) -> Any:
+    """Take out an entry and return it."""
+    find(node, path)
+    parent = find(node, path[:-1])
+    check_unlocked(parent, path)
+    if journal is not None:
+        journal.save(parent)
+    return parent._entries.pop(path[-1])
+
+
+def admit(node: Node, value: Any, depth: int = 0, top: Node | None = None) -> Any:
+    """A value as `node` would store it, or an error. Nothing is changed."""
+    batch = node._batch_size
+    if type(value) is Tensor and not value.is_nested and tuple(value.shape)[: len(batch)] == batch:
+        return value if node._device is None else value.to(node._device)
+    if isinstance(value, Node):
+        return _admit_node(node, value, depth + 1, top)
+    if is_mapping(value):
+        _check_depth(depth + 1)
+        child = node._plain._make({}, batch, node._names, node._device)
+        fill(child, value, depth + 1, top)
+        return child
+    return _moved(to_entry(value, batch), node)
+
+
+def _store(node: Node, key: str, value: Any, depth: int, top: Node | None) -> None:
+    try:
+        value = node._vet(key, value, node._batch_size)
+        if value is ABSENT:
+            node._entries.pop(key, None)
+        else:
+            attach(node, key, admit(node, value, depth, top))
+    except Exception as error:
+        blame(error, key)
+        raise
+
+
+def _descend(node: Node, path: Path) -> tuple[Node, int]:
+    """The last existing node on the way to `path`, and how many keys lead to it."""
+    for walked, key in enumerate(path[:-1]):
+        child = node._entries.get(key, ABSENT)
+        if child is ABSENT:
+            return node, walked
+        if not isinstance(child, Node):
+            raise not_nested(path, walked + 1)
+        node = child
+    return node, len(path) - 1
+
+
+def _is_same(old: Any, value: Any) -> bool:
+    return old is value or (not isinstance(old, Node) and kind(old)._numeric and item(old) is value)
+
+
+def _admit_node(node: Node, child: Node, depth: int, top: Node | None) -> Node:
+    """The child itself if it fits as it is, else a shallow copy that does."""
+    _check_nesting(child, depth, top)
+    batch, own = node._batch_size, child._batch_size
+    if own[: len(batch)] != batch:
+        if batch[: len(own)] != own:
+            raise BatchError(
+                f"expected a batch size that starts with {list(batch)}, got {list(own)}. "
+                "Index or reshape the nested container first."
+            )
+        child = resized(child, batch)
+    names = merge_names(child._names, node._names, len(child._batch_size))
+    if names != child._names:
+        child = shallow_copy(child)
+        rename_dims(child, names)
+    if node._device is not None and child._device != node._device:
+        source, child = child, child._make({}, child._batch_size, child._names, node._device)
+        fill(child, source)
+    return child
+
+
+def _moved(entry: Any, node: Node) -> Any:
+    device = node._device
+    if device is None or all(tensor.device == device for tensor in kind(entry)._tensors()):
+        return entry
+    return kind(entry)._map_values(ValueOp(lambda tensor: tensor.to(device)), ())
+
+
+def _check_nesting(node: Node, depth: int, top: Node | None) -> None:
+    if node is top:
+        raise BatchError("a container cannot hold itself, directly or not. Insert a copy().")
+    _check_depth(depth)
+    for entry in node._entries.values():
+        if isinstance(entry, Node):
+            _check_nesting(entry, depth + 1, top)
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise BatchError(
+            f"expected at most {MAX_DEPTH} levels of nesting, got more, or a mapping that holds "
+            "itself. Use flatter keys, such as 'a.b'."
+        )

@@ -1,0 +1,159 @@
+"""The walks that move rows: one result, several results, and one result from several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import ref
+
+from torch import Size, Tensor
+from torch.overrides import has_torch_function
+
+from tdinterop._entries.dense import kind
+from tdinterop._errors import BatchError, KeysDifferError, blame, listing
+from tdinterop._plans.dims import Names, carry_names, merge_names
+from tdinterop._plans.ops import JoinOp, RowOp, SplitOp
+from tdinterop._tree.node import N, Node
+from tdinterop._tree.sizing import resized
+
+
+def map_rows(node: N, op: RowOp) -> N:
+    """Apply one row operation to every entry."""
+    batch, fn, names = op.batch, op.fn, node._names
+    if len(node._batch_size) > op.rank:
+        batch = batch + node._batch_size[op.rank :]
+    entries: dict[str, Any] = {}
+    out = node._make(
+        entries, batch, names and carry_names(names, op.sources, op.rank), node._device
+    )
+    if op.view:
+        out._base = node._base or ref(node)
+    try:
+        for key, entry in node._entries.items():
+            if type(entry) is Tensor:
+                entries[key] = fn(entry)
+            elif isinstance(entry, Node):
+                entries[key] = child = map_rows(entry, op)
+                child._holders = (ref(out),)
+            else:
+                entries[key] = kind(entry)._map_rows(op, batch)
+    except Exception as error:
+        blame(error, key)
+        raise
+    return out
+
+
+def split_rows(node: N, op: SplitOp) -> list[N]:
+    """Cut every entry into the same parts."""
+    extra = node._batch_size[op.rank :]
+    batches = [batch + extra for batch in op.batches] if extra else op.batches
+    names, device = carry_names(node._names, op.sources, op.rank), node._device
+    make, base = node._make, node._base or ref(node)
+    tables: list[dict[str, Any]] = [{} for _ in batches]
+    outs = [make(table, batch, names, device) for table, batch in zip(tables, batches, strict=True)]
+    for out in outs:
+        out._base = base
+    holders = None
+    try:
+        for key, entry in node._entries.items():
+            parts: Sequence[Any]
+            if type(entry) is Tensor:
+                parts = op.fn(entry)
+            elif isinstance(entry, Node):
+                parts = split_rows(entry, op)
+                holders = holders or [(ref(out),) for out in outs]
+                for child, holder in zip(parts, holders, strict=True):
+                    child._holders = holder
+            else:
+                parts = kind(entry)._split(op, batches)
+            for table, part in zip(tables, parts, strict=True):
+                table[key] = part
+    except Exception as error:
+        blame(error, key)
+        raise
+    return outs
+
+
+def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
+    """Join the entries of nodes that have the same keys."""
+    first = nodes[0]
+    batch = op.batch if first._rank == op.rank else op.batch + first._batch_size[op.rank :]
+    count, names, device = len(first._entries), first._names, first._device
+    tables = [n._entries for n in nodes if n._names is names and len(n._entries) == count]
+    if len(tables) != len(nodes):
+        tables, names = [node._entries for node in nodes], _agreed_names(nodes)
+        if any(len(table) != count for table in tables):
+            raise _different_keys(tables)
+    if device is not None and any(node._device != device for node in nodes):
+        device = None
+    entries: dict[str, Any] = {}
+    out = first._make(entries, batch, names and carry_names(names, op.sources, op.rank), device)
+    fn = op.fn
+    for key, example in tables[0].items():
+        try:
+            column = [table[key] for table in tables]
+        except KeyError:
+            raise _different_keys(tables) from None
+        if type(example) is Tensor and not has_torch_function(column):
+            try:
+                entries[key] = fn(column)
+                continue
+            except (RuntimeError, TypeError):
+                pass  # Uneven, or of mixed kinds. The kind explains it, or makes it ragged.
+        try:
+            entries[key] = entry = _join_column(column, op, batch)
+        except Exception as error:
+            blame(error, key)
+            raise
+        if isinstance(entry, Node):
+            entry._holders = (ref(out),)
+    return out
+
+
+def _join_column(column: list[Any], op: JoinOp, batch: Size) -> Any:
+    types = set(map(type, column))
+    if len(types) == 1 and isinstance(column[0], Node) and column[0]._rank == op.rank:
+        return join_rows(column, op)  # One class, so one rank.
+    if all(issubclass(cls, Node) for cls in types):
+        return join_rows(_even_nodes(column, op, op.rank + len(batch) - len(op.batch)), op)
+    examples = {type(part): part for part in reversed(column) if not isinstance(part, Node)}
+    lead = max(map(kind, reversed(examples.values())), key=lambda entry: entry._precedence)
+    return lead._join(column, op, batch)
+
+
+def _even_nodes(nodes: list[Node], op: JoinOp, rank: int) -> list[Node]:
+    """Nested nodes may have more batch dims than `rank`; a lazy join makes uneven ones ragged."""
+    extras = {node._batch_size[rank:] for node in nodes}
+    if op.lazy and (len(extras) > 1 or _holds_uneven(nodes[0], rank)):
+        return [resized(node, node._batch_size[:rank]) for node in nodes]
+    if len(extras) > 1:
+        raise BatchError(
+            f"expected the same nested batch dims everywhere, got {sorted(map(list, extras))}. "
+            "lazy_stack() and collate() keep uneven rows as a RaggedTensor."
+        )
+    return nodes
+
+
+def _holds_uneven(node: Node, rank: int) -> bool:
+    return any(
+        _holds_uneven(entry, rank) if isinstance(entry, Node) else kind(entry)._is_uneven(rank)
+        for entry in node._entries.values()
+    )
+
+
+def _agreed_names(nodes: Sequence[Node]) -> Names:
+    names = nodes[0]._names
+    for node in nodes:
+        if node._names != names:
+            names = merge_names(node._names, names, len(node._batch_size))
+    return names
+
+
+def _different_keys(tables: list[dict[str, Any]]) -> KeysDifferError:
+    number, other = next(pair for pair in enumerate(tables) if pair[1].keys() != tables[0].keys())
+    key = next(key for key in (*tables[0], *other) if (key in other) != (key in tables[0]))
+    return KeysDifferError(
+        f"expected the same keys in every container, got {listing(tables[0])} in the first and "
+        f"{listing(other)} in number {number}. Add the key, or select() the common ones.",
+        (key,),
+    )

@@ -1,0 +1,163 @@
+"""The walks that compute on values: maps and reductions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+from weakref import ref
+
+from torch import Size, Tensor
+
+from tdinterop._entries.convert import is_mapping
+from tdinterop._entries.dense import kind
+from tdinterop._errors import BatchError, EntryKeyError, blame
+from tdinterop._keys import Path
+from tdinterop._plans.dims import broadcasts_to, carry_names, merge_names
+from tdinterop._plans.ops import ReduceOp, ValueOp
+from tdinterop._plans.shapes import plan_expand
+from tdinterop._tree.insert import admit, fill
+from tdinterop._tree.node import ABSENT, N, Node, attach, leaves
+from tdinterop._tree.rows import map_rows
+from tdinterop._tree.sizing import forget_wrong_device
+
+
+def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = ()) -> N:
+    """Apply a function to every entry, with the entries of `operands` that have the same key.
+
+    An operand is a node of the same batch size, or a tensor of that shape that goes with every key.
+    """
+    batch, names = (node._batch_size, node._names) if op.batch is None else (op.batch, None)
+    entries: dict[str, Any] = {}
+    out = node._make(entries, batch, names, op.device or node._device)
+    if op.view:
+        out._base = node._base or ref(node)
+    fn, simple, trusted = op.fn, not operands and not op.named, op.elementwise
+    try:
+        for key, entry in node._entries.items():
+            if simple and type(entry) is Tensor:
+                result = fn(entry)
+                if type(result) is Tensor and (
+                    trusted or (op.batch is None and result.shape == entry.shape)
+                ):
+                    entries[key] = result
+                    continue
+            elif isinstance(entry, Node):
+                paired = operands and _pair(operands, key, entry, op)
+                entries[key] = child = map_values(entry, op, paired, (*path, key))
+                child._holders = (ref(out),)
+                continue
+            else:
+                paired = operands and _pair(operands, key, entry, op)
+                result = kind(entry)._map_values(_at(op, (*path, key)), paired)
+            if result is not None:
+                attach(out, key, result if trusted else _admit_result(out, result))
+    except Exception as error:
+        blame(error, key)
+        raise
+    for operand in operands:
+        if isinstance(operand, Node) and operand._entries.keys() != node._entries.keys():
+            _take_extras(out, node, operand, op)
+    if out._device is not None and (op.on_objects or not trusted):
+        forget_wrong_device(out)
+    return out
+
+
+def _at(op: ValueOp, path: Path) -> ValueOp:
+    return dataclasses.replace(op, fn=functools.partial(op.fn, path)) if op.named else op
+
+
+def _admit_result(out: Node, result: Any) -> Any:
+    """Check what a user's function gave, and leave it on the device where that put it."""
+    return admit(out._plain._make({}, out._batch_size, out._names, None), result)
+
+
+def _takes_part(entry: Any, op: ValueOp) -> bool:
+    if op.on_objects is not None:
+        return True
+    if isinstance(entry, Node):
+        return any(kind(leaf)._numeric for _, leaf in leaves(entry))
+    return kind(entry)._numeric
+
+
+def _pair(operands: Sequence[Any], key: str, entry: Any, op: ValueOp) -> list[Any]:
+    paired = []
+    for operand in operands:
+        if isinstance(operand, Node):
+            operand = operand._entries.get(key, ABSENT)
+            if operand is ABSENT:
+                if _takes_part(entry, op):
+                    raise _unpaired(())
+                return []
+            if isinstance(operand, Node) != isinstance(entry, Node):
+                raise BatchError("is a nested container in only one of the operands.")
+        paired.append(operand)
+    return paired
+
+
+def _take_extras(out: Node, node: Node, operand: Node, op: ValueOp) -> None:
+    """Strings take no part in maths, so one operand alone may have them: `td.mean(0) - td`."""
+    extras = operand._make({}, operand._batch_size, operand._names, None)
+    for key, entry in operand._entries.items():
+        if key not in node._entries:
+            if _takes_part(entry, op):
+                raise _unpaired((key,))
+            extras._entries[key] = entry
+    if op.elementwise:
+        fill(out, map_values(extras, ValueOp(Tensor.clone)))
+
+
+def _unpaired(path: Path) -> EntryKeyError:
+    return EntryKeyError(
+        "expected the same keys in both containers, but only one has this key. "
+        "Use select() or exclude() first.",
+        path,
+    )
+
+
+def to_operand(node: Node, value: Any) -> Any:
+    """A mapping as a container like `node`; anything else as it is."""
+    if isinstance(value, Node) or not is_mapping(value):
+        return value
+    operand = node._plain._make({}, node._batch_size, node._names, node._device)
+    fill(operand, value)
+    return operand
+
+
+def broadcast(operand: Any, batch: Size, like: Node) -> Any:
+    """A container or tensor with its rows expanded to pair with those of a batch."""
+    if isinstance(operand, Tensor):
+        if not broadcasts_to(operand.shape, batch):
+            raise BatchError(
+                f"expected a tensor that broadcasts to the batch size {list(batch)}, got "
+                f"{list(operand.shape)}. Dims pair from the right, so use x[:, None] for the "
+                "first of two; apply() reaches an entry's other dims."
+            )
+        return operand.expand(batch) if operand.ndim else operand
+    if operand._batch_size != batch:
+        operand = map_rows(operand, plan_expand(operand._batch_size, batch))
+    if len(like._batch_size) == len(batch):
+        merge_names(operand._names, like._names, len(batch))
+    return operand
+
+
+def reduce_values(node: N, op: ReduceOp) -> N:
+    """Reduce every entry on which that is defined."""
+    if op.whole:
+        out = node._make({}, op.batch, None, node._device)
+    else:
+        batch = op.batch + node._batch_size[op.rank :]
+        out = node._make({}, batch, carry_names(node._names, op.sources, op.rank), node._device)
+    for key, entry in node._entries.items():
+        try:
+            if isinstance(entry, Node):
+                result = reduce_values(entry, op)
+            else:
+                result = kind(entry)._reduce(op, out._batch_size)
+        except Exception as error:
+            blame(error, key)
+            raise
+        if result is not None:
+            attach(out, key, result)
+    return out

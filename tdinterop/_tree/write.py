@@ -1,0 +1,156 @@
+"""The walk that writes in place. Everything is checked before anything is written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries.convert import is_mapping
+from tdinterop._entries.dense import kind
+from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
+from tdinterop._errors import BatchError, EntryTypeError, blame, missing_key, require_path
+from tdinterop._plans.dims import broadcasts_to
+from tdinterop._plans.indexing import drop_repeats, whole_region
+from tdinterop._plans.ops import Region, RowOp, ValueOp
+from tdinterop._plans.shapes import plan_blank, plan_expand
+from tdinterop._tree.insert import admit, pairs, put
+from tdinterop._tree.node import (
+    ABSENT,
+    Node,
+    attach,
+    check_not_view,
+    check_unlocked,
+    depth_of,
+    find,
+    leaves,
+    shallow_copy,
+)
+from tdinterop._tree.rows import map_rows
+from tdinterop._tree.values import broadcast, map_values
+
+
+def write(node: Node, region: Region, value: Any, *, create: bool) -> None:
+    """Write a container, mapping, tensor or number over a region of `node`."""
+    source = _to_source(node, region, value)
+    unique = drop_repeats(region, node._batch_size)
+    if unique is not None:
+        region, source = unique[0], map_rows(source, unique[1])
+    blank = plan_blank(region.read.batch, node._batch_size) if create else None
+    writes = Writes()
+    _plan(node, region, source, blank, writes)
+    writes.commit()
+
+
+def write_values(node: Node, op: ValueOp, operands: Sequence[Any] = ()) -> None:
+    """`map_values` in place. It computes first, so entries that share memory change only once."""
+    numeric = shallow_copy(node, lambda entry: kind(entry)._numeric)
+    result = shallow_copy(map_values(numeric, op, operands), lambda entry: kind(entry)._numeric)
+    write(node, whole_region(node._batch_size), result, create=False)
+
+
+def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes: Writes) -> None:
+    for key, new in source._entries.items():
+        old = node._entries.get(key, ABSENT)
+        if old is ABSENT and blank is None:
+            raise missing_key((key,), node._entries)
+        try:
+            if old is ABSENT:
+                _plan_new_key(node, key, region, source, blank, writes)
+            elif not isinstance(old, Node):
+                replacement = kind(old)._write(region, new, writes)
+                if replacement is not None:
+                    check_not_view(node, "changing a whole-batch object")
+                    writes.then(functools.partial(attach, node, key, replacement))
+            elif isinstance(new, Node):
+                _plan(old, region, new, blank, writes)
+            else:
+                raise BatchError(f"expected a nested container, got {kind(new)._label}.")
+        except Exception as error:
+            blame(error, key)
+            raise
+
+
+def _plan_new_key(
+    node: Node, key: str, region: Region, source: Node, blank: RowOp | None, writes: Writes
+) -> None:
+    check_unlocked(node)
+    part = source._make({key: source._entries[key]}, source._batch_size, None, None)
+    if region.index is None:
+        room = shallow_copy(part)
+    else:
+        assert blank is not None
+        check_not_view(node, "adding a key")
+        room = map_rows(part, blank)
+    value = node._vet(key, room._entries.pop(key), node._batch_size)
+    entry = admit(node, value, depth_of(node), node)
+    if isinstance(entry, Node) and region.index is not None:
+        _plan(entry, region, part._entries[key], blank, writes)
+    elif region.index is not None:
+        kind(entry)._write(region, part._entries[key], writes)
+    writes.then(functools.partial(attach, node, key, entry))
+
+
+def _to_source(node: Node, region: Region, value: Any) -> Node:
+    """What is written, as a node whose batch size is the region's."""
+    batch, rank = region.read.batch, region.read.rank
+    if isinstance(value, Node):
+        own = value._batch_size
+        if own == batch:
+            return value
+        if broadcasts_to(own, batch) and _has_same_rows(node, value, region):
+            return map_rows(value, plan_expand(own, batch))
+        if own != batch[: len(own)] and batch != own[: len(batch)]:
+            raise BatchError(
+                f"expected a container of batch size {list(batch)}, got {list(own)}. "
+                "Index or reshape it first."
+            )
+    if is_mapping(value):
+        source = node._plain._make({}, batch, None, None)
+        _convert_into(source, node, value, rank, ())
+        return source
+    if isinstance(value, Tensor) and region.index is not None:
+        op = ValueOp(lambda t, v: cast_exactly(v, t).expand(t.shape), len(batch), rows_only=True)
+        return map_values(map_rows(node, region.read), op, [broadcast(value, batch, node)])
+    if isinstance(value, (int, float, complex)) and region.index is not None:
+        op = ValueOp(lambda t: scalar_like(value, t).expand(t.shape), rows_only=True)
+        with torch.no_grad():
+            return map_values(map_rows(node, region.read), op)
+    raise EntryTypeError(
+        f"expected a container or a mapping to write, got {type(value).__name__}. "
+        "To write one entry, name its key: {key: value}."
+    )
+
+
+def _has_same_rows(node: Node, source: Node, region: Region) -> bool:
+    """Tell rows that are to be repeated from entries whose container was given no batch size."""
+    for path, new in leaves(source):
+        old = find(node, path, required=False)
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            return old.ndim - region.read.rank == new.ndim - len(source._batch_size)
+    return region.index is not None
+
+
+def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple[str, ...]) -> None:
+    """Convert bare values with an eye on the entries that they overwrite."""
+    batch: Size = source._batch_size
+    for key, value in pairs(values):
+        path = (*above, *require_path(key))
+        old = find(node, path, required=False)
+        if isinstance(old, Node) and is_mapping(value):
+            _convert_into(source, node, value, rank, path)
+            continue
+        try:
+            if old is ABSENT:
+                holder = find(node, path[:-1], required=False)
+                value = holder._vet(path[-1], value, batch) if isinstance(holder, Node) else value
+            elif not isinstance(old, Node):
+                value = kind(old)._accept(value, batch, rank)
+        except Exception as error:
+            blame(error, *path)
+            raise
+        if value is not ABSENT:
+            put(source, path, value)

@@ -1,0 +1,1 @@
+"""One module for each ecosystem. Importing this package loads none of them."""

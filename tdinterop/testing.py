@@ -1,0 +1,91 @@
+"""Assertions for tests that use containers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdinterop._collection import TensorCollection
+from tdinterop._entries.dense import kind
+from tdinterop._entries.flavors import flavor_of, strip
+from tdinterop._errors import EntryTypeError
+from tdinterop._keys import Path, to_key
+from tdinterop._tree.node import Node
+
+__all__ = ["assert_close"]
+
+
+def assert_close(
+    actual: TensorCollection,
+    expected: TensorCollection,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+    check_device: bool = True,
+    check_names: bool = True,
+) -> None:
+    """Assert that two containers agree in class, batch size, keys, kinds and values.
+
+    Tensors are compared by `torch.testing.assert_close`, and by subclass and metadata. Python
+    objects must be equal. The order of keys does not matter. The AssertionError lists every
+    entry that differs.
+    """
+    if not isinstance(actual, Node) or not isinstance(expected, Node):
+        raise EntryTypeError(
+            f"expected two containers, got {type(actual).__name__} and {type(expected).__name__}."
+        )
+
+    def compare(first: Tensor, second: Tensor) -> str | None:
+        if flavor_of(first) != flavor_of(second):
+            return f"expected {flavor_of(second) or 'Tensor'}, got {flavor_of(first) or 'Tensor'}."
+        try:
+            torch.testing.assert_close(
+                strip(first),
+                strip(second),
+                rtol=rtol,
+                atol=atol,
+                equal_nan=equal_nan,
+                check_dtype=check_dtype,
+                check_device=check_device,
+            )
+        except AssertionError as error:
+            return " ".join(str(error).split())
+        return None
+
+    found = _differences(actual, expected, compare, check_names, ())
+    if found:
+        lines = [f"entry {to_key(path)!r}: {text}" if path else text for path, text in found]
+        raise AssertionError("\n  ".join(["The containers differ:", *lines]))
+
+
+def _differences(
+    actual: Any, expected: Any, compare: Any, check_names: bool, path: Path
+) -> list[tuple[Path, str]]:
+    if _label(actual) != _label(expected):
+        return [(path, f"expected {_label(expected)[1]}, got {_label(actual)[1]}.")]
+    if not isinstance(actual, Node):
+        text = kind(actual)._difference(kind(expected), compare)
+        return [] if text is None else [(path, text)]
+    if actual._batch_size != expected._batch_size:
+        sizes = list(expected._batch_size), list(actual._batch_size)
+        return [(path, f"expected the batch size {sizes[0]}, got {sizes[1]}.")]
+    found = []
+    if check_names and actual._names != expected._names:
+        found.append((path, f"expected the names {expected._names}, got {actual._names}."))
+    for key in expected._entries | actual._entries:
+        if key in actual._entries and key in expected._entries:
+            pair = actual._entries[key], expected._entries[key]
+            found += _differences(*pair, compare, check_names, (*path, key))
+        else:
+            found.append(((*path, key), "unexpected." if key in actual._entries else "missing."))
+    return found
+
+
+def _label(entry: Any) -> tuple[type, str]:
+    if isinstance(entry, Node):
+        return entry._root, f"a {entry._root.__name__}"
+    return type(kind(entry)), kind(entry)._label
