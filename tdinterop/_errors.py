@@ -123,9 +123,7 @@ def _operation() -> str:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("tdinterop."):
         here = frame.f_code.co_name
-        if not here.startswith("<") and here != "__torch_function__":
+        if here[0] != "<" and here != "__torch_function__" and frame.f_globals is not globals():
             name = here
         frame = frame.f_back
-    if name == "__init__" and frame is not None and frame.f_code.co_name == "reraise":
-        return ""  # A DataLoader repeats a worker's message, which names the operation already.
     return _OPERATIONS.get(name, name.lstrip("_") if name[-2:] != "__" else name.strip("_"))

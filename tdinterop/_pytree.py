@@ -109,7 +109,7 @@ def _unflatten_ragged(children: Iterable[Any], batch: Size) -> Any:
     return RaggedTensor._from_rows(rows, batch)
 
 
-# Each row is a leaf, as the user gave it, so that a transform finds each image and its boxes.
+# In a container, plain ragged rows are one flat leaf. These are rows with a type of their own.
 for _cls in (RaggedTensor, _ForeignRows):
     register_pytree_node(
         _cls, _flatten_ragged, _unflatten_ragged, flatten_with_keys_fn=_flatten_ragged_with_keys

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import KeyEntry, MappingKey, register_pytree_node
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
+    "DisableTorchFunctionSubclass",
     "KeyEntry",
     "MappingKey",
     "base_of",
     "default_collate_fn_map",
     "is_readable",
+    "is_transformed",
     "is_view",
+    "outside_transforms",
     "owner",
     "register_pytree_node",
 ]
@@ -47,3 +53,17 @@ def owner(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `torch.func` has wrapped this tensor."""
+    return not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+
+
+def outside_transforms(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """A block whose results from `tensor` are as plain as it is, so `torch.func` can wrap them."""
+    if torch.compiler.is_compiling() or is_transformed(tensor):
+        return contextlib.nullcontext()
+    return torch._C._DisableFuncTorch()  # type: ignore[attr-defined,no-any-return,unused-ignore]

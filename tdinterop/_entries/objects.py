@@ -185,8 +185,8 @@ class NonTensorStack(_Objects):
         return None
 
     def _fit(self, batch: Size) -> Any:
-        if batch and not self._index.ndim:
-            # A sample's object, now that its container has been given batch dims.
+        if len(batch) > self._index.ndim:
+            # The container has gained batch dims, so lists among the objects are read as rows.
             return to_objects(self.tolist(), batch)
         check_rows(self._index.shape, batch)
         return self
@@ -355,7 +355,7 @@ def to_objects(value: Any, batch: Size) -> Any:
     return NonTensorData(value)._fit(batch)
 
 
-def rows_cannot_follow(entry: Entry) -> BatchError:
+def rows_cannot_follow(entry: Entry | type[Entry]) -> BatchError:
     """The error for a function on tensors that changes the batch size."""
     return BatchError(
         f"the rows of {entry._label} cannot follow a function that changes the batch size. "

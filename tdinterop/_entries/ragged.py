@@ -10,7 +10,15 @@ from torch import Size, Tensor
 
 from tdinterop._entries.base import describe_tensor, nest, unnest
 from tdinterop._entries.flavors import dress, keep_flavor, reshape_flavored
-from tdinterop._entries.layout import FLAVOR, SIZES, START, counts, padding_mask, positions
+from tdinterop._entries.layout import (
+    FLAVOR,
+    SIZES,
+    START,
+    counts,
+    make_layout,
+    padding_mask,
+    positions,
+)
 from tdinterop._entries.leaves import Bare, Wrapped
 from tdinterop._entries.objects import rows_cannot_follow
 from tdinterop._entries.ragged_rows import RaggedRows
@@ -20,7 +28,7 @@ from tdinterop._plans.dims import SizeLike, check_rows, find_dim, to_size
 from tdinterop._plans.indexing import Index, plan_index, plan_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
 from tdinterop._plans.shapes import plan_unbind
-from tdinterop._torch_private import is_view
+from tdinterop._torch_private import is_transformed, is_view, outside_transforms
 
 _BORROWED = (
     "ragged rows that share memory with others cannot change their shape. Use clone() first."
@@ -188,7 +196,12 @@ class RaggedTensor(RaggedRows):
         return entry
 
     def _leaves(self) -> tuple[list[Any], Any]:
-        return ([self], Bare()) if self.batch_size else ([self._row()], Wrapped(_from_leaf, 0))
+        if self.batch_size and self._buffer.flavors != (None,):
+            return [self], Bare()  # A pytree itself, so that a transform sees each row's type.
+        with outside_transforms(self._buffer.values):
+            if not self.batch_size:
+                return [self._row()], Wrapped(_row_from_leaf, 0)
+            return [self._values()], Wrapped(_FromValues(self), 0)
 
     def _map_rows(self, op: RowOp, batch: Size) -> RaggedTensor:
         entry = self._over(self._buffer, op.fn(self._layout))
@@ -331,5 +344,28 @@ def _check_pairing(rows: Sequence[Tensor], operands: Sequence[Any]) -> None:
             )
 
 
-def _from_leaf(leaf: Tensor, ndim: int) -> Any:
-    return RaggedTensor._from_dense(leaf, 0) if leaf.ndim else leaf
+def _row_from_leaf(leaf: Tensor, ndim: int) -> Any:
+    # torch.func follows the leaf itself, which a buffer would only be a view of.
+    if not leaf.ndim or is_transformed(leaf):
+        return leaf
+    return RaggedTensor._from_dense(keep_flavor(leaf.contiguous(), leaf), 0)
+
+
+class _FromValues:
+    """Makes rows of the same shapes from a flat leaf. Equal ones have equal shapes."""
+
+    def __init__(self, like: RaggedTensor) -> None:
+        self.sizes = like._sizes().clone()
+
+    def __call__(self, leaf: Tensor, ndim: int) -> Any:
+        if not leaf.ndim:
+            return leaf
+        if leaf.shape != (int(self.sizes.prod(-1).sum()),):
+            raise rows_cannot_follow(RaggedTensor)
+        return RaggedTensor._of(leaf, make_layout(self.sizes), (None,))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _FromValues) and torch.equal(self.sizes, other.sizes)
+
+    def __hash__(self) -> int:
+        return hash(self.sizes.shape)

@@ -17,6 +17,7 @@ from torch import Size, Tensor
 from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_array_like, is_mapping, to_entry
 from tdinterop._entries.dense import kind
+from tdinterop._entries.flavors import dress, flavor_of, strip
 from tdinterop._entries.leaves import Placeholder
 from tdinterop._errors import BatchError, blame
 from tdinterop._plans.dims import NO_BATCH, Names, to_names
@@ -74,7 +75,9 @@ class HostMethods(Node):
             return shallow_copy(self)
         out = self._make({}, self._batch_size, self._names, self._device)
         for key, entry in self._entries.items():
-            attach(out, key, copy.deepcopy(entry, memo))
+            flavor = flavor_of(entry) if isinstance(entry, Tensor) else None
+            duplicate = copy.deepcopy(strip(entry) if flavor else entry, memo)
+            attach(out, key, dress(duplicate, flavor))
         return out
 
     # `default_convert` copies a mapping before it updates it.

@@ -42,7 +42,7 @@ class ShapeMethods(Node):
 
     def flatten(self, start_dim: Dim = 0, end_dim: Dim = -1) -> Self:
         """Merge a run of batch dims into one."""
-        if not self._batch_size:
+        if not self._batch_size and {start_dim, end_dim} <= {0, -1}:
             return map_rows(self, plans.plan_unsqueeze(self._batch_size, 0))
         start, end = self._dim(start_dim), self._dim(end_dim)
         if start > end:

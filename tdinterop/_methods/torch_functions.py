@@ -17,6 +17,7 @@ from tdinterop._methods.placement import PlacementMethods, to_device
 from tdinterop._methods.shapes import ShapeMethods
 from tdinterop._plans.indexing import to_mask
 from tdinterop._plans.ops import ValueOp
+from tdinterop._torch_private import DisableTorchFunctionSubclass
 from tdinterop._tree.node import Node, find, leaves, tensors
 from tdinterop._tree.values import map_values
 
@@ -88,9 +89,9 @@ def _grad(
         for value in inputs
         for tensor in (_differentiable(value) if isinstance(value, Node) else [value])
     ]
-    found = iter(
-        torch.autograd.grad([p[0] for p in pairs], wanted, [p[1] for p in pairs], **options)
-    )
+    results, weights = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    with DisableTorchFunctionSubclass():  # Or one subclass would claim all the gradients.
+        found = iter(torch.autograd.grad(results, wanted, weights, **options))
     op = ValueOp(lambda tensor: next(found) if tensor.requires_grad else None, view=True)
     grads = [map_values(value, op) if isinstance(value, Node) else next(found) for value in inputs]
     return grads[0] if len(inputs) == 1 and isinstance(inputs[0], Node) else tuple(grads)

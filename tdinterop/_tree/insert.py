@@ -78,18 +78,17 @@ def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> No
     """Fill a new node that will lie `depth` levels down, somewhere below `top`."""
     entries, batch = node._entries, node._batch_size
     # The usual case: any key will do, nothing has to move, and one size is to be checked.
-    rows = (
-        batch[0] if node._root is node._plain and node._device is None and len(batch) == 1 else -1
-    )
+    usual = node._root is node._plain and node._device is None and len(batch) == 1
     for key, value in source.items() if type(source) is dict else pairs(source):
         if type(key) is not str or key in entries:
             with Journal() as journal:
                 merge(node, {key: value}, journal, depth)
-        elif (
-            type(value) is Tensor and not value.is_nested and value.ndim and value.shape[0] == rows
-        ):
-            entries[key] = value
-        elif type(value) is dict and rows >= 0 and depth < MAX_DEPTH:
+        elif usual and type(value) is Tensor and not value.is_nested and value.ndim:
+            if value.shape[0] == batch[0]:
+                entries[key] = value
+            else:
+                _store(node, key, value, depth, top)
+        elif usual and type(value) is dict and depth < MAX_DEPTH:
             entries[key] = child = node._make({}, batch, node._names, None)
             child._holders = (ref(node),)
             try:
