@@ -7,9 +7,10 @@ import sys
 import core
 import tensordict
 import torch
+import travel
 from harness import report
 
-GROUPS = {**core.GROUPS}
+GROUPS = {**core.GROUPS, **travel.GROUPS}
 
 if __name__ == "__main__":
     unknown = set(sys.argv[1:]) - GROUPS.keys()

@@ -1,11 +1,12 @@
 """A batch container for PyTorch that works with other libraries and never misaligns data."""
 
-from tdinterop import testing
+from tdinterop import adapters, distributed, testing
 from tdinterop._collate import Collator, collate
-from tdinterop._collection import TensorCollection, is_tensor_collection
+from tdinterop._collection import TensorCollection, is_tensor_collection, load
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.unbatched import UnbatchedTensor
+from tdinterop._files.streaming import save_batches
 from tdinterop._join import cat, lazy_stack, stack
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
@@ -21,10 +22,14 @@ __all__ = [
     "TensorCollection",
     "TensorDict",
     "UnbatchedTensor",
+    "adapters",
     "cat",
     "collate",
+    "distributed",
     "is_tensor_collection",
     "lazy_stack",
+    "load",
+    "save_batches",
     "stack",
     "testing",
 ]

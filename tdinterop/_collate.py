@@ -136,6 +136,8 @@ class Collator:
                 continue
             rows = self._shortened(_rows(batch, path), path)
             shape = rows._longest()
+            if not shape[0] and isinstance(fill, int) and rows.dtype == torch.get_default_dtype():
+                rows = rows.to(torch.int64)  # Empty lists say nothing of their dtype.
             shape[0] += -shape[0] % self._multiple_of
             try:
                 padded = rows._padded(fill, self._side, shape)

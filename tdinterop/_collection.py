@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeGuard
+from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar, overload
 
 import torch
 from torch import Size
 
 from tdinterop import _pytree
-from tdinterop._errors import ArgumentError
+from tdinterop._errors import ArgumentError, EntryTypeError, require_path
+from tdinterop._files.loading import load_node
+from tdinterop._files.saving import FilePath
+from tdinterop._keys import Key
 from tdinterop._methods.applying import ApplyMethods
 from tdinterop._methods.autograd import AutogradMethods
 from tdinterop._methods.display import DisplayMethods
@@ -22,9 +26,16 @@ from tdinterop._methods.placement import Device, to_device
 from tdinterop._methods.reductions import ReductionMethods
 from tdinterop._methods.shapes import ShapeMethods
 from tdinterop._methods.sizes import SizeMethods
+from tdinterop._methods.storing import StoringMethods
 from tdinterop._methods.torch_functions import TorchFunctions
+from tdinterop._packing.processes import reduce_for_process
 from tdinterop._plans.dims import SizeLike, to_size
+from tdinterop._tree.insert import fill
 from tdinterop._tree.sizing import pad_names
+from tdinterop._tree.write import tie
+
+if TYPE_CHECKING:
+    from tdinterop._tensordict import TensorDict
 
 
 class TensorCollection(
@@ -39,6 +50,7 @@ class TensorCollection(
     AutogradMethods,
     DisplayMethods,
     TorchFunctions,
+    StoringMethods,
     HostMethods,
 ):
     """Entries that share their leading dims: a TensorDict or a TensorClass."""
@@ -48,6 +60,19 @@ class TensorCollection(
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         _pytree.register(cls)
+        ForkingPickler.register(cls, reduce_for_process)
+        if "_rank" not in vars(cls):
+            torch.serialization.add_safe_globals([cls])
+
+    def to_tensordict(self) -> TensorDict:
+        """A TensorDict around the same entries. Nested TensorClasses keep their class."""
+        plain: Any = self._plain
+        return plain(self)  # type: ignore[no-any-return]
+
+    @classmethod
+    def load_memmap(cls, path: FilePath, *, mode: str = "c", allow_pickle: bool = False) -> Self:
+        """`tdinterop.load` into this class."""
+        return load(path, into=cls, mode=mode, allow_pickle=allow_pickle)
 
     @classmethod
     def from_dict(
@@ -88,3 +113,68 @@ def settings(
 def is_tensor_collection(value: object) -> TypeGuard[TensorCollection]:
     """Whether `value` is a TensorDict or a TensorClass, or one of their classes."""
     return issubclass(value if isinstance(value, type) else type(value), TensorCollection)
+
+
+_C = TypeVar("_C", bound=TensorCollection)
+
+
+@overload
+def load(
+    path: FilePath,
+    *,
+    into: type[_C],
+    keys: Iterable[Key] | None = None,
+    device: Device | None = None,
+    mode: str = "c",
+    allow_pickle: bool = False,
+) -> _C: ...
+@overload
+def load(
+    path: FilePath,
+    *,
+    into: None = None,
+    keys: Iterable[Key] | None = None,
+    device: Device | None = None,
+    mode: str = "c",
+    allow_pickle: bool = False,
+) -> TensorCollection: ...
+def load(
+    path: FilePath,
+    *,
+    into: Any = None,
+    keys: Iterable[Key] | None = None,
+    device: Device | None = None,
+    mode: str = "c",
+    allow_pickle: bool = False,
+) -> Any:
+    """Open a saved container, or any safetensors file. It is mapped: rows are read when used.
+
+    Args:
+        path: The file.
+        into: The class of the result. By default it is the saved class if this program has
+            imported it, else TensorDict. A class from `__main__` is never found.
+        keys: Only these entries.
+        device: Move the tensors there.
+        mode: "c" keeps writes in this process, "r+" writes them to the file, and "r" refuses them.
+        allow_pickle: Whether the file may run any code.
+    """
+    if into is not None and not (isinstance(into, type) and issubclass(into, TensorCollection)):
+        raise EntryTypeError(f"expected a container class as into, got {into!r:.60}.")
+    target = to_device(device)
+    if mode == "r+" and target is not None and target.type != "cpu":
+        raise ArgumentError(f"a container on {target} cannot write to the file. Use mode='c'.")
+    paths = (
+        None
+        if keys is None
+        else [require_path(k) for k in ([keys] if isinstance(keys, str) else keys)]
+    )
+    node: Any = load_node(path, mode, keys=paths, allow_pickle=allow_pickle)
+    if into is not None and node._root is not into._root:
+        source, node = node, into._make({}, node._batch_size, node._names, node._device)
+        # With keys, the fields that were left out stay absent.
+        fill(node, into._root(source) if keys is None else source)
+        if mode != "c":
+            tie(node)
+    node = node if target is None else node.to(target)
+    node._locked = mode == "r"
+    return node

@@ -69,6 +69,18 @@ class ArgumentError(Error, ValueError):
     """An argument has the right type and a wrong value."""
 
 
+class FileError(Error, ValueError):
+    """A file cannot be read or written as it is."""
+
+
+class NewerFormatError(FileError):
+    """A file was written by a later release."""
+
+
+class PickleRefusedError(FileError):
+    """A file needs pickle, which the user has not allowed."""
+
+
 def blame(error: BaseException, *keys: str) -> None:
     """Put `keys` in front of the key path that `error` reports."""
     rewrite = isinstance(error, (Error, *_PLAIN_MESSAGE)) and list(map(type, error.args)) == [str]
@@ -87,14 +99,12 @@ def blame(error: BaseException, *keys: str) -> None:
         error.add_note(message)
 
 
-def require_path(key: object) -> Path:
+def require_path(key: object, fix: str = "Rows are read with td[index].") -> Path:
     """Like `to_path`, but anything else is an error."""
     path = to_path(key)
     if path is None:
-        raise EntryTypeError(
-            f"a key must be a string or a tuple of strings, got {key!r}. "
-            "To keep a mapping with other keys as one object, wrap it in NonTensorData."
-        )
+        fix = "Give several keys as separate arguments." if isinstance(key, list) else fix
+        raise EntryTypeError(f"a key must be a string or a tuple of strings, got {key!r}. {fix}")
     return path
 
 

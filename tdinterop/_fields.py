@@ -15,7 +15,7 @@ from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_array_like, is_mapping
-from tdinterop._entries.objects import to_objects
+from tdinterop._entries.objects import NonTensorData, to_objects
 from tdinterop._tree.insert import put, remove
 from tdinterop._tree.node import ABSENT, Node, item
 
@@ -38,13 +38,16 @@ class Field:
         direct = typing.get_args(annotation) if _is_union(annotation) else (annotation,)
         self._classes = [c for c in direct if isinstance(c, type) and issubclass(c, Node)]
 
-    def default(self) -> Any:
+    def default(self, batched: bool) -> Any:
         """The value for a field that was not given; `ABSENT` if it must be."""
+        value = self.options.default
         if self.options.default_factory is not dataclasses.MISSING:
-            return self.options.default_factory()
-        if self.options.default is not dataclasses.MISSING:
-            return self.options.default
-        return ABSENT if self.options.init else None
+            value = self.options.default_factory()
+        if value is dataclasses.MISSING:
+            return ABSENT if self.options.init else None
+        # A default knows nothing of the rows.
+        is_whole = batched and self._keeps_value and isinstance(value, list)
+        return NonTensorData(value) if is_whole else value
 
     def prepare(self, value: Any, batch: Size) -> Any:
         """Read a value as the annotation asks."""

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import torch
+from torch import Tensor
+
+from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._keys import Path
 from tdinterop._plans.dims import Dim, find_dim
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.joins import plan_cat, plan_stack
@@ -29,6 +34,35 @@ def cat(containers: Iterable[N], dim: Dim = 0, *, out: N | None = None) -> N:
     sizes = [node._batch_size for node in nodes]
     op = plan_cat(sizes, find_dim(dim, len(sizes[0]), nodes[0]._names))
     return _into(out, join_rows(nodes, op))
+
+
+def lazy_cat(containers: Iterable[N], dtypes: dict[Path, torch.dtype] | None = None) -> N:
+    """Join the batches of a stream or of several ranks, where uneven entries become ragged.
+
+    With `dtypes`, which collects those seen so far, an entry's dtype may not change.
+    """
+    nodes = _check(containers)
+    if dtypes is not None:
+        for node in nodes:
+            _check_dtypes(node, dtypes)
+    sizes = [node._batch_size for node in nodes]
+    return join_rows(nodes, plan_cat(sizes, find_dim(0, len(sizes[0])), lazy=True))
+
+
+def _check_dtypes(node: Node, dtypes: dict[Path, torch.dtype], above: Path = ()) -> None:
+    for key, entry in node._entries.items():
+        path = (*above, key)
+        if isinstance(entry, Node):
+            _check_dtypes(entry, dtypes, path)
+            continue
+        for tensor in (entry,) if type(entry) is Tensor else kind(entry)._tensors():
+            # An empty list has been given some dtype, which means nothing.
+            if tensor.numel() and dtypes.setdefault(path, tensor.dtype) is not tensor.dtype:
+                raise BatchError(
+                    f"expected {dtypes[path]} in every container, got {tensor.dtype}. "
+                    "Cast them to one dtype.",
+                    path,
+                )
 
 
 def _stack(containers: Iterable[N], dim: int, *, lazy: bool) -> N:

@@ -14,7 +14,7 @@ from torch import Size
 from tdinterop._collection import TensorCollection, settings
 from tdinterop._errors import EntryTypeError, UnknownFieldError, listing, require_path
 from tdinterop._fields import Field, read_annotations
-from tdinterop._methods.hosts import ORIGINAL, STORED, rebuild, refill
+from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
 from tdinterop._tensordict import TensorDict
@@ -59,6 +59,8 @@ def _define(cls: Any, local_names: Mapping[str, Any]) -> None:
                 f"{cls.__name__} cannot have a field called {name!r}, which every batch needs "
                 f"for itself. Use another name, such as '{name}_'."
             )
+        if isinstance(annotations.get(name), dataclasses.InitVar):
+            raise EntryTypeError(f"{cls.__name__} cannot have an InitVar. Use a class method.")
         annotation = annotations[name] if name in annotations else fields[name].annotation
         fields[name] = Field(name, annotation, vars(cls).get(name, dataclasses.MISSING))
         setattr(cls, name, fields[name])
@@ -110,7 +112,7 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
     # All the work is here, since the class of the result depends on the batch size.
     def __new__(cls, source: Any = None, /, *extra: Any, **values: Any) -> Self:
         if ORIGINAL in values:
-            return refill(values[ORIGINAL], values[STORED])  # type: ignore[no-any-return]
+            return replaced(values)  # type: ignore[no-any-return]
         if extra or isinstance(source, torch.Tensor):
             raise EntryTypeError(f"give the fields of {cls.__name__} and batch_size as keywords.")
         options = [values.pop(name, None) for name in ("batch_size", "names", "device")]
@@ -119,7 +121,7 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
         if source is not None:
             values = dict(pairs(source)) | values
         if not is_rebuild:
-            values = cls._complete(values)
+            values = cls._complete(values, bool(batch) or cls._rank > 0)
         if batch is None and cls._rank > 0:
             node = cls._make({}, Size([0] * cls._rank), None, device)
             rebuild(node, values, names)
@@ -133,7 +135,7 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
 
     if not TYPE_CHECKING:
 
-        def __init__(self, *args, **values):
+        def __init__(self, /, *args, **values):
             pass
 
     def __post_init__(self) -> None:
@@ -144,16 +146,12 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
         """An instance around the entries of a container. Missing fields get their defaults."""
         return cls._root(source if isinstance(source, Node) else TensorDict(source))  # type: ignore[no-any-return]
 
-    def to_tensordict(self) -> TensorDict:
-        """A TensorDict around the same entries. Nested TensorClasses keep their class."""
-        return TensorDict(self)
-
     @classmethod
-    def _complete(cls, values: dict[Any, Any]) -> dict[Any, Any]:
+    def _complete(cls, values: dict[Any, Any], batched: bool) -> dict[Any, Any]:
         """Order the values as the fields, with the defaults. Unknown keys stay, to be refused."""
         nested = {require_path(key)[0] for key in values if isinstance(key, tuple)}
         complete = {
-            name: values[name] if name in values else field.default()
+            name: values[name] if name in values else field.default(batched)
             for name, field in cls._fields_by_name.items()
             if name not in nested
         }

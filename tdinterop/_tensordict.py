@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tdinterop._collection import TensorCollection, settings
 from tdinterop._errors import ArgumentError
-from tdinterop._methods.hosts import ORIGINAL, STORED, rebuild, refill
+from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
 from tdinterop._tree.insert import fill, pairs
@@ -24,6 +24,8 @@ class TensorDict(TensorCollection):
         batch_size: The dims that every entry starts with. By default there are none.
         device: If given, every tensor is kept on it.
         names: A name or None for each batch dim.
+        lock: Whether to lock the result.
+        non_blocking: Accepted for programs written for tensordict; these moves always wait.
         entries: More entries, as keywords.
     """
 
@@ -34,7 +36,7 @@ class TensorDict(TensorCollection):
         if "_rank" not in vars(cls):
             _prepare(cls)
 
-    def __new__(cls, *args: Any, **options: Any) -> Self:
+    def __new__(cls, /, *args: Any, **options: Any) -> Self:
         # Start in the right class where that is plain to see: a compiled graph cannot change it.
         size = options.get("batch_size", args[1] if len(args) > 1 else None)
         if size is None and args and isinstance(args[0], Node):
@@ -45,14 +47,18 @@ class TensorDict(TensorCollection):
 
     def __init__(
         self,
+        /,
         source: Mapping[Any, Any] | TensorCollection | None = None,
         batch_size: SizeLike | None = None,
         device: Device | None = None,
         names: Sequence[str | None] | None = None,
+        *,
+        lock: bool = False,
+        non_blocking: bool = False,
         **entries: Any,
     ) -> None:
         if ORIGINAL in entries:
-            source = refill(entries.pop(ORIGINAL), entries.pop(STORED))
+            source, entries = replaced(entries), {}
         batch, names, self._device = settings(source, batch_size, names, device)
         self._entries, self._locked, self._holders, self._base = {}, False, (), None
         self._names = None
@@ -65,10 +71,11 @@ class TensorDict(TensorCollection):
         source = entries if source is None else source
         if batch is None and type(self)._rank:
             rebuild(self, source, names)
-            return
-        set_batch_size(self, batch or NO_BATCH)
-        self._names = to_names(names, len(self._batch_size))
-        fill(self, source)
+        else:
+            set_batch_size(self, batch or NO_BATCH)
+            self._names = to_names(names, len(self._batch_size))
+            fill(self, source)
+        self._locked = lock
 
 
 def _prepare(cls: type[TensorDict]) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
-from torch.utils._pytree import KeyEntry, MappingKey, register_pytree_node
+from torch.utils._pytree import KeyEntry, MappingKey, register_pytree_node, tree_map_only
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
@@ -16,12 +17,17 @@ __all__ = [
     "MappingKey",
     "base_of",
     "default_collate_fn_map",
+    "has_storage",
     "is_readable",
     "is_transformed",
+    "is_untracked_view",
     "is_view",
+    "new_shared_storage",
     "outside_transforms",
     "owner",
     "register_pytree_node",
+    "tree_map_only",
+    "was_written",
 ]
 
 
@@ -45,9 +51,7 @@ def is_view(result: Tensor, source: Tensor) -> bool:
 
 def owner(tensor: Tensor) -> int:
     """A number that tensors have in common when they may share memory."""
-    if torch.compiler.is_compiling() or not torch._C._has_storage(tensor):
-        return 0
-    return int(tensor.untyped_storage()._cdata)
+    return int(tensor.untyped_storage()._cdata) if has_storage(tensor) else 0
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -67,3 +71,30 @@ def outside_transforms(tensor: Tensor) -> contextlib.AbstractContextManager[obje
     if torch.compiler.is_compiling() or is_transformed(tensor):
         return contextlib.nullcontext()
     return torch._C._DisableFuncTorch()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether a tensor has memory of its own to look at."""
+    return (
+        not torch.compiler.is_compiling()
+        and torch._C._has_storage(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether torch has written to a tensor, or to a view of it, since `set_` gave it memory."""
+    return tensor.is_inference() or tensor._version > 1
+
+
+def new_shared_storage(size: int) -> torch.UntypedStorage:
+    """Bytes in shared memory. The public way would fill private memory first, and copy it."""
+    return torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def is_untracked_view(tensor: Tensor) -> bool:
+    """Whether autograd refuses writes to this view: it came from `unbind`, `split` or `no_grad`."""
+    if torch.compiler.is_compiling() or tensor._base is None:
+        return False
+    autograd: Any = torch._C._autograd
+    return bool(autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT)

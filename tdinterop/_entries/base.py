@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Size, Tensor
 
+from tdinterop._entries.coding import Encoder
 from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import check_rows
@@ -69,6 +70,10 @@ class Entry:
         """The stored tensors that hold the user's data."""
         return []
 
+    def _grad_leaves(self) -> list[Tensor]:
+        """The tensors whose `requires_grad` and `grad` are this entry's own."""
+        return self._tensors()
+
     def _nbytes(self) -> int:
         """The size of the tensor data that the entry shows."""
         return sum(tensor.numel() * tensor.element_size() for tensor in self._tensors())
@@ -94,8 +99,16 @@ class Entry:
             check_rows(shape, batch)
         return self
 
+    def _as_rows(self, batch: Size) -> list[Any] | None:
+        """A list that was kept as one object, if it is to be read again under more batch dims."""
+        return None
+
+    def _exposed(self) -> list[Tensor]:
+        """The tensors that a framework may find, and replace, through the dataclass field."""
+        return self._tensors()
+
     def _with_tensors(self, tensors: Iterator[Tensor]) -> Any:
-        """The same entry with the next of `tensors` in place of each of its own."""
+        """The same entry with the next of `tensors` in place of each one that it exposes."""
         return self
 
     def _leaves(self) -> tuple[list[Any], Any]:
@@ -139,20 +152,28 @@ class Entry:
         """Check a write and queue it. Return an entry only if it must replace this one."""
         raise self._undefined("writing")
 
-    def _share(self) -> None:
-        """Move to shared memory, and from now on refuse writes that other processes would miss."""
-        for tensor in self._tensors():
-            tensor.share_memory_()  # type: ignore[no-untyped-call]
+    def _freeze(self) -> None:
+        """From now on, refuse the writes that a file or another process would miss."""
+
+    # The packed form.
+
+    def _encode(self, encoder: Encoder) -> Any:
+        """A description with a "kind", from which `_decode` makes the entry again."""
+        raise self._undefined("storing")
+
+    def _signature(self) -> str:
+        """What must be the same for two entries to be combined number by number."""
+        return "Python objects"
 
     def _undefined(self, action: str) -> Exception:
         return EntryTypeError(f"{action} is not defined on {self._label}. Use exclude() first.")
 
     def _mismatch(self, other: object) -> Exception:
-        label = other._label if isinstance(other, Entry) else "a tensor"
+        label = other._label if isinstance(other, Entry) else f"a {type(other).__name__}"
         return BatchError(
             f"expected an entry that goes with {self._label}, got "
             f"{'a container' if isinstance(other, Nested) else label}. "
-            "Give the key the same kind of value everywhere."
+            "Give the key the same kind of value everywhere; None among numbers is an object."
         )
 
 

@@ -65,6 +65,11 @@ def _convert(value: Any, batch: Size) -> Any:
         return value
     if isinstance(value, list):
         return _from_list(value, batch)
+    if isinstance(value, tuple) and batch and _looks_like_rows(value, batch):
+        raise BatchError(
+            "got a tuple, which would be one object for the whole batch and not follow the rows. "
+            "Pass a list for one item a row, or wrap it in NonTensorData."
+        )
     if _is_number(value):
         if batch:
             raise BatchError(
@@ -76,6 +81,13 @@ def _convert(value: Any, batch: Size) -> Any:
         array = _from_array(value)
         return array if isinstance(array, (Tensor, Entry)) else to_objects(array, batch)
     return to_objects(value, batch)
+
+
+def _looks_like_rows(value: tuple[Any, ...], batch: Size) -> bool:
+    """As from `zip(*samples)`, `unbind` or torch's default collate function."""
+    if any(isinstance(item, (Tensor, Nested)) for item in value):
+        return True
+    return len(value) == batch[0] > 0 and all(isinstance(item, str) for item in value)
 
 
 def _is_number(value: Any) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry, describe_tensor, nest
+from tdinterop._entries.coding import Decoder, Encoder, decode_tensor, encode_tensor
 from tdinterop._entries.flavors import dress, flavor_of, keep_flavor, strip
 from tdinterop._entries.leaves import Bare
 from tdinterop._entries.ragged import RaggedTensor
@@ -120,6 +123,10 @@ class Dense(Entry):
             isinstance(value, Tensor) and value.ndim == 0
         ):
             return scalar_like(value, self.tensor).expand((*batch, *self.tensor.shape[rank:]))
+        if isinstance(value, list) and self.tensor.dtype in (torch.float64, torch.complex128):
+            # Not by way of the default dtype, which would round them.
+            with contextlib.suppress(TypeError, ValueError):
+                return torch.tensor(value, dtype=self.tensor.dtype)
         return value
 
     def _write(self, region: Region, source: Any, writes: Writes) -> None:
@@ -140,6 +147,16 @@ class Dense(Entry):
                 "A RaggedTensor keeps each row's own type and metadata."
             )
         writes.copy(self.tensor, region.index, source)
+
+    def _encode(self, encoder: Encoder) -> Any:
+        return encode_tensor("tensor", self.tensor, encoder)
+
+    @staticmethod
+    def _decode(description: dict[str, Any], decoder: Decoder) -> Tensor:
+        return decode_tensor(description, decoder)
+
+    def _signature(self) -> str:
+        return describe_tensor(self.tensor.dtype, self.tensor.shape)
 
 
 def _widen(tensor: Tensor, rank: int, ndim: int) -> Tensor:

@@ -6,10 +6,14 @@ start in the buffer, the number of its flavor, and its sizes.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdinterop._entries.flavors import Flavor
+from tdinterop._torch_private import is_readable, is_transformed
 
 START, FLAVOR, SIZES = 0, 1, 2
 _LONG_ROW = 512  # From this mean size, copying row by row beats an index for every value.
@@ -25,21 +29,72 @@ class Buffer:
         self.root = root
         self.flavors = flavors
         self.used = values.shape[0]
-        self.frozen: str | None = None  # Why rows may not change their shape, if they may not.
+        self.frozen = False  # Whether rows must keep their shapes.
 
     def add(self, values: Tensor) -> int:
         """Append values and give the position of the first."""
         count = values.shape[0]
         if self.used + count > self.values.shape[0]:
             # Growing also lets go of overwritten rows, or a replay buffer would grow for ever.
-            live = gather(self.values, self.root)
-            self.used = live.shape[0]
-            spare = self.used + count + self.root[..., START].numel()
-            self.values = torch.cat([live, live.new_zeros(spare)])
+            with _mode_of(self.values):
+                live = gather(self.values, self.root)
+                self.used = live.shape[0]
+                spare = self.used + count + self.root[..., START].numel()
+                self.values = torch.cat([live, live.new_zeros(spare)])
             self.root.copy_(tidy(self.root))
         self.values[self.used : self.used + count] = values
         self.used += count
         return self.used - count
+
+
+class Alias(Buffer):
+    """Another handle on a buffer's memory, as from `detach`. It follows when the buffer grows."""
+
+    __slots__ = ("_seen", "_source", "_values")
+
+    def __init__(self, source: Buffer, values: Tensor, root: Tensor) -> None:
+        self._source, self._seen, self._values = source, source.values, values
+        self.root = root
+
+    @property
+    def values(self) -> Tensor:
+        """The source's values, with this handle's dtype and no graph."""
+        if self._seen is not self._source.values:
+            self._seen = self._source.values
+            self._values = self._seen.detach().view(self._values.dtype)
+        return self._values
+
+    @values.setter
+    def values(self, values: Tensor) -> None:
+        self._values = values
+
+    @property
+    def flavors(self) -> tuple[Flavor | None, ...]:
+        """The source's."""
+        return self._source.flavors
+
+    @flavors.setter
+    def flavors(self, flavors: tuple[Flavor | None, ...]) -> None:
+        self._source.flavors = flavors
+
+    @property
+    def frozen(self) -> bool:
+        """Growing from here would also cut the source off from autograd."""
+        return self._source.frozen or self._source.values.requires_grad
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self._source.frozen = frozen
+
+    def add(self, values: Tensor) -> int:
+        """Append to the source."""
+        return self._source.add(values.detach().view(self._source.values.dtype))
+
+
+def _mode_of(values: Tensor) -> AbstractContextManager[object]:
+    """A write in inference mode must not leave an inference tensor in an ordinary entry."""
+    leave = torch.is_inference_mode_enabled() and not values.is_inference()
+    return torch.inference_mode(False) if leave else nullcontext()
 
 
 def make_layout(sizes: Tensor, flavors: Tensor | int = 0) -> Tensor:
@@ -57,6 +112,16 @@ def tidy(layout: Tensor) -> Tensor:
     return make_layout(layout[..., SIZES:], layout[..., FLAVOR])
 
 
+def used_flavors(
+    layout: Tensor, flavors: tuple[Flavor | None, ...]
+) -> tuple[Tensor, tuple[Flavor | None, ...]]:
+    """Drop the flavors that no row has. This renumbers `layout` in place."""
+    if len(flavors) == 1 or not layout.numel():
+        return layout, flavors[:1]
+    used, layout[..., FLAVOR] = torch.unique(layout[..., FLAVOR], return_inverse=True)
+    return layout, tuple(flavors[number] for number in used.tolist())
+
+
 def counts(layout: Tensor) -> Tensor:
     """The number of values in each row, as a flat tensor."""
     return layout[..., SIZES:].prod(-1).reshape(-1)
@@ -66,6 +131,10 @@ def positions(layout: Tensor) -> Tensor:
     """Where each value of each row lies."""
     numels = counts(layout)
     shifts = layout[..., START].reshape(-1) - (numels.cumsum(0) - numels)
+    if is_readable(shifts) and not is_transformed(shifts):
+        # Faster, and torch's would start threads for any size, which hangs a forked process.
+        array = np.repeat(shifts.numpy(), numels.numpy())
+        return torch.from_numpy(np.add(array, np.arange(len(array)), out=array))
     spread = shifts.repeat_interleave(numels)
     return spread.add_(torch.arange(spread.shape[0], device="cpu"))
 

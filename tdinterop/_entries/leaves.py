@@ -13,6 +13,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry, Nested
+from tdinterop._entries.coding import Decoder, Encoder
 
 
 class Placeholder(Entry):
@@ -37,6 +38,14 @@ class Placeholder(Entry):
 
     def _leaves(self) -> tuple[list[Any], Any]:
         return [self.value], self.recipe
+
+    # Accelerate's dispatcher pickles a batch of placeholders.
+    def _encode(self, encoder: Encoder) -> Any:
+        return {"kind": "placeholder", "data": encoder.value(self.value)}
+
+    @staticmethod
+    def _decode(description: dict[str, Any], decoder: Decoder) -> Placeholder:
+        return Placeholder(decoder.value(description["data"]))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry, Nested, nest, unnest
+from tdinterop._entries.coding import Decoder, Encoder
 from tdinterop._entries.equality import same_object
 from tdinterop._entries.leaves import Kept
 from tdinterop._entries.writes import Writes, assign, check_writable
@@ -20,10 +23,21 @@ from tdinterop._plans.indexing import Index, plan_index, plan_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
 from tdinterop._torch_private import is_view
 
-_SHARED = (
-    "Python objects in shared memory cannot be written, since other processes would not see it. "
-    "Use clone() first, or store numbers."
-)
+_MISREAD = (list, Tensor, np.ndarray)  # Bare, these would come back as another kind.
+
+
+class Stored(ABC):
+    """Objects that are not in memory, and are read when they are asked for."""
+
+    @abstractmethod
+    def take(self, ids: list[int]) -> list[Any]:
+        """The objects with the given ids."""
+
+
+def take(objects: Any, index: Tensor) -> list[Any]:
+    """The objects that `index` points at, as a flat list."""
+    ids = index.reshape(-1).tolist()
+    return objects.take(ids) if isinstance(objects, Stored) else list(map(objects.__getitem__, ids))
 
 
 class Pool:
@@ -39,11 +53,11 @@ class Pool:
         self.objects = objects
         self.root = root
         self.owned = False
-        self.frozen: str | None = None  # Why writes are refused, if they are.
+        self.frozen = False
 
     def take(self, index: Tensor) -> list[Any]:
         """The objects that `index` points at, as a flat list."""
-        return list(map(self.objects.__getitem__, index.reshape(-1).tolist()))
+        return take(self.objects, index)
 
     def add(self, objects: list[Any]) -> int:
         """Append objects and give the position of the first."""
@@ -51,7 +65,7 @@ class Pool:
         if not self.owned or len(self.objects) > 2 * rows:
             # Let go of overwritten objects, or a replay buffer would grow for ever.
             self.objects, self.owned = self.take(self.root), True
-            self.root.copy_(_count(self.root.shape))
+            self.root.copy_(count(self.root.shape))
         assert isinstance(self.objects, list)
         self.objects += objects
         return len(self.objects) - len(objects)
@@ -98,7 +112,7 @@ class NonTensorStack(_Objects):
 
     def __init__(self, *objects: Any) -> None:
         rows = [item.data if isinstance(item, NonTensorData) else item for item in objects]
-        self._index = _count(Size([len(rows)]))
+        self._index = count(Size([len(rows)]))
         self._pool = Pool(rows, self._index)
 
     @staticmethod
@@ -134,13 +148,10 @@ class NonTensorStack(_Objects):
         more = ", ..." if self._index.numel() > 5 else ""
         return f"NonTensorStack([{shown}{more}], batch_size={list(self.batch_size)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NonTensorStack._of, (self._flat(), self.batch_size)
-
     @staticmethod
     def _of(objects: Sequence[Any], shape: Size) -> NonTensorStack:
         """A column of flat `objects`, which it keeps."""
-        return NonTensorStack._over(objects, _count(shape))
+        return NonTensorStack._over(objects, count(shape))
 
     @staticmethod
     def _over(objects: Sequence[Any], index: Tensor, pool: Pool | None = None) -> NonTensorStack:
@@ -157,6 +168,11 @@ class NonTensorStack(_Objects):
 
     def _item(self) -> Any:
         return self.tolist()
+
+    def _export(self) -> Any:
+        inner = [i for item in self._flat() for i in (item if type(item) is list else [item])]
+        misread = inner and all(isinstance(item, (Number, *_MISREAD)) for item in inner)
+        return self if misread and self._index.ndim else self.tolist()
 
     def _view(self) -> Any:
         return self if self._index.ndim else self.tolist()
@@ -184,6 +200,10 @@ class NonTensorStack(_Objects):
                 return f"expected {theirs!r:.80} in row {row}, got {mine!r:.80}."
         return None
 
+    def _as_rows(self, batch: Size) -> list[Any] | None:
+        value = self.tolist() if batch and not self._index.ndim else None
+        return value if isinstance(value, list) else None
+
     def _fit(self, batch: Size) -> Any:
         if len(batch) > self._index.ndim:
             # The container has gained batch dims, so lists among the objects are read as rows.
@@ -210,8 +230,17 @@ class NonTensorStack(_Objects):
     def _reduce(self, op: ReduceOp, batch: Size) -> NonTensorStack | None:
         return self._over(self._pool.objects, _copy(self._index)) if op.keeps_rows else None
 
-    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> NonTensorStack:
+    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
         extra = batch[len(op.batch) :]
+        dense = [part for part in parts if type(part) is Tensor]
+        empty = [p for p in parts if isinstance(p, NonTensorStack) and not p._index.numel()]
+        if dense and len(dense) + len(empty) == len(parts):
+            # An empty list under no rows was read as objects, for want of an item to go by.
+            row = dense[0].shape[op.rank :]
+            sized = zip(parts, op.sizes, strict=True)
+            return op.fn(
+                [p if type(p) is Tensor else dense[0].new_empty(s + row) for p, s in sized]
+            )
         columns = [self._to_column(p, s + extra) for p, s in zip(parts, op.sizes, strict=True)]
         rank = op.rank + len(extra)
         if any(column.batch_size[rank:] != self.batch_size[rank:] for column in columns):
@@ -221,7 +250,7 @@ class NonTensorStack(_Objects):
             return self._over(objects, op.fn([column._index for column in columns]))
         flats = [column._flat() for column in columns]
         sizes = [len(flat) for flat in flats]
-        ids = _count(Size([sum(sizes)])).split_with_sizes(sizes)
+        ids = count(Size([sum(sizes)])).split_with_sizes(sizes)
         indices = [part.view(c.batch_size) for part, c in zip(ids, columns, strict=True)]
         return self._over(list(itertools.chain.from_iterable(flats)), op.fn(indices))
 
@@ -241,12 +270,22 @@ class NonTensorStack(_Objects):
         if pool.frozen:
             if all(map(same_object, objects, pool.take(region.read.fn(self._index)))):
                 return
-            raise LockedError(pool.frozen)
+            raise LockedError(
+                "Python objects cannot be written in a file or in shared memory, where nobody "
+                "else would see it. Use clone() first, or store numbers."
+            )
         check_writable(self._index)
-        writes.then(lambda: assign(self._index, region.index, _count(shape) + pool.add(objects)))
+        writes.then(lambda: assign(self._index, region.index, count(shape) + pool.add(objects)))
 
-    def _share(self) -> None:
-        self._pool.frozen = _SHARED
+    def _freeze(self) -> None:
+        self._pool.frozen = True
+
+    def _encode(self, encoder: Encoder) -> Any:
+        return {"kind": "column", "data": encoder.column(self._pool.objects, self._index)}
+
+    @staticmethod
+    def _decode(description: dict[str, Any], decoder: Decoder) -> NonTensorStack:
+        return NonTensorStack._over(*decoder.column(description["data"]))
 
 
 class NonTensorData(_Objects):
@@ -290,7 +329,7 @@ class NonTensorData(_Objects):
         return self if self._batch_size else self._data
 
     def _export(self) -> Any:
-        return self if isinstance(self._data, (list, Mapping, Tensor, np.ndarray)) else self._data
+        return self if isinstance(self._data, (*_MISREAD, Number, Mapping, tuple)) else self._data
 
     def _describe(self, rank: int) -> str:
         text = " ".join(repr(self._data).split())
@@ -315,7 +354,7 @@ class NonTensorData(_Objects):
     def _reduce(self, op: ReduceOp, batch: Size) -> NonTensorData:
         return self._fit(batch)
 
-    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Entry:
+    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
         if all(isinstance(part, NonTensorData) and part == self for part in parts):
             return self._fit(batch)
         return self._column(self._batch_size)._join(parts, op, batch)
@@ -341,6 +380,13 @@ class NonTensorData(_Objects):
             f"{others[0]!r:.60}. Make it a column first: td[key] = [td[key]] * len(td)."
         )
 
+    def _encode(self, encoder: Encoder) -> Any:
+        return {"kind": "object", "data": encoder.value(self._data)}
+
+    @staticmethod
+    def _decode(description: dict[str, Any], decoder: Decoder) -> NonTensorData:
+        return NonTensorData(decoder.value(description["data"]))
+
 
 def to_objects(value: Any, batch: Size) -> Any:
     """Keep a value as Python objects: a list is a column, and anything else is one object."""
@@ -363,7 +409,8 @@ def rows_cannot_follow(entry: Entry | type[Entry]) -> BatchError:
     )
 
 
-def _count(shape: Size) -> Tensor:
+def count(shape: Size) -> Tensor:
+    """The index of objects that lie in the order of the rows."""
     flat = torch.arange(shape.numel(), device="cpu")
     return flat if len(shape) == 1 else flat.view(shape)
 

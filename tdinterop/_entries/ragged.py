@@ -14,6 +14,7 @@ from tdinterop._entries.layout import (
     FLAVOR,
     SIZES,
     START,
+    Alias,
     counts,
     make_layout,
     padding_mask,
@@ -28,11 +29,7 @@ from tdinterop._plans.dims import SizeLike, check_rows, find_dim, to_size
 from tdinterop._plans.indexing import Index, plan_index, plan_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
 from tdinterop._plans.shapes import plan_unbind
-from tdinterop._torch_private import is_transformed, is_view, outside_transforms
-
-_BORROWED = (
-    "ragged rows that share memory with others cannot change their shape. Use clone() first."
-)
+from tdinterop._torch_private import is_transformed, is_view, outside_transforms, owner
 
 
 class RaggedTensor(RaggedRows):
@@ -116,11 +113,6 @@ class RaggedTensor(RaggedRows):
     def __repr__(self) -> str:
         return f"RaggedTensor(batch_size={list(self.batch_size)}, rows={self._row_text(0)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        copy = self._copy()
-        values = copy._buffer.values.detach().requires_grad_(self._buffer.values.requires_grad)
-        return RaggedTensor._of, (values, copy._layout, copy._buffer.flavors)
-
     def _longest(self) -> list[int]:
         sizes = self._sizes().reshape(-1, self._sizes().shape[-1])
         return sizes.amax(0).tolist() if len(sizes) else [0] * sizes.shape[1]
@@ -185,15 +177,30 @@ class RaggedTensor(RaggedRows):
         check_rows(self._shape(), batch)
         return self._row() if batch and not self.batch_size else self
 
+    def _exposed(self) -> list[Tensor]:
+        # DDP and FSDP2 must see a model's output. A collective on the buffer would mix up rows.
+        return self._tensors() if self._buffer.values.requires_grad else []
+
     def _with_tensors(self, tensors: Iterator[Tensor]) -> RaggedTensor:
-        values = next(tensors)
+        return self._with_buffer(next(tensors)) if self._exposed() else self
+
+    def _with_buffer(self, values: Tensor) -> RaggedTensor:
         if values is self._buffer.values:
             return self
         if values.shape != self._buffer.values.shape:
             raise rows_cannot_follow(self)
-        entry = self._of(values, self._layout.clone(), self._buffer.flavors)
-        entry._buffer.frozen = _BORROWED
-        return entry
+        if owner(values) == owner(self._buffer.values):
+            return self._over(Alias(self._buffer, values, self._layout), self._layout)
+        return self._of(values, self._layout.clone(), self._buffer.flavors)
+
+    def _grad_leaves(self) -> list[Tensor]:
+        buffer = self._buffer
+        if self._layout is not buffer.root:
+            # A view, whose flags and gradient must not be those of all the base's rows.
+            if buffer.values.requires_grad:
+                return []
+            self._buffer = Alias(buffer, buffer.values.detach(), self._layout)
+        return self._tensors()
 
     def _leaves(self) -> tuple[list[Any], Any]:
         if self.batch_size and self._buffer.flavors != (None,):
@@ -216,7 +223,7 @@ class RaggedTensor(RaggedRows):
         if op.view:
             values = op.fn(self._buffer.values)
             if values is None or values.shape == self._buffer.values.shape:
-                return None if values is None else self._with_tensors(iter([values]))
+                return None if values is None else self._with_buffer(values)
         flats = [self._flat_operand(operand, op.rank) for operand in operands]
         if not op.elementwise or any(flat is None for flat in flats):
             return self._map_each_row(op, operands)
@@ -244,7 +251,10 @@ class RaggedTensor(RaggedRows):
         lead = () if op.elementwise else (1,) * len(shape)
         columns = [self._rows(), *(self._operand_rows(operand, op) for operand in operands)]
         if not shape.numel():
-            return self._copy()
+            # With no row to call it on, the function gets the empty batch, for the dtype's sake.
+            empty = self._dense()
+            result = op.fn(empty, *[empty] * len(operands))
+            return None if result is None else self._with_values(result.reshape(-1))
         results: list[Any] = []
         for rows in zip(*columns, strict=True):
             if op.elementwise:
@@ -310,8 +320,12 @@ class RaggedTensor(RaggedRows):
         if torch.equal(new[..., FLAVOR:], old[..., FLAVOR:]):
             writes.copy(buffer.values, (positions(old),), source._values())
             return
-        if buffer.frozen:
-            raise LockedError(buffer.frozen)
+        tracked = buffer.values.is_leaf or not torch.is_grad_enabled()
+        if buffer.frozen or (buffer.values.requires_grad and tracked):
+            raise LockedError(
+                "ragged rows cannot change their shape while they share memory with a file, "
+                "another process or autograd. Use detach().clone() first."
+            )
         check_writable(buffer.values)
         values = cast_exactly(source._values(), buffer.values).clone()
 
@@ -322,9 +336,8 @@ class RaggedTensor(RaggedRows):
 
         writes.then(move_rows)
 
-    def _share(self) -> None:
-        super()._share()
-        self._buffer.frozen = _BORROWED
+    def _freeze(self) -> None:
+        self._buffer.frozen = True
 
 
 def check_side(side: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,6 +11,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry
+from tdinterop._entries.coding import Decoder, Encoder
 from tdinterop._entries.flavors import Flavor, dress, flavor_of, strip
 from tdinterop._entries.layout import FLAVOR, SIZES, START, Buffer, gather, make_layout, tidy
 from tdinterop._errors import BatchError, EntryTypeError
@@ -148,6 +150,21 @@ class RaggedRows(Entry):
                 "Pad the RaggedTensor with padded(), or use exclude() first."
             )
         return dress(self._values().view(*self._layout.shape[:-1], *row), self._common_flavor())
+
+    def _encode(self, encoder: Encoder) -> Any:
+        buffer = self._buffer
+        return {
+            "kind": "ragged",
+            "data": encoder.ragged(buffer.values, self._layout, buffer.flavors),
+        }
+
+    @classmethod
+    def _decode(cls, description: dict[str, Any], decoder: Decoder) -> Self:
+        return cls._of(*decoder.ragged(description["data"]))
+
+    def _signature(self) -> str:
+        sizes = hashlib.sha256(self._sizes().numpy().tobytes()).hexdigest()[:12]
+        return f"ragged {self._buffer.values.dtype} rows whose shapes hash to {sizes}"
 
 
 def _even_out(shapes: list[Size]) -> list[Size]:

@@ -9,14 +9,16 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry, describe_tensor
+from tdinterop._entries.coding import Decoder, Encoder, decode_tensor, encode_tensor
 from tdinterop._entries.equality import same_tensor
 from tdinterop._entries.flavors import keep_flavor
 from tdinterop._entries.leaves import Wrapped
-from tdinterop._entries.writes import Writes, scalar_like
+from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
 from tdinterop._errors import BatchError, EntryKeyError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_size
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
+from tdinterop._torch_private import owner
 
 
 class UnbatchedTensor(Entry):
@@ -25,7 +27,7 @@ class UnbatchedTensor(Entry):
     Batch operations pass it on untouched. Moves, casts, maths and autograd reach its data.
     """
 
-    __slots__ = ("_batch_size", "_data")
+    __slots__ = ("_batch_size", "_borrowed", "_data")
     _label = "an UnbatchedTensor"
     _precedence = 4
 
@@ -36,6 +38,8 @@ class UnbatchedTensor(Entry):
                 "Convert it with torch.as_tensor(), or use NonTensorData."
             )
         self._data = data
+        # A copy of some rows shares the data with its source, until it is written.
+        self._borrowed = False
         self._batch_size = NO_BATCH if batch_size is None else to_size(batch_size)
 
     @property
@@ -103,14 +107,19 @@ class UnbatchedTensor(Entry):
             raise EntryKeyError(f"expected only the key 'data', got {list(state_dict)}.")
         writes = Writes()
         with torch.no_grad():
-            self._write(whole_region(NO_BATCH), UnbatchedTensor(state_dict["data"]), writes)
+            own = self._write(whole_region(NO_BATCH), UnbatchedTensor(state_dict["data"]), writes)
             writes.commit()
+        if own is not None:
+            self._data, self._borrowed = own._data, False
 
     def __repr__(self) -> str:
         return f"UnbatchedTensor({self._data!r}, batch_size={list(self._batch_size)})"
 
-    def _like(self, data: Tensor, batch: Size | None = None) -> UnbatchedTensor:
+    def _like(
+        self, data: Tensor, batch: Size | None = None, *, borrowed: bool = False
+    ) -> UnbatchedTensor:
         entry = UnbatchedTensor(data)
+        entry._borrowed = borrowed or (self._borrowed and owner(data) == owner(self._data))
         entry._batch_size = self._batch_size if batch is None else batch
         return entry
 
@@ -142,11 +151,11 @@ class UnbatchedTensor(Entry):
         return [self._data], Wrapped(_from_leaf, self._data.ndim)
 
     def _map_rows(self, op: RowOp, batch: Size) -> UnbatchedTensor:
-        return self._like(self._data.clone() if op.blank else self._data, batch)
+        return self._like(self._data, batch, borrowed=not op.view)
 
     def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
         if op.rows_only:
-            return self._like(self._data.clone())
+            return self._like(self._data, borrowed=True)
         tensors = []
         for operand in operands:
             if isinstance(operand, Tensor) and operand.ndim and op.rank:
@@ -161,7 +170,7 @@ class UnbatchedTensor(Entry):
         return self._like(result) if isinstance(result, Tensor) else result
 
     def _reduce(self, op: ReduceOp, batch: Size) -> UnbatchedTensor:
-        return self._like(self._data, batch)
+        return self._like(self._data, batch, borrowed=True)
 
     def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> UnbatchedTensor:
         for part in parts:
@@ -172,24 +181,39 @@ class UnbatchedTensor(Entry):
                     "expected the same UnbatchedTensor in every container, got different ones. "
                     "To keep one a row, store it as an ordinary tensor."
                 )
-        return self._like(self._data, batch)
+        return self._like(self._data, batch, borrowed=True)
 
     def _accept(self, value: Any, batch: Size, rank: int) -> Any:
         if isinstance(value, (int, float, complex)):
             value = scalar_like(value, self._data).expand(self.shape)
         return UnbatchedTensor(value) if isinstance(value, Tensor) else value
 
-    def _write(self, region: Region, source: Any, writes: Writes) -> None:
+    def _write(self, region: Region, source: Any, writes: Writes) -> UnbatchedTensor | None:
         if not isinstance(source, UnbatchedTensor):
             raise self._mismatch(source)
-        if region.index is not None:
-            return
+        if region.index is not None or source._data is self._data:
+            return None
         if source.shape != self.shape:
             raise BatchError(
                 f"expected the shape {list(self.shape)}, got {list(source.shape)}. "
                 "set() replaces an entry."
             )
+        if self._borrowed:
+            return self._like(
+                keep_flavor(cast_exactly(source._data, self._data).clone(), self._data)
+            )
         writes.copy(self._data, None, source._data)
+        return None
+
+    def _encode(self, encoder: Encoder) -> Any:
+        return encode_tensor("unbatched", self._data, encoder, rows=False)
+
+    @staticmethod
+    def _decode(description: dict[str, Any], decoder: Decoder) -> UnbatchedTensor:
+        return UnbatchedTensor(decode_tensor(description, decoder))
+
+    def _signature(self) -> str:
+        return self._describe(0)
 
 
 def _from_leaf(leaf: Tensor, ndim: int) -> UnbatchedTensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tdinterop._errors import BatchError, LockedError
+from tdinterop._mapped import file_of
 from tdinterop._plans.indexing import on_device
-from tdinterop._torch_private import base_of, owner
+from tdinterop._torch_private import base_of, is_readable, is_untracked_view, owner
 
 # torch cannot write rows into these, but it can into a signed view.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -27,6 +28,12 @@ class Writes:
         """Queue `target[index] = source`."""
         if source is not target or index is not None:
             check_writable(target, index)
+            tracked = (target.requires_grad or source.requires_grad) and torch.is_grad_enabled()
+            if tracked and is_untracked_view(target):
+                raise LockedError(
+                    "autograd cannot follow a write to a view from unbind, split, iteration or "
+                    "no_grad. Take the rows by an index, or write under torch.no_grad()."
+                )
             self._copies.append((target, index, cast_exactly(source, target)))
 
     def then(self, step: Callable[[], object]) -> None:
@@ -66,6 +73,9 @@ def check_writable(target: Tensor, index: tuple[Any, ...] | None = None) -> None
             )
     if torch.compiler.is_compiling():
         return
+    file = file_of(target)
+    if file is not None and file.mode == "r":
+        raise LockedError(f"{file.path} is open read-only. Load it with mode='r+' or 'c'.")
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise LockedError("a tensor from inference mode cannot be written. Use clone() first.")
     if target.layout != torch.strided:
@@ -88,8 +98,10 @@ def cast_exactly(source: Tensor, like: Tensor) -> Tensor:
         return source if source.device == like.device else source.to(like.device)
     if source.is_complex() and not like.is_complex():
         exact = False
-    elif like.is_floating_point() or like.is_complex() or source.is_meta:
+    elif like.is_complex() or source.is_meta:
         exact = True
+    elif like.is_floating_point():
+        exact = not _overflows(source, like.dtype)
     else:
         back = source.to(like.dtype).to(source.dtype)
         # -1 survives the trip through an unsigned type of the same width.
@@ -101,6 +113,12 @@ def cast_exactly(source: Tensor, like: Tensor) -> Tensor:
             "change. Cast them yourself, or give the entry a wider dtype."
         )
     return source.to(like.device, like.dtype)
+
+
+def _overflows(source: Tensor, dtype: torch.dtype) -> bool:
+    if source.dtype.itemsize < dtype.itemsize or not is_readable(source):
+        return False
+    return bool((source.double().isfinite() & ~source.to(dtype).double().isfinite()).any())
 
 
 def scalar_like(value: complex | Tensor, like: Tensor) -> Tensor:

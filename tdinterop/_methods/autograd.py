@@ -8,13 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, KeysDifferError, listing
 from tdinterop._keys import Path
 from tdinterop._methods.structure import StructureMethods
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import ValueOp
 from tdinterop._tree.insert import Journal, put
-from tdinterop._tree.node import leaves, tensors, view
+from tdinterop._tree.node import Node, leaves, tensors, view
 from tdinterop._tree.values import map_values
 from tdinterop._tree.write import write
 
@@ -49,14 +50,14 @@ class AutogradMethods(StructureMethods):
             return tensor
 
         map_values(self, ValueOp(check, view=True))
-        for tensor in tensors(self):
+        for tensor in _own(self):
             if tensor.is_floating_point() or tensor.is_complex():
                 tensor.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> Self:
         """Drop the gradients, or fill them with zeros."""
-        for tensor in tensors(self):
+        for tensor in _own(self):
             grad = _grad(tensor)
             if set_to_none:
                 tensor.grad = None
@@ -89,6 +90,10 @@ class AutogradMethods(StructureMethods):
             with torch.no_grad():
                 write(self, whole_region(self._batch_size), values, create=False)
         return self
+
+
+def _own(node: Node) -> list[Tensor]:
+    return [tensor for _, entry in leaves(node) for tensor in kind(entry)._grad_leaves()]
 
 
 def _grad(tensor: Tensor) -> Tensor | None:

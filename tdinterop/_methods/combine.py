@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from tdinterop._entries.convert import is_mapping, to_entry
+from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH, broadcast_sizes
 from tdinterop._plans.ops import ValueOp
-from tdinterop._tree.node import N, Node
+from tdinterop._tree.insert import remove
+from tdinterop._tree.node import ABSENT, N, Node, find, leaves
 from tdinterop._tree.values import broadcast, map_values, to_operand
 from tdinterop._tree.write import write_values
 
@@ -30,9 +32,9 @@ def is_operand(value: object) -> bool:
 def combine(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any) -> N:
     """`fn` of each tensor and its operands. `options` go to the `ValueOp`."""
     fn, paired = _bind(node, fn, operands)
-    sizes = [operand._batch_size for operand in paired if isinstance(operand, Node)]
-    if any(size != node._batch_size for size in sizes):
-        node = broadcast(node, broadcast_sizes([node._batch_size, *sizes]), node)
+    others = [operand for operand in paired if isinstance(operand, Node)]
+    if any(other._batch_size != node._batch_size for other in others):
+        node = _stretched(node, others, keep_objects="on_objects" in options)
     paired = [broadcast(operand, node._batch_size, node) for operand in paired]
     return map_values(node, ValueOp(fn, len(node._batch_size), **options), paired)
 
@@ -58,6 +60,20 @@ def combine_(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any)
     return node
 
 
+def _stretched(node: N, others: list[Node], *, keep_objects: bool) -> N:
+    """The first operand at the size that all broadcast to. Its repeated objects give way."""
+    longest = max(others, key=lambda other: len(other._batch_size))
+    node = to_operand(longest, node)
+    batch = broadcast_sizes([node._batch_size, *(other._batch_size for other in others)])
+    if batch == node._batch_size:
+        return node
+    out: N = broadcast(node, batch, node)
+    for path, entry in () if keep_objects else leaves(out):
+        if not kind(entry)._numeric and find(longest, path, required=False) is not ABSENT:
+            remove(out, path)
+    return out
+
+
 def _bind(
     node: Node, fn: Callable[..., Tensor], operands: Sequence[Any]
 ) -> tuple[Callable[..., Tensor], list[Any]]:
@@ -77,7 +93,7 @@ def _bind(
 
 
 def _read(node: Node, operand: Any) -> Any:
-    if operand is None or isinstance(operand, (int, float, complex, Tensor, Node)):
+    if operand is None or isinstance(operand, (int, float, complex, Tensor)):
         return operand
     if not is_operand(operand):
         raise EntryTypeError(

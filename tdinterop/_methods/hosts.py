@@ -6,24 +6,22 @@ opaque to code that searches for tensors (`Entry`). `default_collate` knows us (
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_array_like, is_mapping, to_entry
 from tdinterop._entries.dense import kind
-from tdinterop._entries.flavors import dress, flavor_of, strip
 from tdinterop._entries.leaves import Placeholder
 from tdinterop._errors import BatchError, blame
-from tdinterop._plans.dims import NO_BATCH, Names, to_names
+from tdinterop._packing.consolidating import deep_copy
+from tdinterop._plans.dims import NO_BATCH, to_names
 from tdinterop._plans.indexing import plan_index
-from tdinterop._tree.insert import fill, pairs, replace_entries
-from tdinterop._tree.node import N, Node, attach, leaves, set_batch_size, shallow_copy, tensors
+from tdinterop._tree.insert import fill, pairs, put, replace_entries
+from tdinterop._tree.node import N, Node, item, leaves, set_batch_size, shallow_copy
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.sizing import assemble, read_batch, resized
 
@@ -54,7 +52,7 @@ class HostMethods(Node):
 
     @property
     def _stored_tensors(self) -> list[Tensor]:
-        return _Tensors(tensors(self))
+        return _Tensors(tensor for _, entry in leaves(self) for tensor in kind(entry)._exposed())
 
     # Lightning's precision casts deep-copy a dataclass, then set each field.
     @_stored_tensors.setter
@@ -73,20 +71,11 @@ class HostMethods(Node):
         # Lightning's memo says that the field needs no copy. Results of a model could not have one.
         if len(memo) == 1 and isinstance(next(iter(memo.values())), _Tensors):
             return shallow_copy(self)
-        out = self._make({}, self._batch_size, self._names, self._device)
-        for key, entry in self._entries.items():
-            flavor = flavor_of(entry) if isinstance(entry, Tensor) else None
-            duplicate = copy.deepcopy(strip(entry) if flavor else entry, memo)
-            attach(out, key, dress(duplicate, flavor))
-        return out
+        return deep_copy(self, memo)
 
     # `default_convert` copies a mapping before it updates it.
     def __copy__(self) -> Self:
         return shallow_copy(self)
-
-    # Workers and `gather_object` pickle a batch. Only the root class can be found by its name.
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._root, self._entries, self._batch_size, self._names, self._device)
 
     # A DataLoader asks its dataset for a whole batch, and `collate` passes that on.
     def __getitems__(self, indices: Sequence[int]) -> Self:
@@ -111,6 +100,7 @@ def rebuild(node: Node, source: Any, names: Sequence[str | None] | None) -> None
     stored = {key: v for key, v in values.items() if isinstance(v, (Tensor, Node, Entry))}
     batch = read_batch(stored, rank, strict=True)
     set_batch_size(node, _guess_batch(values, rank) if batch is None else batch)
+    _check_first_entry(values, node._batch_size)
     for key, value in values.items():
         if (
             isinstance(value, Node)
@@ -119,6 +109,20 @@ def rebuild(node: Node, source: Any, names: Sequence[str | None] | None) -> None
             values[key] = resized(value, node._batch_size)
     node._names = to_names(names, len(node._batch_size))
     fill(node, values)
+
+
+def _check_first_entry(values: dict[Any, Any], batch: Size) -> None:
+    """Accelerate's dispatcher takes the first entry's length for the batch size, and slices."""
+    key, first = next(iter(values.items()), ("", None))
+    if not isinstance(first, Entry) or first._shape() is not None or not batch:
+        return
+    data, before = item(first), getattr(first, "batch_size", batch)
+    if isinstance(data, Tensor) and data.shape[:1] == batch[:1] < before[:1]:
+        raise BatchError(
+            "comes first and has no rows, so Accelerate may have taken its length for the batch "
+            "size. Put an entry with rows first.",
+            (key,),
+        )
 
 
 def _to_rebuilt(value: Any) -> Any:
@@ -145,9 +149,17 @@ def _guess_batch(values: dict[Any, Any], rank: int) -> Size:
     return Size(list(lengths))
 
 
+def replaced(arguments: dict[str, Any]) -> Any:
+    """What `dataclasses.replace` asks of the constructor."""
+    node = refill(arguments.pop(ORIGINAL), arguments.pop(STORED))
+    for key, value in arguments.items():
+        put(node, (key,), value)
+    return node
+
+
 def refill(node: N, new: Sequence[Tensor]) -> N:
     """A container like `node` around new values for the hidden field."""
-    old = tensors(node)
+    old = [tensor for _, entry in leaves(node) for tensor in kind(entry)._exposed()]
     same_dims = [tensor.ndim for tensor in old] == [tensor.ndim for tensor in new]
     for path, entry in () if same_dims else leaves(node):
         if not isinstance(entry, Tensor):
@@ -166,11 +178,3 @@ def _refill(node: N, new: Iterator[Tensor], same_dims: bool) -> N:
     }
     names = node._names if same_dims else None
     return assemble(type(node), entries, node._batch_size, names, node._device, strict=True)
-
-
-def _restore(
-    cls: type[N], entries: dict[str, Any], batch: Size, names: Names, device: torch.device | None
-) -> N:
-    node = cls._make({}, batch, names, device)
-    replace_entries(node, entries)
-    return node

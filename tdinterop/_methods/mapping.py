@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import KeysView, Mapping
+from collections.abc import Iterable, KeysView, Mapping
 from typing import Any, Self, TypeAlias
 
 from torch import Tensor
 
+from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.objects import NonTensorData
 from tdinterop._errors import ArgumentError, EntryKeyError, blame, require_path
-from tdinterop._keys import Key, to_key
+from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import ValueOp
 from tdinterop._tree.insert import Journal, merge, pairs, put, remove
@@ -31,7 +32,10 @@ Source: TypeAlias = "Mapping[Any, Any] | Node"
 
 
 class MappingMethods(Node):
-    """The mutable mapping, with tuples as keys of nested entries."""
+    """The mutable mapping, with tuples as keys of nested entries.
+
+    `non_blocking` is accepted for programs written for tensordict. These writes always wait.
+    """
 
     __slots__ = ()
 
@@ -82,18 +86,20 @@ class MappingMethods(Node):
             blame(error, *path)
             raise
 
-    def set(self, key: Key, value: Any, inplace: bool = False) -> Self:
+    def set(
+        self, key: Key, item: Any, inplace: bool = False, *, non_blocking: bool = False
+    ) -> Self:
         """Add or replace an entry. With `inplace`, write into the entry if it exists."""
         if inplace:
-            _write(self, {require_path(key): value}, create=True)
+            _write(self, {require_path(key): item}, create=True)
         else:
-            put(self, require_path(key), value)
+            put(self, require_path(key), item)
         return self
 
-    def set_(self, key: Key, value: Any) -> Self:
+    def set_(self, key: Key, item: Any, *, non_blocking: bool = False) -> Self:
         """Write into an existing entry. This works on a locked container and through a view."""
         find(self, require_path(key))
-        _write(self, {require_path(key): value}, create=False)
+        _write(self, {require_path(key): item}, create=False)
         return self
 
     def set_non_tensor(self, key: Key, value: Any) -> Self:
@@ -139,10 +145,13 @@ class MappingMethods(Node):
         /,
         clone: bool = False,
         inplace: bool = False,
+        *,
+        keys_to_update: Iterable[Key] | None = None,
+        non_blocking: bool = False,
         **entries: Any,
     ) -> Self:
         """Set many entries, merging nested ones. If one is refused, none is set."""
-        source = _combined(source, entries)
+        source = _only(_combined(source, entries), keys_to_update)
         if clone:
             source = map_values(to_operand(self, source), ValueOp(Tensor.clone))
         if inplace:
@@ -152,9 +161,18 @@ class MappingMethods(Node):
                 merge(self, source, journal)
         return self
 
-    def update_(self, source: Source | None = None, /, **entries: Any) -> Self:
+    def update_(
+        self,
+        source: Source | None = None,
+        /,
+        clone: bool = False,
+        *,
+        keys_to_update: Iterable[Key] | None = None,
+        non_blocking: bool = False,
+        **entries: Any,
+    ) -> Self:
         """Write into many existing entries. If one is refused, none is written."""
-        _write(self, _combined(source, entries), create=False)
+        _write(self, _only(_combined(source, entries), keys_to_update), create=False)
         return self
 
     def copy_(self, source: Source, non_blocking: bool = False) -> Self:
@@ -193,3 +211,18 @@ def _combined(source: Any, entries: dict[str, Any]) -> Source:
     if source is None:
         return entries
     return {**dict(pairs(source)), **entries} if entries else source
+
+
+def _only(source: Any, keys: Iterable[Key] | None, above: Path = ()) -> Any:
+    """The part of a nested mapping that lies under `keys`."""
+    if keys is None:
+        return source
+    paths = [require_path(key) for key in keys]
+    chosen = {}
+    for key, value in pairs(source):
+        path = (*above, *require_path(key))
+        if any(path[: len(wanted)] == wanted for wanted in paths):
+            chosen[key] = value
+        elif is_mapping(value) and any(wanted[: len(path)] == path for wanted in paths):
+            chosen[key] = _only(value, paths, path)
+    return chosen

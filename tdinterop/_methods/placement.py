@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 from tdinterop._entries.dense import kind
+from tdinterop._entries.flavors import strip
 from tdinterop._errors import EntryTypeError
+from tdinterop._packing.buffers import empty_on, is_packable
+from tdinterop._packing.consolidating import consolidate, move_buffer
+from tdinterop._packing.processes import share
 from tdinterop._plans.ops import ValueOp
 from tdinterop._tree.node import N, Node, leaves, shallow_copy, tensors
 from tdinterop._tree.values import map_values
+from tdinterop._tree.write import tie
 
 Device: TypeAlias = torch.device | str | int
 
@@ -70,13 +75,17 @@ class PlacementMethods(Node):
         return _to(self, None, torch.bfloat16)
 
     def pin_memory(self) -> Self:
-        """A copy in page-locked memory."""
+        """A copy in one buffer of page-locked memory, which then goes to a device at once."""
+        stored = tensors(self)
+        if all(t.is_cpu and not t.requires_grad and is_packable(strip(t)) for t in stored):
+            return consolidate(self, empty_on("cpu", pin_memory=True))
         return map_values(self, ValueOp(lambda tensor: tensor.pin_memory()))
 
     def share_memory_(self) -> Self:
         """Move the tensors to shared memory, and lock, since new entries would not be shared."""
-        for _, entry in leaves(self):
-            kind(entry)._share()
+        for tensor in tensors(self):
+            share(tensor)
+        tie(self)
         self._locked = True
         return self
 
@@ -119,15 +128,17 @@ def _to(
         return tensor.dtype if spared else dtype  # type: ignore[return-value]
 
     def convert(tensor: Tensor) -> Tensor:
-        return tensor.to(device, target_dtype(tensor), non_blocking=True)
+        # Always a copy: in a result that is partly a view, writing a row would tear the source.
+        return tensor.to(device, target_dtype(tensor), non_blocking=True, copy=True)
 
     before = tensors(node)
     sources = {tensor.device for tensor in before} - {device} if device is not None else set()
-    changes = bool(sources) or any(tensor.dtype != target_dtype(tensor) for tensor in before)
-    if not changes:
+    casts = any(tensor.dtype != target_dtype(tensor) for tensor in before)
+    if not sources and not casts:
         same = device is None or device == node._device
         return node if same else map_values(node, ValueOp(_same, view=True, device=device))
-    out = map_values(node, ValueOp(convert, device=device))
+    out = move_buffer(node, device) if device is not None and not casts else None
+    out = map_values(node, ValueOp(convert, device=device)) if out is None else out
     if sources and device is not None and (device.type == "cpu" or not non_blocking):
         for used in {device, *sources}:
             if used.type not in ("cpu", "meta") and not torch.compiler.is_compiling():

@@ -12,8 +12,8 @@ from tdinterop._errors import ArgumentError, BatchError
 from tdinterop._plans import shapes as plans
 from tdinterop._plans.dims import Dim, SizeLike, find_dim, find_dims, spread, to_ints
 from tdinterop._plans.indexing import plan_index, to_mask
-from tdinterop._plans.ops import ValueOp
-from tdinterop._tree.node import Node
+from tdinterop._plans.ops import RowOp, ValueOp
+from tdinterop._tree.node import N, Node
 from tdinterop._tree.rows import map_rows, split_rows
 from tdinterop._tree.values import map_values
 
@@ -31,14 +31,14 @@ class ShapeMethods(Node):
 
     def reshape(self, *shape: SizeLike) -> Self:
         """The same rows under another batch size: a view if that is possible, else a copy."""
-        return map_rows(self, plans.plan_reshape(self._batch_size, to_ints(shape)))
+        return _reshape(self, plans.plan_view(self._batch_size, to_ints(shape)))
 
     def view(self, *shape: SizeLike | torch.dtype) -> Self:
         """Like `reshape`, but never a copy. Given a dtype, it reinterprets the tensors' bytes."""
         if len(shape) == 1 and isinstance(dtype := shape[0], torch.dtype):
             # Not element-wise: a dtype of another size changes the last dim.
             return map_values(self, ValueOp(lambda t: t.view(dtype), elementwise=False, view=True))
-        return map_rows(self, plans.plan_reshape(self._batch_size, to_ints(shape), may_copy=False))
+        return map_rows(self, plans.plan_view(self._batch_size, to_ints(shape)))
 
     def flatten(self, start_dim: Dim = 0, end_dim: Dim = -1) -> Self:
         """Merge a run of batch dims into one."""
@@ -48,7 +48,7 @@ class ShapeMethods(Node):
         if start > end:
             raise BatchError(f"start_dim cannot come after end_dim, got {start} and {end}.")
         rows = self._batch_size[start : end + 1].numel()
-        return map_rows(self, plans.plan_regroup(self._batch_size, start, end + 1, [rows]))
+        return _reshape(self, plans.plan_regroup(self._batch_size, start, end + 1, [rows]))
 
     def unflatten(self, dim: Dim, sizes: Sequence[int]) -> Self:
         """Split one batch dim into several."""
@@ -65,9 +65,10 @@ class ShapeMethods(Node):
         at = find_dim(dim, len(self._batch_size) + 1)
         return map_rows(self, plans.plan_unsqueeze(self._batch_size, at))
 
-    def permute(self, *dims: Dim | Sequence[Dim]) -> Self:
+    def permute(self, *order: Dim | Sequence[Dim], dims: Sequence[Dim] = ()) -> Self:
         """Reorder the batch dims."""
-        return map_rows(self, plans.plan_permute(self._batch_size, self._dims(spread(dims))))
+        found = self._dims(spread(order) or dims)
+        return map_rows(self, plans.plan_permute(self._batch_size, found))
 
     def transpose(self, dim0: Dim, dim1: Dim) -> Self:
         """Swap two batch dims."""
@@ -94,9 +95,9 @@ class ShapeMethods(Node):
         node, at = (ShapeMethods.flatten(self), 0) if dim is None else (self, self._dim(dim))
         return map_rows(node, plans.plan_interleave(node._batch_size, at, repeats))
 
-    def flip(self, *dims: Dim | Sequence[Dim]) -> Self:
+    def flip(self, *given: Dim | Sequence[Dim], dims: Dim | Sequence[Dim] = ()) -> Self:
         """Reverse the order of rows along some batch dims."""
-        return map_rows(self, plans.plan_flip(self._batch_size, self._dims(spread(dims))))
+        return map_rows(self, plans.plan_flip(self._batch_size, self._dims(spread(given) or dims)))
 
     def roll(self, shifts: SizeLike, dims: Dim | Sequence[Dim] | None = None) -> Self:
         """Rotate the rows along some batch dims, or in their flat order."""
@@ -135,3 +136,13 @@ class ShapeMethods(Node):
             raise ArgumentError(f"the number of chunks must be positive, got {chunks}.")
         total = self._batch_size[self._dim(dim)]
         return ShapeMethods.split(self, -(-total // chunks) if total else [0] * chunks, dim)
+
+
+def _reshape(node: N, view: RowOp) -> N:
+    """All entries as views, or all as copies: with some of each, a write would tear rows apart."""
+    if torch.compiler.is_compiling():
+        return map_rows(node, plans.plan_reshape(view, copy=False))  # A graph cannot try.
+    try:
+        return map_rows(node, view)
+    except RuntimeError:
+        return map_rows(node, plans.plan_reshape(view, copy=True))

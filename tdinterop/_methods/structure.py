@@ -35,9 +35,9 @@ class StructureMethods(Node):
         """All but the given entries. With `strict`, a missing key is an error."""
         return _without(self, _existing(self, keys, strict), inplace)
 
-    def rename_key_(self, old: Key, new: Key, safe: bool = False) -> Self:
+    def rename_key_(self, old_key: Key, new_key: Key, safe: bool = False) -> Self:
         """Move an entry to another key. With `safe`, refuse a key that is taken."""
-        source, target = require_path(old), require_path(new)
+        source, target = require_path(old_key), require_path(new_key)
         parent = find(self, source[:-1])
         order = [target[-1] if key == source[-1] else key for key in _keys_beside(self, source)]
         if source == target:

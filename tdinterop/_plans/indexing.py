@@ -118,13 +118,17 @@ def to_index_tensor(index: Any) -> Tensor:
 def to_mask(mask: Any, batch: Size) -> Tensor:
     """A bool for each row."""
     tensor = to_index_tensor(mask)
-    if tensor.dtype != torch.bool or not broadcasts_to(tensor.shape, batch):
+    leading = tensor.reshape((*tensor.shape, *[1] * (len(batch) - tensor.ndim)))
+    # A mask with too few dims is for the first ones in an index, and for the last in broadcasting.
+    ways = [tensor] if tensor.numel() == 1 or leading.ndim == tensor.ndim else [tensor, leading]
+    fitting = [way for way in ways if broadcasts_to(way.shape, batch)]
+    if tensor.dtype != torch.bool or len(fitting) != 1:
         raise BatchError(
-            f"expected a bool mask that broadcasts to the batch size {list(batch)}, got "
-            f"{tensor.dtype} of shape {list(tensor.shape)}. Dims pair from the right, so use "
-            "mask[:, None] for the first of two."
+            f"expected a bool mask that fits the batch size {list(batch)} in one way, got "
+            f"{tensor.dtype} of shape {list(tensor.shape)}. Give it one dim for each batch dim, "
+            "such as mask[:, None]."
         )
-    return tensor.expand(batch)
+    return fitting[0].expand(batch)
 
 
 def check_positions(positions: Tensor, batch: Size, dim: int) -> Tensor:

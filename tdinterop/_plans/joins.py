@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Size, Tensor
@@ -26,7 +27,7 @@ def plan_stack(sizes: list[Size], dim: int, *, lazy: bool = False) -> JoinOp:
     return JoinOp(fn, rank, batch, sources, sizes, lazy)
 
 
-def plan_cat(sizes: list[Size], dim: int) -> JoinOp:
+def plan_cat(sizes: list[Size], dim: int, *, lazy: bool = False) -> JoinOp:
     """Join along an existing dim."""
     first, rank = sizes[0], len(sizes[0])
     dims = list(first)
@@ -41,8 +42,20 @@ def plan_cat(sizes: list[Size], dim: int) -> JoinOp:
                 f"got {list(first)} and {list(size)}."
             )
     dims[dim] = total
-    fn = functools.partial(torch.cat, dim=dim) if dim else torch.cat
-    return JoinOp(fn, rank, Size(dims), range(rank), sizes)
+    fn: Any = functools.partial(torch.cat, dim=dim) if dim else _cat_rows if lazy else torch.cat
+    return JoinOp(fn, rank, Size(dims), range(rank), sizes, lazy)
+
+
+def _cat_rows(parts: list[Tensor]) -> Tensor:
+    """`torch.cat`, but a part with no rows has no say in the dtype, and must still fit."""
+    for part in parts:
+        if not isinstance(part, Tensor) or not part.numel():
+            break
+    else:
+        return torch.cat(parts)
+    if len({part.shape[1:] if isinstance(part, Tensor) else None for part in parts}) > 1:
+        raise RuntimeError("uneven shapes")  # torch lets an empty tensor with one dim pass.
+    return torch.cat([part for part in parts if len(part)] or parts)
 
 
 def plan_where(mask: Tensor) -> JoinOp:

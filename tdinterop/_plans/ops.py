@@ -39,7 +39,7 @@ class SplitOp:
 class JoinOp:
     """Makes one batch from the rows of several."""
 
-    fn: Callable[[list[Tensor]], Tensor]
+    fn: Callable[[Any], Tensor]  # From a list or tuple of tensors.
     rank: int
     batch: Size
     sources: Sources

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Size, Tensor
@@ -16,11 +16,10 @@ from tdinterop._plans.indexing import check_positions, plan_index, to_index_tens
 from tdinterop._plans.ops import RowOp, SplitOp
 
 
-def plan_reshape(batch: Size, shape: Sequence[int], *, may_copy: bool = True) -> RowOp:
-    """`reshape`, or `view`. Names survive only if the batch size stays the same."""
+def plan_view(batch: Size, shape: Sequence[int]) -> RowOp:
+    """Another batch size. Names survive only if it stays the same."""
     size = _fill_in(shape, batch)
-    sources = range(len(size)) if size == batch else [None] * len(size)
-    return _reshape(batch, size, sources, Tensor.reshape if may_copy else Tensor.view)
+    return _view(batch, size, range(len(size)) if size == batch else [None] * len(size))
 
 
 def plan_regroup(batch: Size, start: int, stop: int, shape: Sequence[int]) -> RowOp:
@@ -28,12 +27,28 @@ def plan_regroup(batch: Size, start: int, stop: int, shape: Sequence[int]) -> Ro
     middle = _fill_in(shape, batch[start:stop])
     inner = [start] if stop - start == len(middle) == 1 else [None] * len(middle)
     sources = [*range(start), *inner, *range(stop, len(batch))]
-    return _reshape(batch, batch[:start] + middle + batch[stop:], sources, Tensor.reshape)
+    return _view(batch, batch[:start] + middle + batch[stop:], sources)
 
 
-def _reshape(batch: Size, size: Size, sources: Sources, method: Callable[..., Tensor]) -> RowOp:
+def _view(batch: Size, size: Size, sources: Sources) -> RowOp:
     rank, sizes = len(batch), tuple(size)
-    return RowOp(lambda t: method(t, sizes + tuple(t.shape)[rank:]), rank, size, sources, True)
+    return RowOp(
+        lambda t: t.view(*sizes, *t.shape[rank:]) if sizes else t.view(t.shape[rank:]),
+        rank,
+        size,
+        sources,
+        True,
+    )
+
+
+def plan_reshape(op: RowOp, *, copy: bool) -> RowOp:
+    """A plan for a view, as one that always copies, or that copies only what it must."""
+
+    def reshape(tensor: Tensor) -> Tensor:
+        source = tensor.clone(memory_format=torch.contiguous_format) if copy else tensor
+        return source.reshape((*op.batch, *tensor.shape[op.rank :]))
+
+    return RowOp(reshape, op.rank, op.batch, op.sources, not copy)
 
 
 def _fill_in(shape: Sequence[int], batch: Size) -> Size:
@@ -53,7 +68,7 @@ def _fill_in(shape: Sequence[int], batch: Size) -> Size:
 def plan_squeeze(batch: Size, dims: Sequence[int]) -> RowOp:
     """Drop those of `dims` that have size 1."""
     kept = [dim for dim in range(len(batch)) if dim not in dims or batch[dim] != 1]
-    return _reshape(batch, Size([batch[dim] for dim in kept]), kept, Tensor.view)
+    return _view(batch, Size([batch[dim] for dim in kept]), kept)
 
 
 def plan_unsqueeze(batch: Size, dim: int) -> RowOp:

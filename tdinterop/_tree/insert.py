@@ -122,9 +122,9 @@ def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> N
 
 def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
     """Set many entries. Nested mappings are merged into the nested nodes that exist."""
-    _check_depth(depth)
+    check_depth(depth)
     for key, value in list(pairs(source)):
-        path = require_path(key)
+        path = require_path(key, "NonTensorData keeps a mapping with other keys as one object.")
         old = find(node, path, required=False)
         if isinstance(old, Node) and is_mapping(value):
             try:
@@ -154,7 +154,7 @@ def admit(node: Node, value: Any, depth: int = 0, top: Node | None = None) -> An
     if isinstance(value, Node):
         return _admit_node(node, value, depth + 1, top)
     if is_mapping(value):
-        _check_depth(depth + 1)
+        check_depth(depth + 1)
         child = node._plain._make({}, batch, node._names, node._device)
         fill(child, value, depth + 1, top)
         return child
@@ -220,13 +220,14 @@ def _moved(entry: Any, node: Node) -> Any:
 def _check_nesting(node: Node, depth: int, top: Node | None) -> None:
     if node is top:
         raise BatchError("a container cannot hold itself, directly or not. Insert a copy().")
-    _check_depth(depth)
+    check_depth(depth)
     for entry in node._entries.values():
         if isinstance(entry, Node):
             _check_nesting(entry, depth + 1, top)
 
 
-def _check_depth(depth: int) -> None:
+def check_depth(depth: int) -> None:
+    """Refuse a node that would lie too far down."""
     if depth > MAX_DEPTH:
         raise BatchError(
             f"expected at most {MAX_DEPTH} levels of nesting, got more, or a mapping that holds "

@@ -51,7 +51,7 @@ class Node(Nested):
     _device: torch.device | None
     _locked: bool
     _holders: tuple[weakref.ref[Node], ...]  # Nodes that were given this one; see `parents`.
-    _base: weakref.ref[Node] | None  # The container that this one is a view of.
+    _base: weakref.ref[Any] | None  # What this one is a view of; see `check_not_view`.
 
     @classmethod
     def _class_for(cls, rank: int) -> type[Self]:
@@ -152,8 +152,8 @@ def check_not_view(node: Node, action: str) -> None:
     """Refuse an in-place write that could not reach the container that `node` is a view of."""
     if node._base is not None and node._base() is not None:
         raise LockedError(
-            f"{action} through a view would not reach the container that it views. "
-            "Write to that container, or use set() to change the view alone."
+            f"{action} through a view would not reach the container, file or shared memory "
+            "behind it. Write to that container, or use set() to change the view alone."
         )
 
 

@@ -11,7 +11,7 @@ from torch.overrides import has_torch_function
 
 from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, KeysDifferError, blame, listing
-from tdinterop._plans.dims import Names, carry_names, merge_names
+from tdinterop._plans.dims import carry_names, merge_names
 from tdinterop._plans.ops import JoinOp, RowOp, SplitOp
 from tdinterop._tree.node import N, Node
 from tdinterop._tree.sizing import resized
@@ -79,19 +79,23 @@ def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
     first = nodes[0]
     batch = op.batch if first._rank == op.rank else op.batch + first._batch_size[op.rank :]
     count, names, device = len(first._entries), first._names, first._device
-    tables = [n._entries for n in nodes if n._names is names and len(n._entries) == count]
-    if len(tables) != len(nodes):
-        tables, names = [node._entries for node in nodes], _agreed_names(nodes)
-        if any(len(table) != count for table in tables):
+    tables = []
+    for node in nodes:
+        tables.append(node._entries)
+        if len(node._entries) != count:
             raise _different_keys(tables)
-    if device is not None and any(node._device != device for node in nodes):
-        device = None
+        if node._names is not names:
+            names = merge_names(node._names, names, len(node._batch_size))
+        if device is not None and node._device != device:
+            device = None
     entries: dict[str, Any] = {}
     out = first._make(entries, batch, names and carry_names(names, op.sources, op.rank), device)
     fn = op.fn
     for key, example in tables[0].items():
+        column = []
         try:
-            column = [table[key] for table in tables]
+            for table in tables:  # No comprehension: on Python 3.11 that costs a call.
+                column.append(table[key])
         except KeyError:
             raise _different_keys(tables) from None
         if type(example) is Tensor and not has_torch_function(column):
@@ -121,7 +125,7 @@ def _join_column(column: list[Any], op: JoinOp, batch: Size) -> Any:
     return lead._join(column, op, batch)
 
 
-def _even_nodes(nodes: list[Node], op: JoinOp, rank: int) -> list[Node]:
+def _even_nodes(nodes: Sequence[Node], op: JoinOp, rank: int) -> Sequence[Node]:
     """Nested nodes may have more batch dims than `rank`; a lazy join makes uneven ones ragged."""
     extras = {node._batch_size[rank:] for node in nodes}
     if op.lazy and (len(extras) > 1 or _holds_uneven(nodes[0], rank)):
@@ -139,14 +143,6 @@ def _holds_uneven(node: Node, rank: int) -> bool:
         _holds_uneven(entry, rank) if isinstance(entry, Node) else kind(entry)._is_uneven(rank)
         for entry in node._entries.values()
     )
-
-
-def _agreed_names(nodes: Sequence[Node]) -> Names:
-    names = nodes[0]._names
-    for node in nodes:
-        if node._names != names:
-            names = merge_names(node._names, names, len(node._batch_size))
-    return names
 
 
 def _different_keys(tables: list[dict[str, Any]]) -> KeysDifferError:

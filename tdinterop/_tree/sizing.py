@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
+from tdinterop._entries.convert import to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._entries.leaves import Placeholder
 from tdinterop._errors import BatchError, blame, listing
@@ -56,7 +57,10 @@ def _plan_resize(
     for key, entry in node._entries.items():
         try:
             if not isinstance(entry, Node):
-                entries[key] = kind(entry)._fit(batch)
+                rows = kind(entry)._as_rows(batch)
+                entries[key] = to_entry(
+                    entry if rows is None else node._vet(key, rows, batch), batch
+                )
             elif entry._batch_size[: len(batch)] != batch:
                 _plan_resize(entry, batch, node, changes)
         except Exception as error:

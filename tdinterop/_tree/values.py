@@ -18,9 +18,9 @@ from tdinterop._plans.dims import broadcasts_to, carry_names, merge_names
 from tdinterop._plans.ops import ReduceOp, ValueOp
 from tdinterop._plans.shapes import plan_expand
 from tdinterop._tree.insert import admit, fill
-from tdinterop._tree.node import ABSENT, N, Node, attach, leaves
+from tdinterop._tree.node import ABSENT, N, Node, attach, find, leaves
 from tdinterop._tree.rows import map_rows
-from tdinterop._tree.sizing import forget_wrong_device
+from tdinterop._tree.sizing import forget_wrong_device, resized
 
 
 def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = ()) -> N:
@@ -117,12 +117,30 @@ def _unpaired(path: Path) -> EntryKeyError:
 
 
 def to_operand(node: Node, value: Any) -> Any:
-    """A mapping as a container like `node`; anything else as it is."""
-    if isinstance(value, Node) or not is_mapping(value):
+    """A mapping as a container that pairs with `node`; anything else as it is."""
+    if isinstance(value, Node):
+        batch, own = node._batch_size, value._batch_size
+        lacks_dims = len(own) < len(batch) and batch[: len(own)] == own
+        if lacks_dims and not is_repeated(value, node, len(batch), otherwise=True):
+            return resized(value, batch)
+        return value
+    if not is_mapping(value):
         return value
     operand = node._plain._make({}, node._batch_size, node._names, node._device)
     fill(operand, value)
     return operand
+
+
+def is_repeated(source: Node, node: Node, rank: int, *, otherwise: bool) -> bool:
+    """Whether a container with too few batch dims holds rows that are to be repeated.
+
+    The alternative is that it was built with no batch size, around entries that have the rows.
+    """
+    for path, new in leaves(source):
+        old = find(node, path, required=False)
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            return new.ndim - len(source._batch_size) <= old.ndim - rank
+    return otherwise
 
 
 def broadcast(operand: Any, batch: Size, like: Node) -> Any:

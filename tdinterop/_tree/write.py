@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +27,12 @@ from tdinterop._tree.node import (
     check_unlocked,
     depth_of,
     find,
-    leaves,
     shallow_copy,
 )
 from tdinterop._tree.rows import map_rows
-from tdinterop._tree.values import broadcast, map_values
+from tdinterop._tree.values import broadcast, is_repeated, map_values
+
+_ELSEWHERE = weakref.ref(Node)  # A base that never goes away.
 
 
 def write(node: Node, region: Region, value: Any, *, create: bool) -> None:
@@ -52,6 +54,16 @@ def write_values(node: Node, op: ValueOp, operands: Sequence[Any] = ()) -> None:
     write(node, whole_region(node._batch_size), result, create=False)
 
 
+def tie(node: Node) -> None:
+    """Mark a node whose tensors others see too, so that writes they would miss are refused."""
+    node._base = _ELSEWHERE
+    for entry in node._entries.values():
+        if isinstance(entry, Node):
+            tie(entry)
+        elif type(entry) is not Tensor:
+            kind(entry)._freeze()
+
+
 def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes: Writes) -> None:
     for key, new in source._entries.items():
         old = node._entries.get(key, ABSENT)
@@ -63,7 +75,7 @@ def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes:
             elif not isinstance(old, Node):
                 replacement = kind(old)._write(region, new, writes)
                 if replacement is not None:
-                    check_not_view(node, "changing a whole-batch object")
+                    check_not_view(node, "replacing a whole-batch value")
                     writes.then(functools.partial(attach, node, key, replacement))
             elif isinstance(new, Node):
                 _plan(old, region, new, blank, writes)
@@ -101,7 +113,8 @@ def _to_source(node: Node, region: Region, value: Any) -> Node:
         own = value._batch_size
         if own == batch:
             return value
-        if broadcasts_to(own, batch) and _has_same_rows(node, value, region):
+        is_row = value._base is not None and region.index is not None
+        if broadcasts_to(own, batch) and is_repeated(value, node, rank, otherwise=is_row):
             return map_rows(value, plan_expand(own, batch))
         if own != batch[: len(own)] and batch != own[: len(batch)]:
             raise BatchError(
@@ -123,15 +136,6 @@ def _to_source(node: Node, region: Region, value: Any) -> Node:
         f"expected a container or a mapping to write, got {type(value).__name__}. "
         "To write one entry, name its key: {key: value}."
     )
-
-
-def _has_same_rows(node: Node, source: Node, region: Region) -> bool:
-    """Tell rows that are to be repeated from entries whose container was given no batch size."""
-    for path, new in leaves(source):
-        old = find(node, path, required=False)
-        if isinstance(old, Tensor) and isinstance(new, Tensor):
-            return old.ndim - region.read.rank == new.ndim - len(source._batch_size)
-    return region.index is not None
 
 
 def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple[str, ...]) -> None:

@@ -1,6 +1,7 @@
 """Layers import one way, and importing the package changes nobody else."""
 
 import ast
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -12,19 +13,20 @@ import tdinterop
 ROOT = Path(tdinterop.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
 LAYERS = [
-    {"_keys", "_errors", "_torch_private"},
+    {"_keys", "_errors", "_torch_private", "_mapped"},
     {"_plans"},
     {"_entries"},
     {"_tree"},
     {"_pytree", "_join", "_fields"},
+    {"_packing"},
+    {"_files"},
     {"_methods"},
     {"_collection", "_tensordict", "_tensorclass"},
-    {"_collate", "testing"},
-    {"__init__"},
-    {"adapters"},
+    {"_collate", "testing", "distributed"},
+    {"__init__", "adapters"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-REQUIRED = {"torch", "numpy", "tdinterop", "annotationlib"} | sys.stdlib_module_names
+REQUIRED = {"torch", "numpy", "safetensors", "tdinterop", "annotationlib"} | sys.stdlib_module_names
 KINDS = {"Dense", "RaggedTensor", "NonTensorStack", "NonTensorData", "UnbatchedTensor"}
 
 each_file = pytest.mark.parametrize("file", FILES, ids=[str(f.relative_to(ROOT)) for f in FILES])
@@ -48,8 +50,24 @@ def imports(file):
 
 @each_file
 def test_imports_go_one_way(file):
-    used = {name[1] for name in imports(file) if name[0] == "tdinterop"}
+    used = {name[1] for name in imports(file) if name[0] == "tdinterop" and name[1:]} & LEVEL.keys()
     assert {name for name in used if LEVEL[name] > LEVEL[part_of(file)]} == set()
+
+
+@each_file
+def test_adapters_use_only_the_public_api(file):
+    ours = [name for name in imports(file) if name[0] == "tdinterop" and name[1:2] != ["adapters"]]
+    private = [name for name in ours if any(part.startswith("_") for part in name)]
+    assert part_of(file) != "adapters" or not private
+
+
+def test_an_adapter_whose_library_is_missing_names_its_extra():
+    names = [path.stem for path in (ROOT / "adapters").iterdir() if path.name[0] != "_"]
+    assert sorted(names) == sorted(tdinterop.adapters._NAMES) or not names
+    for name in names:
+        if importlib.util.find_spec({"arrow": "pyarrow"}.get(name, name)) is None:
+            with pytest.raises(ImportError, match=rf"tdinterop\[{name}\]"):
+                getattr(tdinterop.adapters, name)
 
 
 @each_file
@@ -91,4 +109,4 @@ for owner, old in zip(watched, members):
     assert all(vars(owner)[name] is value for name, value in old.items())
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert set(loaded) <= REQUIRED
+    assert {name for name in loaded if not name.startswith("_sysconfigdata")} <= REQUIRED

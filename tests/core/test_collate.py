@@ -79,6 +79,7 @@ def test_declared_keys_have_one_kind_in_every_batch(lengths, finished):
     given = collate(samples(*lengths)) if finished else samples(*lengths)
     batch = pickle.loads(pickle.dumps(collator))(given)
     assert batch["ids"].shape == (len(lengths), max(lengths))
+    assert batch["ids"].dtype == torch.int64
     assert torch.equal(batch["keep"], batch["ids"] != -1)
     assert isinstance(batch["n", "points"], RaggedTensor)
     assert not finished or "keep" not in given

@@ -3,6 +3,8 @@
 import copy
 import operator
 import pickle
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -374,14 +376,42 @@ def locking(s):
     assert not td.unlock_().is_locked
 
 
-@row("copy", "__copy__", "__deepcopy__", "__reduce__")
+@row("copy", "__copy__", "__deepcopy__", "__reduce_ex__")
 def copying(s):
-    ways = {"__deepcopy__": copy.deepcopy, "__reduce__": lambda x: pickle.loads(pickle.dumps(x))}
+    ways = {"__deepcopy__": copy.deepcopy}
+    ways["__reduce_ex__"] = lambda x: pickle.loads(pickle.dumps(x))
     td = s.make()
     other = ways.get(s.name, s.call)(td)
     s.check(other)
     other[...] = s.make(UNEVEN + 1)
     s.check(td, UNEVEN + (s.name not in ways))
+
+
+@row("consolidate", "is_consolidated")
+def consolidating(s):
+    td = make(UNEVEN, [s.kind], s.form)[:, ::2]
+    packed = td.consolidate()
+    assert (td.is_consolidated(), packed.is_consolidated(), packed.is_locked) == (False, True, True)
+    s.check(packed, UNEVEN[:, ::2])
+
+
+@row("save", "memmap", "memmap_", "memmap_like", "load_memmap", "is_memmap")
+def storing(s):
+    td = s.make()
+    with tempfile.TemporaryDirectory() as folder:
+        path, options = Path(folder, "file"), {"allow_pickle": s.kind == "subclass"}
+        if s.name.startswith("memmap"):
+            mapped = s.call(td, path, **options)
+            assert (mapped is td, mapped.is_memmap()) == (
+                s.name == "memmap_",
+                s.kind not in OBJECTS,
+            )
+            mapped[...] = s.make()
+            s.check(mapped)
+        else:
+            assert not td.is_memmap()
+            td.save(path, **options)
+        s.check(type(td).load_memmap(path, **options))
 
 
 @row("requires_grad_", "requires_grad", "grad", "data", "zero_grad")

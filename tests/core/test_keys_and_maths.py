@@ -173,3 +173,88 @@ def test_view_with_a_dtype_reaches_every_numeric_kind():
     assert td.view(torch.int32).dtype == torch.int32
     check(td.view(torch.int32).view(torch.float32), ids_of(3))
     assert td.select("ragged").view(torch.uint8)["ragged"][0].shape == (1, 8)
+
+
+def test_a_container_with_no_batch_size_pairs_row_by_row_if_its_entries_have_the_rows():
+    td, bare = TensorDict(x=T([1, 2, 3]), batch_size=[3]), TensorDict(x=T([1, 2, 3]))
+    assert (td - bare)["x"].tolist() == (bare - td)["x"].tolist() == [0, 0, 0]
+    buffer = TensorDict(s=["a", "b", "c"], batch_size=[3])
+    buffer[:2] = TensorDict(x=torch.ones(2, 5), s=["p", "q"])
+    assert (buffer["x"].shape, buffer["s"]) == ((3, 5), ["p", "q", "c"])
+
+
+def test_a_repeated_rows_strings_give_way_to_a_column():
+    td = make(ids_of(3), ["column"])
+    assert (td[0] - td)["column"] == (td - td[0])["column"] == td["column"]
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda td: td.to(torch.float32), lambda td: td.flatten()], ids=["cast", "flatten"]
+)
+def test_a_result_is_never_partly_a_view(copy):
+    ids = ids_of(2, 3)
+    td = make(ids, ["tensor", "column"]).set("ids", ids.T.contiguous().T)
+    result = copy(td)
+    result[0] = result[1]
+    check(td, ids, ["tensor", "column"])
+
+
+def test_a_detached_container_keeps_step_when_ragged_rows_move():
+    td = make(ids_of(3))
+    detached = td.detach()
+    td[0] = td[2]
+    detached[1] = make(T(5))
+    check(td, T([2, 5, 2]))
+    check(detached, T([2, 5, 2]))
+
+
+@pytest.mark.parametrize("copy", [lambda td: td[[0, 1]], lambda td: torch.cat([td, td])])
+def test_writing_a_copy_spares_the_sources_unbatched_tensor(copy):
+    td = make(ids_of(2), ["unbatched"])
+    result = copy(td)
+    assert result["unbatched"] is td["unbatched"]
+    assert (result.mul_(2)["unbatched"].tolist(), td["unbatched"].tolist()) == (
+        [2, 4, 6],
+        [1, 2, 3],
+    )
+
+
+def test_a_mask_with_too_few_dims_must_fit_in_one_way():
+    td = make(ids_of(2, 3), [])
+    assert td.masked_select(T([True, False]))["ids"].tolist() == [0, 1, 2]
+    assert td.masked_select(T([True, False, False]))["ids"].tolist() == [0, 3]
+    with pytest.raises(RuntimeError, match="one dim for each batch dim"):
+        td[:, :2].masked_select(T([True, False]))
+
+
+def test_options_are_not_taken_for_entries():
+    td = sample().update({"z": 0, "n": {"b": 0, "a": 0}}, keys_to_update=[("n", "b")])
+    assert (td["z"], td["n", "b"], td["n", "a"]) == (1, 0, 4)
+    locked = TensorDict(cls=1, self=2, lock=True)
+    assert (list(locked.keys()), locked.is_locked) == (["cls", "self"], True)
+
+
+def test_a_view_of_ragged_rows_has_its_own_autograd_flags():
+    td = make(ids_of(3), ["ragged"])
+    assert td[:1].requires_grad_().requires_grad
+    assert not td.requires_grad
+    td.requires_grad_()["ragged"].padded().sum().backward()
+    td[:1].zero_grad()
+    with torch.no_grad(), pytest.raises(RuntimeError, match="autograd"):
+        td[0] = td[2]
+    assert td.grad["ragged"].lengths.tolist() == [1, 2, 3]
+
+
+def test_a_write_that_autograd_would_refuse_half_way_changes_nothing():
+    td = TensorDict(a=torch.zeros(2), b=torch.zeros(2), batch_size=[2])
+    with pytest.raises(RuntimeError, match=r"entry 'b'.*unbind"):
+        td.unbind()[0].update_(a=1.0, b=torch.ones((), requires_grad=True))
+    assert not td.any()
+
+
+def test_a_write_in_inference_mode_leaves_the_container_writable():
+    td = make(ids_of(3))
+    with torch.inference_mode():
+        td[0] = td[2]
+    td[1] = td[0]
+    check(td, T([2, 2, 2]))

@@ -80,7 +80,7 @@ def test_a_python_field_keeps_its_value():
 def test_nested_classes_and_fields_named_like_methods():
     scene = Scene(box={"low": Z(2), "high": Z(2)}, mean=[1.0, 2.0], batch_size=[2])
     assert isinstance(scene[1].box, Box)
-    assert (scene[1].mean, scene[1].log, scene.sum(0).mean) == (2, "b", 3)
+    assert (scene[1].mean, scene[1].log, scene.sum(0).mean) == (2, ["a", "b"], 3)
 
 
 def test_inheritance_adds_fields_and_changes_defaults():
@@ -156,3 +156,10 @@ def test_mistakes_are_loud():
         dataclasses.dataclass(Box)
     with pytest.raises(TypeError, match="__post_init__"):
         type(TensorClass)("Bad", (TensorClass,), {"__init__": lambda self: None})
+
+
+def test_dataclasses_replace_applies_its_changes():
+    changed = dataclasses.replace(box(2), scale=3.0)
+    assert (changed.scale, changed.batch_size) == (3.0, (2,))
+    with pytest.raises(TypeError, match="nope"):
+        dataclasses.replace(box(2), nope=1)

@@ -210,9 +210,9 @@ def fsdp_casts_both_ways(rank, form, ndim, kind):
     batch = make(ids, form, kind)
     model = shard(Model(form, "tensor"), param_dtype=torch.bfloat16, output_dtype=torch.float64)
     out = model(batch)
-    check(model.received, ids, form, kind, torch.bfloat16)
+    check(model.received, ids, form, kind, torch.bfloat16, ragged_dtype=torch.float32)
     assert out["x"].dtype == torch.float64
-    check(out.replace(x=batch["x"].double()), ids, form, kind, torch.float64)
+    check(out.replace(x=batch["x"].double()), ids, form, kind, torch.float64, torch.float32)
     check(batch, ids, form, kind)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tdinterop import NonTensorData, NonTensorStack, RaggedTensor, TensorDict
+from tdinterop.testing import assert_close
 
 
 def stored(value, batch_size=(2,)):
@@ -152,3 +153,34 @@ def test_rows_of_rare_dtypes_are_read_and_written(dtype):
     td = TensorDict(a=numbers.to(dtype), b=numbers[:, None].to(dtype), batch_size=[4])
     td[[0, 1]] = td[[3, 2]]
     assert td["a"].tolist() == td["b"].flatten().tolist() == [3, 2, 2, 3]
+
+
+def test_a_batch_size_that_is_found_later_gives_the_same_kinds():
+    source = {"r": [torch.ones(2), torch.ones(3)], "ids": [[1, 2], [3]], "s": ["a", "b"]}
+    assert_close(TensorDict.from_dict(source, auto_batch_size=True), TensorDict(source, [2]))
+
+
+@pytest.mark.parametrize("value", [("a", "b"), (torch.ones(1),)])
+def test_a_tuple_that_looks_like_rows_is_refused(value):
+    with pytest.raises(RuntimeError, match="Pass a list"):
+        stored(value)
+
+
+def test_written_floats_keep_their_precision_and_their_range():
+    td = TensorDict(wide=torch.zeros(1).double(), narrow=torch.zeros(1).half(), batch_size=[1])
+    assert td.set_("wide", [1700000001.0])["wide"].item() == 1700000001
+    with pytest.raises(RuntimeError, match="float16 can hold"):
+        td.set_("narrow", 70000)
+
+
+def test_objects_that_look_like_numbers_survive_to_dict():
+    td = TensorDict(a=NonTensorData(3), b=NonTensorStack(0.1, 2), c=["x", "y"], batch_size=[2])
+    assert td.to_dict()["c"] == ["x", "y"]
+    assert_close(TensorDict(td.to_dict(), [2]), td)
+
+
+def test_no_rows_have_no_say_in_kind_or_dtype():
+    parts = [TensorDict(x=rows, batch_size=[len(rows)]) for rows in ([], [1, 2])]
+    assert torch.equal(torch.cat(parts)["x"], torch.tensor([1, 2]))
+    empty = TensorDict(r=[torch.ones(2)], batch_size=[1])[:0]
+    assert empty.apply(torch.Tensor.long).dtype == torch.int64

@@ -120,7 +120,7 @@ class TestOneProcess:
         data = make(ids, form, kind)
         trainer(precision="bf16-true", limit_val_batches=0).fit(model, DataLoader(data, 4))
         for batch, part in zip(model.received, ids.split(4), strict=True):
-            check(batch, part, form, kind, torch.bfloat16)
+            check(batch, part, form, kind, torch.bfloat16, ragged_dtype=torch.float32)
         check(data, ids, form, kind)
 
     @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ class TestOneProcess:
         ids, model = row_ids(4, ndim), Echo()
         batch = make(ids, form, kind)
         out = lightning.Fabric(accelerator="cpu", precision=precision).setup_module(model)(batch)
-        check(model.received, ids, form, kind, dtype)
+        check(model.received, ids, form, kind, dtype, ragged_dtype=torch.float32)
         check(out, ids, form, kind)
         check(batch, ids, form, kind)
 
@@ -210,7 +210,7 @@ class TestTwoProcesses:
         processes.run(all_gather_refuses, form, ndim, kind, rows)
 
     def test_all_gather_refuses_ragged_rows(self, processes, form, ndim):
-        processes.run(all_gather_refuses, form, ndim, "ragged", [[0, 1, 2], [5, 4, 3]])
+        processes.run(all_gather_refuses, form, ndim, "ragged", [[0, 1, 2], [5, 8, 11]])
 
     def test_ddp_shards_the_rows_and_learns_the_same(self, processes, form, ndim):
         first, second = processes.run(ddp_fit_agrees_with_dicts, form, ndim)

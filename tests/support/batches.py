@@ -72,9 +72,12 @@ def container(form, batch_size, **entries):
     return (TensorDict if form == "TensorDict" else Batch)(**entries, batch_size=batch_size)
 
 
-def check(batch, ids, form, kind="tensors", dtype=torch.float32):
+def check(batch, ids, form, kind="tensors", dtype=torch.float32, ragged_dtype=None):
     """Assert the class, batch size, kinds, dtypes and values, of the nested container too."""
-    assert_close(batch, make(ids, form, kind, dtype), rtol=0, atol=0)
+    expected = make(ids, form, kind, dtype)
+    if kind == "ragged" and ragged_dtype is not None:
+        expected["ragged"] = expected["ragged"].to(ragged_dtype)
+    assert_close(batch, expected, rtol=0, atol=0)
     assert batch.batch_size == ids.shape
     assert batch["ids"].tolist() == ids.tolist()
 

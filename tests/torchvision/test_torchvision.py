@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader, default_collate
 from torchvision.transforms import v2
 from torchvision.tv_tensors import BoundingBoxes, Image, KeyPoints, Mask, Video
 
+import tdinterop
 from tdinterop import RaggedTensor, TensorClass, TensorDict, cat, collate, lazy_stack, stack
+from tdinterop.testing import assert_close
 
 each_point_set = pytest.mark.parametrize("key", ["boxes", "points"])
 
@@ -302,3 +304,22 @@ class TestSanitizing:
         batch = batch_of(form, [with_an_empty_box(), plain(1, keys=list(with_an_empty_box()))])
         with pytest.raises(ValueError, match="must be a tensor"):
             v2.SanitizeBoundingBoxes()(batch)
+
+
+def test_files_and_weights_only_keep_each_type_and_its_metadata(tmp_path):
+    def one(size):
+        return TensorDict(
+            image=Image(torch.rand(3, 4, 4)),
+            mask=Mask(torch.ones(size, 4)),
+            video=Video(torch.rand(2, 3, 4, 4)),
+            boxes=BoundingBoxes(torch.rand(size, 4), format="XYWH", canvas_size=(size, 9)),
+            points=KeyPoints(torch.rand(size, 2), canvas_size=(size, 9)),
+        )
+
+    batch = tdinterop.collate([one(1), one(2), one(3)])
+    batch.save(tmp_path / "one")
+    tdinterop.save_batches(batch.split(2), tmp_path / "stream", progress=False)
+    torch.save(batch, tmp_path / "torch")
+    assert_close(tdinterop.load(tmp_path / "one"), batch)
+    assert_close(tdinterop.load(tmp_path / "stream"), batch)
+    assert_close(torch.load(tmp_path / "torch", weights_only=True), batch)

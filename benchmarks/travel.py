@@ -1,0 +1,173 @@
+"""Loaders, pickles, collectives and files."""
+
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import safetensors.torch
+import tensordict
+import torch
+import torch.distributed as dist
+from core import ROWS, nested_dict, same_tensors
+from harness import Case, Figure, measure
+from torch.utils.data import DataLoader
+
+import tdinterop
+
+
+def columns(keys, rows):
+    return {f"k{i}": torch.randn(rows, 16) for i in range(keys)}
+
+
+def same_batch(batch):
+    return batch
+
+
+def loaders():
+    """A shuffled epoch over 8,192 rows of 32 keys of 16 floats."""
+    data = columns(32, 8192)
+
+    def epoch(dataset, workers, collate_fn):
+        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        loader = DataLoader(dataset, 64, shuffle=True, collate_fn=collate_fn, **options)
+        return lambda: sum(len(batch) for batch in loader)
+
+    def same_count(ours, theirs):
+        assert ours == theirs == 8192
+
+    ours, theirs = tdinterop.TensorDict(data, [8192]), tensordict.TensorDict(data, [8192])
+    for workers, target in [(0, 2), (1, 10)]:
+        for label, fns in [("", (None, None)), (", collate_fn", (tdinterop.collate, same_batch))]:
+            yield Case(
+                f"epoch, {workers} workers{label}",
+                epoch(ours, workers, fns[0]),
+                {"tensordict": epoch(theirs, workers, fns[1])},
+                {"tensordict": 1 / target},
+                same_count,
+                rounds=5,
+            )
+
+
+def pickles():
+    data = nested_dict()
+    ours, theirs = tdinterop.TensorDict(data, [ROWS]), tensordict.TensorDict(data, [ROWS])
+    yield Case(
+        "pickle round trip, 16 tensors",
+        lambda: pickle.loads(pickle.dumps(ours)),
+        {"tensordict": lambda: pickle.loads(pickle.dumps(theirs))},
+        {"tensordict": 1 / 5},
+        same_tensors,
+    )
+
+
+def gather_on_rank(rank, folder, results):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", Path(folder, "rendezvous").as_uri(), rank=rank, world_size=2)
+    data = columns(32, 64)
+    td = tdinterop.TensorDict(data, [64])
+
+    def key_by_key():
+        out = {}
+        for key, tensor in data.items():
+            parts = [torch.empty_like(tensor) for _ in range(2)]
+            dist.all_gather(parts, tensor)
+            out[key] = torch.cat(parts)
+        return out
+
+    contenders = [lambda: tdinterop.distributed.all_gather(td), key_by_key]
+    same_tensors(*[fn() for fn in contenders])
+    seconds = [[], []]
+    for _ in range(40):  # A fixed count, since the ranks must make the same calls.
+        for number, fn in enumerate(contenders):
+            start = time.perf_counter()
+            for _ in range(10):
+                fn()
+            seconds[number].append((time.perf_counter() - start) / 10)
+    if rank == 0:
+        results.put(seconds)
+    dist.destroy_process_group()
+
+
+def collectives():
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(gather_on_rank, (folder, results), nprocs=2)
+    ours, theirs = results.get()
+    for label, pick in [("best", min), ("median", statistics.median)]:
+        yield Figure(f"all_gather of 32 keys, {label}", pick(ours) * 1e3, "ms")
+        yield Figure("  its time over one collective a key", pick(ours) / pick(theirs), "", 1 / 5)
+
+
+def save_durably(data, path):
+    safetensors.torch.save_file(data, f"{path}.tmp")
+    with open(f"{path}.tmp", "rb") as file:
+        os.fsync(file.fileno())
+    os.replace(f"{path}.tmp", path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    os.fsync(folder)
+    os.close(folder)
+
+
+def files():
+    with tempfile.TemporaryDirectory() as folder:
+        ours, theirs, data = Path(folder, "ours"), Path(folder, "theirs"), columns(500, 256)
+        td, target = tdinterop.TensorDict(data, [256]), {"safetensors": 1.5}
+        others = {"safetensors": lambda: save_durably(data, theirs)}
+        yield Case("save 500 tensors", lambda: td.save(ours), others, target)
+
+        def same_file(loaded, plain):
+            same_tensors(loaded, {key: plain[key] for key in data})
+
+        others = {"safetensors": lambda: safetensors.torch.load_file(theirs)}
+        yield Case("load 500 tensors", lambda: tdinterop.load(ours), others, target, same_file)
+
+        strings = [f"row number {i}" for i in range(1_000_000)]
+        td = tdinterop.TensorDict(s=strings, batch_size=[len(strings)])
+        for name, fn in [
+            ("save a million strings", lambda: td.save(ours)),
+            ("load and read them all", lambda: tdinterop.load(ours)["s"]),
+        ]:
+            yield Figure(name, measure(Case(name, fn, rounds=3))["ours"], "s", 1)
+        assert tdinterop.load(ours)["s"] == strings
+
+
+# Each runs in a new process, and prints how far its peak of resident memory rose.
+PEAK = """
+import sys, torch, tdinterop
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+def batches(count):
+    for i in range(count):
+        names = [f"row {{i}}.{{j}}" for j in range(4096)]
+        yield tdinterop.TensorDict(x=torch.full((4096, 128), 1.0 * i), s=names, batch_size=[4096])
+path, before = sys.argv[1], peak()
+{}
+print(peak() - before)
+"""
+
+
+def memory():
+    if sys.platform != "linux":
+        return
+    with tempfile.TemporaryDirectory() as folder:
+
+        def growth(code):
+            command = [sys.executable, "-c", PEAK.format(code), f"{folder}/file"]
+            return float(subprocess.check_output(command))
+
+        for count in (100, 1000):
+            grown = growth(f"tdinterop.save_batches(batches({count}), path, progress=False)")
+            yield Figure(f"save_batches of {count * 2.15 / 1000:.1f} GB", grown, "MB")
+        read = "b = tdinterop.load(path)[{}]; b['x'].sum(); assert len(b['s']) == 64"
+        yield Figure("load it, read 64 rows in a run", growth(read.format("9000:9064")), "MB", 100)
+        shuffled = read.format("torch.randint(4096000, (64,))")
+        yield Figure("load it, read 64 random rows", growth(shuffled), "MB", 100)
+
+
+GROUPS = {fn.__name__: fn for fn in (loaders, pickles, collectives, files, memory)}

@@ -1,0 +1,37 @@
+"""torchvision's tensor types by name: the only classes that stored data can make us import."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from tdinterop._entries.flavors import Flavor
+from tdinterop._errors import EntryTypeError
+
+_MODULE = "torchvision.tv_tensors"
+_NAMES = ("Image", "Video", "Mask", "BoundingBoxes", "KeyPoints")
+
+
+def from_vision(flavor: Flavor) -> tuple[str, dict[str, Any]] | None:
+    """The name and plain attributes of one of the types; None for any other class."""
+    name, attributes = flavor.cls.__name__, dict(flavor.attributes)
+    if name not in _NAMES or not flavor.cls.__module__.startswith(_MODULE):
+        return None
+    if name == "BoundingBoxes":
+        attributes["format"] = attributes["format"].name
+    return name, attributes
+
+
+def to_vision(name: str, attributes: dict[str, Any]) -> Flavor:
+    """The reverse of `from_vision`."""
+    if name not in _NAMES:
+        raise EntryTypeError(f"expected one of the tensor types {list(_NAMES)}, got {name!r}.")
+    try:
+        module = importlib.import_module(_MODULE)
+    except ImportError as error:
+        raise ImportError(
+            f"the data holds a torchvision {name}. Install tdinterop's 'torchvision' extra."
+        ) from error
+    if name == "BoundingBoxes":
+        attributes = {**attributes, "format": module.BoundingBoxFormat[attributes["format"]]}
+    return Flavor(getattr(module, name), attributes)

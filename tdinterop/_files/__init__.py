@@ -1,0 +1,1 @@
+"""Containers as safetensors files. docs/files.md describes the format."""

@@ -1,0 +1,121 @@
+"""The safetensors header, with our manifest in its metadata.
+
+The library checks a header that we read. We write our own, since the library cannot leave room
+for data that comes later, and aligns nothing to more than 8 bytes.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import safetensors
+import torch
+
+from tdinterop._errors import FileError, NewerFormatError
+from tdinterop._packing.buffers import ALIGNMENT, DTYPE_NAMES, DTYPES, lay_out
+from tdinterop._plans.dims import to_size
+
+VERSION = 1
+HEADER_LIMIT = 100_000_000  # The library's own.
+_METADATA, _OURS = "__metadata__", "tdinterop"
+
+# What every supported version of the library knows. Other dtypes are stored as bytes.
+_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()} | {
+    "C64": torch.complex64,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}
+
+
+@dataclass(slots=True)
+class Slot:
+    """A tensor's place in a file."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    offset: int = 0  # From the start of the file.
+
+    @property
+    def nbytes(self) -> int:
+        """Its size."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def make_header(manifest: Any, slots: dict[str, Slot]) -> bytes:
+    """The start of a file. This also gives each slot its offset."""
+    sizes = [slot.nbytes for slot in slots.values()]
+    header: dict[str, Any] = {}
+    as_bytes = {}
+    for (name, slot), offset, size in zip(slots.items(), lay_out(sizes), sizes, strict=True):
+        slot.offset = offset
+        code, shape = _CODES.get(slot.dtype), slot.shape
+        if code is None:
+            as_bytes[name] = {"dtype": DTYPE_NAMES[slot.dtype], "shape": shape}
+            code, shape = "U8", [size]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + size]}
+    ours = {"version": VERSION, "container": manifest, "as_bytes": as_bytes}
+    header[_METADATA] = {"format": "pt", _OURS: json.dumps(ours, separators=(",", ":"))}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    if len(text) > HEADER_LIMIT:
+        raise FileError(
+            f"expected a header of at most {HEADER_LIMIT:,} bytes, got {len(text):,}. Keys and "
+            "whole-batch objects are in the header: store large data as tensors or columns."
+        )
+    for slot in slots.values():
+        slot.offset += 8 + len(text)
+    return len(text).to_bytes(8, "little") + text
+
+
+def read_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:
+    """The manifest and the slots, checked against the file's size before anything is read."""
+    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    if length > min(HEADER_LIMIT, size - 8):
+        raise FileError(
+            f"its header claims {length:,} bytes, but the file has {size:,} and the limit is "
+            f"{HEADER_LIMIT:,}."
+        )
+    with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call,unused-ignore]
+        pass  # The library checks that dtypes, shapes and offsets cover the file exactly.
+    header = json.loads(file.read(length))
+    metadata = header.pop(_METADATA, None) or {}
+    start = 8 + length
+    slots = {
+        name: Slot(_DTYPES[info["dtype"]], info["shape"], start + info["data_offsets"][0])
+        for name, info in header.items()
+    }
+    if _OURS not in metadata:
+        return {"kind": "container", "batch_size": [], "entries": {n: n for n in slots}}, slots
+    ours = json.loads(metadata[_OURS])
+    if ours["version"] != VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {ours['version']!r}, which is newer than this tdinterop "
+            f"reads ({VERSION}). Upgrade tdinterop."
+        )
+    for name, info in ours["as_bytes"].items():
+        slot = Slot(DTYPES[info["dtype"]], list(to_size(info["shape"])), slots[name].offset)
+        if slot.nbytes != slots[name].nbytes:
+            raise FileError(f"the tensor {name!r} has {slots[name].nbytes} bytes, not {info}.")
+        slots[name] = slot
+    return ours["container"], slots

@@ -1,0 +1,167 @@
+"""Reading a file. Nothing in it is trusted, and no size in it is allocated."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdinterop._entries.coding import Flavors
+from tdinterop._entries.flavors import Flavor
+from tdinterop._entries.layout import FLAVOR, SIZES, START
+from tdinterop._entries.vision import to_vision
+from tdinterop._errors import (
+    ArgumentError,
+    Error,
+    FileError,
+    NewerFormatError,
+    PickleRefusedError,
+    missing_key,
+)
+from tdinterop._files.header import Slot, read_header
+from tdinterop._files.saving import FilePath
+from tdinterop._files.text import Text
+from tdinterop._files.values import Values
+from tdinterop._keys import Path
+from tdinterop._mapped import MappedFile
+from tdinterop._packing.buffers import view_of
+from tdinterop._packing.manifest import decode
+from tdinterop._packing.pickling import to_storage
+from tdinterop._tree.node import N, Node, attach
+from tdinterop._tree.write import tie
+
+_MODES = ("c", "r", "r+")
+_ROWS_AT_ONCE = 1 << 16
+
+
+def load_node(
+    path: FilePath, mode: str, *, keys: Sequence[Path] | None = None, allow_pickle: bool = False
+) -> Node:
+    """Map a file and make its container, with only `keys` if they are given."""
+    if mode not in _MODES:
+        raise ArgumentError(f"expected one of the modes {list(_MODES)}, got {mode!r}.")
+    name = os.path.abspath(path)
+    with open(name, "r+b" if mode == "r+" else "rb") as file:
+        try:
+            manifest, slots = read_header(file, name)
+            absent = None if keys is None else _keep_only(manifest, keys, ())
+            if absent is None:
+                decoder = _FileDecoder(MappedFile(file, name, mode), slots, Values(allow_pickle))
+                # Tensors from inference mode could not be used for training later.
+                with torch.inference_mode(False):
+                    node = decode(manifest, decoder)
+        except (NewerFormatError, PickleRefusedError, ImportError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            problem = error if isinstance(error, Error) else repr(error)
+            raise FileError(f"{name} is damaged, or is no safetensors file: {problem}") from error
+    if absent is not None:
+        raise missing_key(*absent)
+    if mode != "c":
+        tie(node)
+    return node
+
+
+def _keep_only(manifest: Any, keys: Iterable[Path], above: Path) -> tuple[Path, list[str]] | None:
+    """Drop the other entries from a manifest. Return a key that is missing, and those there."""
+    is_nested = isinstance(manifest, dict) and manifest["kind"] == "container"
+    entries = manifest["entries"] if is_nested else {}
+    wanted: dict[str, list[Path]] = {}
+    for first, *rest in keys:
+        if first not in entries:
+            return (*above, first), list(entries)
+        wanted.setdefault(first, []).append(tuple(rest))
+    manifest["entries"] = {key: entry for key, entry in entries.items() if key in wanted}
+    for key, inner in wanted.items():
+        if all(inner) and (absent := _keep_only(entries[key], inner, (*above, key))):
+            return absent
+    return None
+
+
+class _FileDecoder:
+    def __init__(self, file: MappedFile, slots: dict[str, Slot], values: Values) -> None:
+        self._file, self._slots, self._values = file, slots, values
+        self._storage = file.storage()
+
+    def tensor(self, reference: Any) -> Tensor:
+        slot = self._slots[reference]
+        if slot.offset % slot.dtype.itemsize == 0:
+            return view_of(self._storage, slot.dtype, slot.offset, slot.shape)
+        # Another program's file. torch cannot read items that are not aligned.
+        if self._file.mode == "r+":
+            raise FileError(f"the tensor {reference!r} is not aligned. Load it, and save it again.")
+        data = self._file.bytes[slot.offset : slot.offset + slot.nbytes]
+        return view_of(to_storage(data), slot.dtype, 0, slot.shape)
+
+    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Flavors]:
+        values, layout = self.tensor(reference["values"]), self._table(reference["layout"])
+        flavors = tuple(None if f is None else self.flavor(f) for f in reference["types"])
+        if values.ndim != 1 or layout.shape[-1] <= SIZES or not flavors:
+            raise FileError("expected flat values, and a layout with the sizes of each row.")
+        end = 0.0
+        for rows in torch.split(layout.view(-1, layout.shape[-1]), _ROWS_AT_ONCE):
+            end = _check_layout(rows, end, len(flavors))
+            self._release()
+        if end != len(values):
+            raise FileError(f"expected rows with {len(values)} values in all, got {end:.0f}.")
+        return values, layout, flavors
+
+    def column(self, reference: Any) -> tuple[Any, Tensor]:
+        if reference["pickled"]:
+            self._values.require_pickle()
+        slot = self._slots[reference["text"]]
+        text = Text(self._file, slot.offset, slot.offset + slot.nbytes, self._values)
+        return text, self._table(reference["starts"])
+
+    def value(self, reference: Any) -> Any:
+        return self._values.from_json(reference)
+
+    def flavor(self, reference: Any) -> Flavor:
+        cls, attributes = self.value(reference["class"]), dict(self.value(reference["attributes"]))
+        return Flavor(cls, attributes) if isinstance(cls, type) else to_vision(cls, attributes)
+
+    def container_class(self, reference: Any) -> type | None:
+        """A class that this program has defined already. Every program has another `__main__`."""
+        module, name = reference
+        found = None if module == "__main__" else sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, "__dict__", {}).get(part)  # getattr itself might import.
+        is_container = isinstance(found, type) and issubclass(found, Node)
+        return found if is_container and hasattr(found, "_root") else None  # type: ignore[return-value]
+
+    def _table(self, reference: Any) -> Tensor:
+        table = self.tensor(reference)
+        if table.dtype != torch.int64:
+            raise FileError(f"expected {reference!r} to be int64, got {table.dtype}.")
+        return table
+
+    def _release(self) -> None:
+        """Give back the pages that checking has touched. None has been written yet."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._file.bytes.madvise(mmap.MADV_DONTNEED)
+
+
+def _check_layout(rows: Tensor, start: float, flavors: int) -> float:
+    """Rows must follow each other from `start` on. In floats, so that no product wraps around."""
+    sizes = rows[:, SIZES:].double().prod(-1)
+    ends = sizes.cumsum(0) + start
+    in_order = torch.equal(rows[:, START].double(), ends - sizes)
+    if not in_order or bool((rows < 0).any()) or bool((rows[:, FLAVOR] >= flavors).any()):
+        raise FileError("expected ragged rows that follow each other in their values.")
+    return float(ends[-1]) if len(ends) else start
+
+
+def with_classes(node: Node, like: N) -> N:
+    """A file names its classes, but only some of them can be found by name."""
+    out = like._make({}, node._batch_size, node._names, node._device)
+    out._base = node._base
+    for key, entry in node._entries.items():
+        attach(
+            out, key, with_classes(entry, like._entries[key]) if isinstance(entry, Node) else entry
+        )
+    return out

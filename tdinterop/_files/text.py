@@ -1,0 +1,67 @@
+"""A column of objects as one run of bytes, and where each row's item starts in it.
+
+A string is its UTF-8. Any other object is the byte FE and its JSON. Each item ends with FF. UTF-8
+has neither byte, so a start is enough to find an item, and the starts in a file can serve as the
+column's index without being read.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdinterop._entries.objects import Stored
+from tdinterop._errors import FileError, PickleRefusedError
+from tdinterop._files.values import Values
+from tdinterop._mapped import MappedFile
+
+_JSON, _END = b"\xfe", b"\xff"
+
+
+def to_text(objects: Sequence[Any], values: Values) -> tuple[Tensor, Tensor]:
+    """The bytes and the starts."""
+    items = [
+        item.encode("utf-8", "surrogatepass")
+        if type(item) is str
+        else _JSON + json.dumps(values.to_json(item), separators=(",", ":")).encode()
+        for item in objects
+    ]
+    lengths = np.fromiter(map(len, items), np.int64, len(items)) + 1
+    items.append(b"")
+    text = np.frombuffer(bytearray(_END).join(items), np.uint8)
+    return torch.from_numpy(text), torch.from_numpy(lengths.cumsum() - lengths)
+
+
+class Text(Stored):
+    """The items of a column in a file, read when they are asked for."""
+
+    def __init__(self, file: MappedFile, start: int, stop: int, values: Values) -> None:
+        self._file, self._start, self._stop, self._values = file, start, stop, values
+
+    def take(self, starts: list[int]) -> list[Any]:
+        """The items at the given starts."""
+        data, first, stop = self._file.bytes, self._start, self._stop
+        if starts and not 0 <= min(starts) <= max(starts) < stop - first:
+            raise self._damaged("an item starts outside its text")
+        if starts and data[stop - 1 : stop] != _END:
+            raise self._damaged("its text has no end")
+        items = [data[first + at : data.find(_END, first + at, stop)] for at in starts]
+        try:
+            return [
+                self._values.from_json(json.loads(item[1:]))
+                if item[:1] == _JSON
+                else item.decode("utf-8", "surrogatepass")
+                for item in items
+            ]
+        except PickleRefusedError:
+            raise
+        except Exception as error:
+            raise self._damaged(repr(error)) from error
+
+    def _damaged(self, problem: str) -> FileError:
+        return FileError(f"{self._file.path} has a column that cannot be read: {problem}.")

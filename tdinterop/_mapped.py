@@ -1,0 +1,69 @@
+"""A memory-mapped file, and how a tensor is found to lie in one."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from tdinterop._errors import FileError
+from tdinterop._torch_private import has_storage
+
+# Without it Linux refuses a private mapping that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+class MappedFile:
+    """An open file's bytes. It lives as long as any tensor that lies in it."""
+
+    def __init__(self, file: BinaryIO, path: str, mode: str) -> None:
+        self.path, self.mode = path, mode
+        self.identity = _identity(os.fstat(file.fileno()))
+        # "r" is mapped like "c": torch has no read-only tensors, and a write must not crash.
+        if mode == "r+" or sys.platform == "win32":
+            access = mmap.ACCESS_WRITE if mode == "r+" else mmap.ACCESS_COPY
+            self.bytes = mmap.mmap(file.fileno(), 0, access=access)
+        else:
+            self.bytes = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+
+    def storage(self) -> torch.UntypedStorage:
+        """The whole file, as a storage that knows where it came from."""
+        storage = torch.frombuffer(self.bytes, dtype=torch.uint8).untyped_storage()
+        vars(storage)["_tdinterop_file"] = self
+        return storage
+
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to this file."""
+        try:
+            return _identity(os.stat(self.path)) == self.identity
+        except OSError:
+            return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.mode, self.identity)
+
+
+def file_of(tensor: Tensor) -> MappedFile | None:
+    """The file that a tensor lies in, if any."""
+    if not has_storage(tensor):
+        return None
+    storage = tensor.untyped_storage()
+    file: MappedFile | None = getattr(storage, "_tdinterop_file", None)
+    # share_memory_() moves a storage's data out of the file.
+    return None if file is None or storage.is_shared() else file
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    # No other file can get this inode while we have this one mapped.
+    return status.st_dev, status.st_ino, status.st_size
+
+
+def _reopen(path: str, mode: str, identity: tuple[int, int, int]) -> MappedFile:
+    with open(path, "r+b" if mode == "r+" else "rb") as file:
+        if _identity(os.fstat(file.fileno())) != identity:
+            raise FileError(f"{path} was replaced while a container was on its way. Send it again.")
+        return MappedFile(file, path, mode)

@@ -1,0 +1,75 @@
+"""One buffer, pickles and files."""
+
+from __future__ import annotations
+
+from typing import Any, Self, SupportsIndex
+
+from tdinterop._files.loading import load_node, with_classes
+from tdinterop._files.saving import FilePath, save
+from tdinterop._mapped import file_of
+from tdinterop._packing.consolidating import buffer_of, consolidate
+from tdinterop._packing.pickling import reduce_node
+from tdinterop._tree.node import N, Node, tensors
+
+
+class StoringMethods(Node):
+    """All of these use the packed form."""
+
+    __slots__ = ()
+
+    def consolidate(self) -> Self:
+        """A locked copy whose tensors are views of one buffer, so it is sent or moved at once."""
+        out = consolidate(self)
+        out._locked = True
+        return out
+
+    def is_consolidated(self) -> bool:
+        """Whether the tensors are, right now, exactly the views of one buffer."""
+        return buffer_of(self) is not None
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return reduce_node(self, int(protocol))
+
+    def save(self, path: FilePath, *, allow_pickle: bool = False) -> None:
+        """Write one safetensors file. `path` holds the old file or the new one at every moment."""
+        save(self, path, allow_pickle=allow_pickle)
+
+    def memmap(self, path: FilePath, *, allow_pickle: bool = False) -> Self:
+        """Save, and return a locked container whose writes in place go to the file."""
+        save(self, path, allow_pickle=allow_pickle)
+        return _mapped(self, path, allow_pickle)
+
+    def memmap_(self, path: FilePath, *, allow_pickle: bool = False) -> Self:
+        """Like `memmap`, but this container's own entries are replaced."""
+        mapped = StoringMethods.memmap(self, path, allow_pickle=allow_pickle)
+        _take_over(self, mapped)
+        self._locked = True
+        return self
+
+    def memmap_like(self, path: FilePath, *, allow_pickle: bool = False) -> Self:
+        """Like `memmap`, but the rows' numbers are zeros, for any process to fill.
+
+        Python objects, unbatched tensors and the shapes of ragged rows are saved as they are.
+        """
+        save(self, path, allow_pickle=allow_pickle, blank=True)
+        return _mapped(self, path, allow_pickle)
+
+    def is_memmap(self) -> bool:
+        """Whether there are tensors, and all lie in mapped files."""
+        filled = [tensor for tensor in tensors(self) if tensor.numel()]
+        return bool(filled) and all(file_of(tensor) is not None for tensor in filled)
+
+
+def _mapped(like: N, path: FilePath, allow_pickle: bool) -> N:
+    out = with_classes(load_node(path, "r+", allow_pickle=allow_pickle), like)
+    out._locked = True
+    return out
+
+
+def _take_over(node: Node, source: Node) -> None:
+    node._device, node._base = source._device, source._base
+    for key, entry in source._entries.items():
+        if isinstance(entry, Node):
+            _take_over(node._entries[key], entry)
+        else:
+            node._entries[key] = entry

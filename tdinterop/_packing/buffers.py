@@ -1,0 +1,112 @@
+"""Tensors as views of one buffer of bytes, with no gaps between them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
+
+from tdinterop._torch_private import has_storage
+
+ALIGNMENT = 64
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+Allocate = Callable[[int], Tensor]
+
+
+def is_packable(tensor: Tensor) -> bool:
+    """Whether a tensor is just bytes: not sparse, quantized, distributed or traced."""
+    return (
+        type(tensor) in (Tensor, Parameter)
+        and tensor.layout is torch.strided
+        and not tensor.is_quantized
+        and has_storage(tensor)
+    )
+
+
+def lay_out(sizes: Sequence[int]) -> list[int]:
+    """An offset for each size, such that a tensor is aligned as well as its size allows.
+
+    Sizes with more factors of two go first. A size is a multiple of its tensor's item size, so
+    every tensor is aligned to that at least, and no padding is needed.
+    """
+    ranks = [-min(size & -size, ALIGNMENT) for size in sizes]
+    offsets, end = [0] * len(sizes), 0
+    for number in sorted(range(len(sizes)), key=ranks.__getitem__):
+        offsets[number] = end
+        end += sizes[number]
+    return offsets
+
+
+def find_buffer(tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]] | None:
+    """The buffer that the tensors fill exactly, and their offsets; None if there is none."""
+    storage, offsets, spans = None, [], set()
+    for tensor in tensors:
+        size = tensor.nbytes
+        offsets.append(int(tensor.storage_offset()) * tensor.itemsize if size else 0)
+        if size:
+            own = tensor.untyped_storage()
+            if (storage is not None and own is not storage) or not is_plain_memory(tensor):
+                return None
+            storage = own
+            spans.add((offsets[-1], size))
+    if storage is None:
+        return torch.empty(
+            0, dtype=torch.uint8, device=tensors[0].device if tensors else "cpu"
+        ), offsets
+    end = 0
+    for offset, size in sorted(spans):
+        if offset != end:
+            return None
+        end += size
+    return (view_of(storage, torch.uint8, 0, (end,)), offsets) if end == storage.nbytes() else None
+
+
+def pack(tensors: Sequence[Tensor], allocate: Allocate) -> tuple[Tensor, list[int]]:
+    """Copy tensors into a new buffer, and give their offsets."""
+    sizes = [tensor.nbytes for tensor in tensors]
+    buffer, offsets = allocate(sum(sizes)), lay_out(sizes)
+    start = buffer.data_ptr() if buffer.is_cpu else 0
+    for tensor, offset, size in zip(tensors, offsets, sizes, strict=True):
+        if start and tensor.is_cpu and is_plain_memory(tensor) and (source := tensor.data_ptr()):
+            ctypes.memmove(start + offset, source, size)  # A tenth of the cost of a view and copy_.
+        elif size and not buffer.is_meta:
+            target = view_of(buffer.untyped_storage(), tensor.dtype, offset, tensor.shape)
+            target.copy_(tensor.detach())
+    return buffer, offsets
+
+
+def empty_on(device: torch.device | str, **options: Any) -> Allocate:
+    """The usual way to get a buffer."""
+    return functools.partial(torch.empty, dtype=torch.uint8, device=device, **options)
+
+
+def view_of(
+    storage: UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: Sequence[int],
+    stride: Sequence[int] | None = None,
+) -> Tensor:
+    """The tensor that starts `offset` bytes into a storage.
+
+    To autograd it is no view, so a write to one tensor does not spoil the others' graphs.
+    """
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=storage.device)
+    tensor: Any = torch.empty(0, dtype=dtype, device=storage.device)
+    return tensor.set_(storage, offset // dtype.itemsize, shape, stride or ())  # type: ignore[no-any-return]
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether a tensor's bytes, as they lie, are its values in order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()

@@ -1,0 +1,101 @@
+"""Containers whose tensors are views of one buffer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdinterop._entries.dense import kind
+from tdinterop._entries.flavors import strip
+from tdinterop._errors import BatchError
+from tdinterop._packing.buffers import Allocate, empty_on, find_buffer, is_packable, pack, view_of
+from tdinterop._packing.manifest import decode, encode
+from tdinterop._packing.packer import Packer, Unpacker, role_of, with_role
+from tdinterop._plans.ops import ValueOp
+from tdinterop._tree.node import N, Node, leaves, tensors
+from tdinterop._tree.values import map_values
+
+
+def buffer_of(node: Node) -> Tensor | None:
+    """The one buffer that a container's tensors fill exactly, if there is one."""
+    stored = tensors(node)
+    found = find_buffer(stored) if all(map(is_packable, map(strip, stored))) else None
+    if found is None:
+        return None
+    # A ragged entry may show only a part of its own tensor.
+    shown = sum(kind(entry)._nbytes() for _, entry in leaves(node))
+    return found[0] if shown == sum(tensor.nbytes for tensor in stored) else None
+
+
+def consolidate(node: N, allocate: Allocate | None = None) -> N:
+    """A copy in one new buffer. Leaves give new leaves, and results stay in their graph."""
+    stored = [(path, strip(t)) for path, entry in leaves(node) for t in kind(entry)._tensors()]
+    for path, tensor in stored:
+        if not is_packable(tensor) or tensor.device != stored[0][1].device:
+            raise BatchError(
+                f"expected dense tensors on one device, {stored[0][1].device}, got a "
+                f"{tensor.layout} {type(tensor).__name__} on {tensor.device}. "
+                "Use to() or to_dense() first.",
+                path,
+            )
+    packer = Packer()
+    manifest = encode(node, packer)
+    views = _copies(packer.tensors, allocate)
+    for number, source in enumerate(packer.tensors):
+        if source.is_leaf:
+            views[number] = with_role(views[number], role_of(source))
+        else:
+            views[number].copy_(source)
+    return decode(manifest, Unpacker(views))  # type: ignore[return-value]
+
+
+def move_buffer(node: N, device: torch.device) -> N | None:
+    """Move a consolidated container by one copy. None if it has to go tensor by tensor."""
+    if torch.compiler.is_compiling() or any(tensor.requires_grad for tensor in tensors(node)):
+        return None
+    buffer = buffer_of(node)
+    if buffer is None:
+        return None
+    storage = buffer.to(device, non_blocking=True).untyped_storage()
+
+    def view(tensor: Tensor) -> Tensor:
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        return view_of(storage, tensor.dtype, offset, tensor.shape)
+
+    return map_values(node, ValueOp(view, device=device))
+
+
+def deep_copy(node: N, memo: dict[int, Any]) -> N:
+    """`copy.deepcopy`: only the bytes that the entries show, and consolidated if the source is."""
+    packer = Packer()
+    manifest = copy.deepcopy(encode(node, packer), memo)
+    copies: list[Any] = [None] * len(packer.tensors)
+    groups: dict[torch.device, list[int]] = {}
+    for number, tensor in enumerate(packer.tensors):
+        # Through the memo, so that a tensor which is also held elsewhere stays one tensor.
+        if not is_packable(tensor) or (tensor.is_leaf and fills_storage(tensor)):
+            copies[number] = copy.deepcopy(tensor, memo)
+        else:
+            groups.setdefault(tensor.device, []).append(number)
+    for numbers in groups.values():
+        sources = [packer.tensors[number] for number in numbers]
+        for number, source, view in zip(numbers, sources, _copies(sources), strict=True):
+            copies[number] = with_role(view, role_of(source))
+    return decode(manifest, Unpacker(copies))  # type: ignore[return-value]
+
+
+def fills_storage(tensor: Tensor) -> bool:
+    """Whether a tensor is no part of something larger."""
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _copies(sources: Sequence[Tensor], allocate: Allocate | None = None) -> list[Tensor]:
+    if not sources:
+        return []
+    buffer, offsets = pack(sources, allocate or empty_on(sources[0].device))
+    storage = buffer.untyped_storage()
+    return [view_of(storage, t.dtype, at, t.shape) for t, at in zip(sources, offsets, strict=True)]

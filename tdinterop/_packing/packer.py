@@ -1,0 +1,134 @@
+"""The encoder and decoder for containers that stay among running programs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from tdinterop._entries.coding import Flavors
+from tdinterop._entries.flavors import Flavor
+from tdinterop._entries.layout import gather, tidy, used_flavors
+from tdinterop._entries.objects import count, take
+from tdinterop._entries.vision import from_vision, to_vision
+from tdinterop._errors import EntryTypeError
+from tdinterop._keys import Path
+from tdinterop._tree.node import Node
+
+PLAIN, NEEDS_GRAD, PARAMETER = 0, 1, 2
+
+
+class Packer:
+    """Collects the tensors in a list. Objects stay in the manifest, as they are."""
+
+    def __init__(self) -> None:
+        self.path: Path = ()
+        self.tensors: list[Tensor] = []
+        self._numbers: dict[int, int] = {}
+
+    def tensor(self, tensor: Tensor, *, rows: bool = True) -> Any:
+        """The tensor's number in the list. One that is under two keys comes back as one."""
+        number = self._numbers.setdefault(id(tensor), len(self.tensors))
+        if number == len(self.tensors):
+            self.tensors.append(tensor)
+        return number
+
+    def ragged(self, values: Tensor, layout: Tensor, flavors: Flavors) -> Any:
+        """Only the values and flavors that the rows show."""
+        shown, flavors = used_flavors(tidy(layout), flavors)
+        return self.tensor(gather(values, layout)), self._table(shown), self._flavors(flavors)
+
+    def column(self, objects: Sequence[Any], index: Tensor) -> Any:
+        """Only the objects that the rows show."""
+        return take(objects, index), list(index.shape)
+
+    def value(self, value: Any) -> Any:
+        """The object itself."""
+        return value
+
+    def flavor(self, flavor: Flavor) -> Any:
+        """torchvision's types go by name, which `weights_only` allows."""
+        return from_vision(flavor) or (flavor.cls, flavor.attributes)
+
+    def container_class(self, cls: type) -> Any:
+        """The class itself."""
+        return cls
+
+    def _table(self, table: Tensor) -> Any:
+        # In the manifest, so that it stays on the CPU wherever the buffer goes.
+        return table.reshape(-1).tolist(), list(table.shape)
+
+    def _flavors(self, flavors: Flavors) -> list[Any]:
+        return [flavor and self.flavor(flavor) for flavor in flavors]
+
+
+class Unpacker:
+    """The decoder for a `Packer`'s manifest, given tensors like those it collected."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+
+    def tensor(self, reference: Any) -> Tensor:
+        """The tensor with that number."""
+        return self._tensors[reference]  # type: ignore[no-any-return]
+
+    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Flavors]:
+        """The values, the layout and the flavors."""
+        values, layout, flavors = reference
+        return (
+            self.tensor(values),
+            self._table(layout),
+            tuple(f and self.flavor(f) for f in flavors),
+        )
+
+    def column(self, reference: Any) -> tuple[Sequence[Any], Tensor]:
+        """The objects, and an index that was sent or that counts them."""
+        objects, index = reference
+        return objects, self.tensor(index) if isinstance(index, int) else count(torch.Size(index))
+
+    def value(self, reference: Any) -> Any:
+        """The object itself."""
+        return reference
+
+    def flavor(self, reference: Any) -> Flavor:
+        """The flavor of that class, or of torchvision's class of that name."""
+        cls, attributes = reference
+        return (
+            to_vision(cls, attributes)
+            if isinstance(cls, str)
+            else Flavor(_checked(cls, Tensor), attributes)
+        )
+
+    def container_class(self, reference: Any) -> type:
+        """The class itself."""
+        return _checked(reference, Node)  # type: ignore[no-any-return]
+
+    def _table(self, reference: Any) -> Tensor:
+        if isinstance(reference, int):
+            return self.tensor(reference)
+        numbers, shape = reference
+        return torch.from_numpy(np.array(numbers, dtype=np.int64).reshape(shape))
+
+
+def role_of(tensor: Tensor) -> int:
+    """What autograd knows of a tensor, as flags."""
+    return NEEDS_GRAD * tensor.requires_grad | PARAMETER * isinstance(tensor, Parameter)
+
+
+def with_role(tensor: Tensor, role: int) -> Tensor:
+    """A new tensor as a leaf with that role."""
+    if role & PARAMETER:
+        return Parameter(tensor, bool(role & NEEDS_GRAD))
+    return tensor.requires_grad_() if role else tensor
+
+
+def _checked(cls: Any, base: type) -> Any:
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise EntryTypeError(
+            f"expected a subclass of {base.__name__} in the manifest, got {cls!r}."
+        )
+    return cls

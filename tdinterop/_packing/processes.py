@@ -1,0 +1,130 @@
+"""Sending a container to another process on this machine, as one message."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils.data import get_worker_info
+
+from tdinterop._entries.coding import Flavors
+from tdinterop._mapped import MappedFile, file_of
+from tdinterop._packing.buffers import empty_on, find_buffer, is_packable, pack
+from tdinterop._packing.manifest import decode, encode
+from tdinterop._packing.packer import Packer, Unpacker
+from tdinterop._packing.pickling import Shipment, to_storage, unpack
+from tdinterop._torch_private import new_shared_storage, was_written
+from tdinterop._tree.node import Node
+from tdinterop._tree.write import tie
+
+# Below this many bytes the pipe is faster than setting up shared memory.
+_PIPE_LIMIT = 256 * 1024
+# Shared memory holds a file descriptor open. Up to this size, the receiver copies and closes it.
+_COPY_LIMIT = 4 * 1024 * 1024
+
+
+class _Sender(Packer):
+    """Leaves in place what the receiver can reach by itself: shared memory and mapped files."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A worker's batch is a copy, or each would hold descriptors of its own in the receiver.
+        self._may_refer = get_worker_info() is None
+        self._in_place: dict[int, bool] = {}
+
+    def home_of(self, tensor: Tensor) -> MappedFile | UntypedStorage | None:
+        """What the receiver must open to see this very tensor, if it can."""
+        if not self._may_refer or not tensor.is_cpu or not is_packable(tensor):
+            return None
+        if tensor.is_conj() or tensor.is_neg():
+            return None
+        file = file_of(tensor)
+        if file is None:
+            storage = tensor.untyped_storage()
+            return storage if storage.is_shared() and not hasattr(storage, "_in_transit") else None
+        if file.mode == "c" or (file.mode == "r" and was_written(tensor)):
+            return None
+        if id(file) not in self._in_place:
+            self._in_place[id(file)] = file.is_in_place()
+        return file if self._in_place[id(file)] else None
+
+    def ragged(self, values: Tensor, layout: Tensor, flavors: Flavors) -> Any:
+        if self.home_of(values) is None:
+            return super().ragged(values, layout, flavors)
+        table = self._table(layout) if self.home_of(layout) is None else self.tensor(layout)
+        return self.tensor(values), table, self._flavors(flavors)
+
+    def column(self, objects: Sequence[Any], index: Tensor) -> Any:
+        # An index in a file points into text in that file, and both pickle as a reference.
+        if isinstance(self.home_of(index), MappedFile):
+            return objects, self.tensor(index)
+        return super().column(objects, index)
+
+
+def share(tensor: Tensor) -> None:
+    """Make a tensor one that other processes see, when they are sent it."""
+    file = file_of(tensor)
+    if file is None or file.mode == "c":  # They can open the other files themselves.
+        tensor.share_memory_()  # type: ignore[no-untyped-call]
+        vars(tensor.untyped_storage()).pop("_in_transit", None)
+
+
+def reduce_for_process(node: Node) -> tuple[Any, ...]:
+    """The reducer for multiprocessing's queues, pipes and arguments."""
+    sender = _Sender()
+    manifest = encode(node, sender)
+    shipment = Shipment(sender.tensors)
+    numbers: dict[int, int] = {}
+    for number, tensor in enumerate(sender.tensors):
+        home = sender.home_of(tensor)
+        if home is not None:
+            if numbers.setdefault(id(home), len(shipment.sources)) == len(shipment.sources):
+                shipment.sources.append(home)
+            offset = int(tensor.storage_offset()) * tensor.itemsize
+            shipment.place(number, numbers[id(home)], offset, strided=True)
+        elif not tensor.is_cpu and not tensor.is_meta:
+            shipment.table[number] = tensor  # torch shares an accelerator's memory by a handle.
+    shared = len(shipment.sources)
+    shipment.pack_the_rest(_to_source)
+    popen = get_spawning_popen()
+    if popen is not None:
+        # The child gets the descriptors only when it starts, so they must stay open until then.
+        vars(popen).setdefault("_tdinterop_sent", []).append(shipment)
+    return _receive, (manifest, shipment.table, shipment.sources, shared)
+
+
+def _to_source(tensors: list[Tensor]) -> tuple[Any, list[int]]:
+    if tensors[0].is_meta:
+        return pack(tensors, empty_on("meta"))
+    found = find_buffer(tensors)
+    if sum(tensor.nbytes for tensor in tensors) <= _PIPE_LIMIT:
+        buffer, offsets = found or pack(tensors, empty_on("cpu"))
+        return buffer.numpy().tobytes(), offsets
+    buffer, offsets = pack(tensors if found is None else [found[0]], _shared_buffer)
+    return buffer.untyped_storage(), offsets if found is None else found[1]
+
+
+def _shared_buffer(size: int) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(new_shared_storage(size))
+
+
+def _receive(manifest: Any, table: list[Any], sources: list[Any], shared: int) -> Node:
+    storages = [s.storage() if isinstance(s, MappedFile) else s for s in sources[:shared]]
+    storages += map(_adopt, sources[shared:])
+    node = decode(manifest, Unpacker(unpack(table, storages)))
+    if shared:
+        tie(node)
+    return node
+
+
+def _adopt(source: Any) -> UntypedStorage:
+    """A buffer that was made for this message."""
+    if not isinstance(source, UntypedStorage):
+        return to_storage(source)
+    if source.nbytes() <= _COPY_LIMIT:
+        return source.clone()  # type: ignore[no-untyped-call,no-any-return]
+    vars(source)["_in_transit"] = True  # Nobody else uses it, so it is copied when it is sent on.
+    return source

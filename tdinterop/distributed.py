@@ -1,0 +1,265 @@
+"""Collectives for containers, on `torch.distributed`.
+
+A container travels as one message with its own manifest, so a receiver needs no template and the
+number of collectives does not depend on the keys. Ranks are global, as in torch. A mistake on one
+rank is raised on all. Results are detached. Manifests are pickled, so the ranks must trust each
+other, as with torch's own object collectives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from tdinterop._collection import TensorCollection
+from tdinterop._entries.dense import kind
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, KeysDifferError
+from tdinterop._join import lazy_cat
+from tdinterop._keys import Path
+from tdinterop._methods.placement import Device
+from tdinterop._packing.messages import Message, read_message
+from tdinterop._plans.ops import ValueOp
+from tdinterop._torch_private import tree_map_only
+from tdinterop._tree.node import leaves
+from tdinterop._tree.values import map_values
+from tdinterop._tree.write import write_values
+
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "broadcast",
+    "gather",
+    "move_inputs",
+    "recv",
+    "scatter",
+    "send",
+]
+
+_C = TypeVar("_C", bound=TensorCollection)
+
+
+def all_gather(container: _C | None, *, group: dist.ProcessGroup | None = None) -> _C:
+    """Every rank's rows, joined along dim 0 in the order of the ranks.
+
+    Ranks may hold different numbers of rows; one with none may pass None. A container with no
+    batch dims counts as one row. Entries whose rows differ in shape come back ragged.
+    """
+    return _join(_exchange(Message(lambda: _checked(container)), group))  # type: ignore[no-any-return]
+
+
+def gather(
+    container: _C | None, dst: int = 0, *, group: dist.ProcessGroup | None = None
+) -> _C | None:
+    """Like `all_gather`, but only rank `dst` gets the result, and the others None."""
+    message, device = Message(lambda: _checked(container)), _device(group)
+    sizes = _all_sizes(message, group)
+    mine = message.to_tensor(max(sizes), device)
+    parts = [torch.empty_like(mine) for _ in sizes] if dist.get_rank() == dst else None
+    dist.gather(mine, parts, dst, group)
+    joined: list[_C] = []
+
+    def join() -> None:
+        if parts is not None:
+            joined.append(_join([read_message(part) for part in parts]))
+
+    _broadcast(Message(join), dst, group)  # Whether it worked.
+    return joined[0] if joined else None
+
+
+def broadcast(container: _C | None, src: int = 0, *, group: dist.ProcessGroup | None = None) -> _C:
+    """A copy of rank `src`'s container on every rank. What the others pass is ignored."""
+    is_source = dist.get_rank() == src
+    message = Message(lambda: _checked(container, required=True) if is_source else None)
+    return _broadcast(message, src, group)  # type: ignore[no-any-return]
+
+
+def scatter(
+    container: _C | Sequence[_C] | None, src: int = 0, *, group: dist.ProcessGroup | None = None
+) -> _C:
+    """Each rank's part of what rank `src` passes: a list with one container for each rank, or one
+    container, whose rows are split as `torch.tensor_split` does."""
+    count, device = dist.get_world_size(group), _device(group)
+    messages = []
+    if dist.get_rank() == src:
+        messages = [Message(lambda i=i: _part(container, i, count)) for i in range(count)]  # type: ignore[misc]
+        failed = [message for message in messages if message.failed]
+        messages = failed[:1] * count or messages
+    size = torch.tensor([max((m.size for m in messages), default=0)], device=device)
+    dist.broadcast(size, src, group)
+    mine = torch.empty(int(size), dtype=torch.uint8, device=device)
+    dist.scatter(mine, [m.to_tensor(len(mine), device) for m in messages] or None, src, group)
+    return read_message(mine)  # type: ignore[no-any-return]
+
+
+def send(
+    container: TensorCollection, dst: int, *, group: dist.ProcessGroup | None = None, tag: int = 0
+) -> None:
+    """Send a container to rank `dst`, which must call `recv`."""
+    message, device = Message(lambda: _checked(container, required=True)), _device(group)
+    dist.send(torch.tensor([message.size], device=device), dst, group, tag)
+    dist.send(message.to_tensor(message.size, device), dst, group, tag)
+    if message.failed:
+        raise message.failed
+
+
+def recv(src: int | None = None, *, group: dist.ProcessGroup | None = None, tag: int = 0) -> Any:
+    """The container that rank `src`, or any rank, sends."""
+    size = torch.zeros(1, dtype=torch.int64, device=_device(group))
+    sender = dist.recv(size, src, group, tag)
+    data = torch.empty(int(size), dtype=torch.uint8, device=size.device)
+    dist.recv(data, sender, group, tag)
+    return read_message(data)
+
+
+def all_reduce(container: _C, op: Any = "sum", *, group: dist.ProcessGroup | None = None) -> _C:
+    """Combine every number across the ranks, in place as torch does, and return the container.
+
+    `op` is "sum", "mean", "prod", "min", "max" or a `ReduceOp`. Shapes and dtypes must agree. It
+    takes one collective for each dtype. Python objects are left as they are.
+    """
+    signatures = _exchange(Message(lambda: (_op_name(op), _signature(container))), group)
+    _check_agreement(signatures)
+    name, device = _op_name(op), _device(group)
+    found: dict[Path, Tensor] = {}
+
+    def record(path: Path, tensor: Tensor) -> Tensor:
+        found[path] = tensor
+        return tensor
+
+    with torch.no_grad():
+        map_values(container, ValueOp(record, named=True))
+        groups: dict[torch.dtype, list[Path]] = {}
+        for path in sorted(found):  # The order of keys may differ between ranks.
+            groups.setdefault(found[path].dtype, []).append(path)
+        for dtype, paths in groups.items():
+            if name == "mean" and not (dtype.is_floating_point or dtype.is_complex):
+                raise BatchError(f"a mean does not fit in {dtype}. Cast it first.", paths[0])
+            flat = torch.cat([found[path].reshape(-1).to(device) for path in paths])
+            dist.all_reduce(flat, getattr(dist.ReduceOp, _OPS[name]), group)
+            flat = flat / len(signatures) if name == "mean" else flat
+            found.update(
+                zip(paths, flat.split_with_sizes([found[p].numel() for p in paths]), strict=True)
+            )
+        result = ValueOp(lambda path, t: found[path].view(t.shape).to(t.device), named=True)
+        write_values(container, result)
+    return container
+
+
+def move_inputs(module: nn.Module, device: Device | None = None) -> RemovableHandle:
+    """Have a module move the containers among its arguments to its device before each call.
+
+    DDP and FSDP2 do that only for tensors in lists and dicts. The device is by default that of
+    the module's first parameter or buffer, at the time of the call. The handle removes the hook.
+    """
+    return module.register_forward_pre_hook(_MoveInputs(device), prepend=True, with_kwargs=True)
+
+
+class _MoveInputs:
+    def __init__(self, device: Device | None) -> None:
+        self._device = device
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        device = self._device
+        if device is None:
+            own = next(module.parameters(), next(module.buffers(), None))
+            if own is None:
+                raise ArgumentError("the module has no tensor to go by. Give move_inputs a device.")
+            device = own.device
+        return tree_map_only(
+            TensorCollection,
+            lambda container: container.to(device),
+            (args, kwargs),
+            is_leaf=lambda value: isinstance(value, TensorCollection),
+        )
+
+
+_OPS = {"sum": "SUM", "mean": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+_OPS |= {"band": "BAND", "bor": "BOR", "bxor": "BXOR"}
+
+
+def _op_name(op: Any) -> str:
+    for name, torchs in (_OPS | {"mean": "AVG"}).items():
+        if op == (name if isinstance(op, str) else getattr(dist.ReduceOp, torchs)):
+            return name
+    raise ArgumentError(f"expected a ReduceOp or one of {list(_OPS)}, got {op!r}.")
+
+
+def _signature(container: TensorCollection) -> dict[Path, str]:
+    _checked(container, required=True)
+    return {path: kind(entry)._signature() for path, entry in leaves(container)}
+
+
+def _check_agreement(signatures: list[tuple[str, dict[Path, str]]]) -> None:
+    op, first = signatures[0]
+    for rank, (other_op, other) in enumerate(signatures):
+        if other_op != op:
+            raise ArgumentError(f"expected the op {op!r} everywhere, got {other_op!r} on {rank}.")
+        for path in first | other:
+            if first.get(path) != other.get(path):
+                error = BatchError if path in first and path in other else KeysDifferError
+                raise error(
+                    f"expected the same on every rank, got {first.get(path, 'nothing')} on the "
+                    f"first and {other.get(path, 'nothing')} on number {rank}.",
+                    path,
+                )
+
+
+def _checked(container: Any, *, required: bool = False) -> Any:
+    if not isinstance(container, TensorCollection) and (required or container is not None):
+        raise EntryTypeError(f"expected a container, got {type(container).__name__}.")
+    return container
+
+
+def _part(source: Any, number: int, count: int) -> Any:
+    if isinstance(source, (list, tuple)):
+        if len(source) != count:
+            raise ArgumentError(f"expected {count} containers, one a rank, got {len(source)}.")
+        return _checked(source[number], required=True)
+    each, spare = divmod(len(_checked(source, required=True)), count)
+    return source[number * each + min(number, spare) : (number + 1) * each + min(number + 1, spare)]
+
+
+def _join(parts: list[Any]) -> Any:
+    given = [part if part._batch_size else part[None] for part in parts if part is not None]
+    if not given:
+        raise BatchError("expected a container on at least one rank, got None on all.")
+    return lazy_cat([part for part in given if part._entries or len(part)] or given, {})
+
+
+def _device(group: dist.ProcessGroup | None) -> torch.device:
+    """Where the back end needs its buffers. gloo and MPI take them on the CPU."""
+    for pair in dist.get_backend_config(group).split(","):
+        device_type, _, backend = pair.partition(":")
+        if device_type != "cpu" and backend not in ("gloo", "mpi"):
+            return torch.device(device_type)  # The current device of that type.
+    return torch.device("cpu")
+
+
+def _all_sizes(message: Message, group: dist.ProcessGroup | None) -> list[int]:
+    mine = torch.tensor([message.size], device=_device(group))
+    sizes = mine.new_empty((dist.get_world_size(group), 1))
+    dist.all_gather(list(sizes), mine, group)
+    return sizes.view(-1).tolist()
+
+
+def _exchange(message: Message, group: dist.ProcessGroup | None) -> list[Any]:
+    """What every rank sent. All get the same, so all go on or raise alike."""
+    sizes = _all_sizes(message, group)
+    mine = message.to_tensor(max(sizes), _device(group))
+    parts = [torch.empty_like(mine) for _ in sizes]
+    dist.all_gather(parts, mine, group)
+    return [read_message(part) for part in parts]
+
+
+def _broadcast(message: Message, src: int, group: dist.ProcessGroup | None) -> Any:
+    size = torch.tensor([message.size], device=_device(group))
+    dist.broadcast(size, src, group)
+    data = message.to_tensor(int(size), size.device) if dist.get_rank() == src else None
+    data = torch.empty(int(size), dtype=torch.uint8, device=size.device) if data is None else data
+    dist.broadcast(data, src, group)
+    return read_message(data)
