@@ -1,0 +1,5 @@
+"""Accelerate's collectives and loaders for containers with every kind of entry."""
+
+from tdinterop.adapters.accelerate._gathering import gather, gather_for_metrics
+
+__all__ = ["gather", "gather_for_metrics"]

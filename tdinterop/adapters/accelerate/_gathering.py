@@ -1,0 +1,129 @@
+"""Gathering, with any Accelerator."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+
+from tdinterop import TensorCollection, cat, distributed, lazy_stack
+from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters.accelerate._parts import flatten, holds, unflatten
+from tdinterop.adapters.accelerate._tails import (
+    Tail,
+    find_tail,
+    repeats_a_whole_batch,
+    sampler_shard,
+)
+
+with needs_extra("accelerate"):
+    import accelerate
+
+_T = TypeVar("_T")
+_Parts = list[TensorCollection]
+_GOING, _LAST, _DONE = range(3)
+
+
+def gather(accelerator: accelerate.Accelerator, batch: _T) -> _T:
+    """Every process's rows as one detached container, in the order of the processes.
+
+    `batch` may also be a tuple, list or mapping with containers in it. A container with no batch
+    dims counts as one row. Anything else goes to `accelerator.gather`.
+    """
+    if not holds(batch):
+        return accelerator.gather(batch)  # type: ignore[no-any-return]
+    parts, layout = flatten(batch)
+    return unflatten(_gather(accelerator, parts), layout)  # type: ignore[no-any-return]
+
+
+def gather_for_metrics(accelerator: accelerate.Accelerator, batch: _T) -> _T:
+    """Like `gather`, less the rows that the running loader repeated to fill its last step."""
+    if not holds(batch):
+        return accelerator.gather_for_metrics(batch)  # type: ignore[no-any-return]
+    parts, layout = flatten(batch)
+    return unflatten(_gather_once(accelerator, parts), layout)  # type: ignore[no-any-return]
+
+
+def _gather(accelerator: accelerate.Accelerator, parts: _Parts) -> _Parts:
+    if accelerator.num_processes == 1:
+        return [TensorCollection.detach(_with_rows(part)) for part in parts]
+    return [distributed.all_gather(part) for part in parts]
+
+
+def _gather_once(accelerator: accelerate.Accelerator, parts: _Parts) -> _Parts:
+    loader = accelerator.gradient_state.active_dataloader
+    if loader is None or accelerator.num_processes == 1:
+        return _gather(accelerator, parts)
+    shard = sampler_shard(loader)
+    if shard is not None and not shard.even_batches:
+        return _gather_uneven(accelerator, parts, loader)
+    if repeats_a_whole_batch(loader):
+        return _gather(accelerator, _emptied(parts))
+    tail = find_tail(loader, accelerator.num_processes)
+    gathered = _gather(accelerator, parts)
+    if tail is None:
+        return gathered
+    return [_trim(out, tail, part) for out, part in zip(gathered, parts, strict=True)]
+
+
+def _trim(gathered: TensorCollection, tail: Tail, own: TensorCollection) -> TensorCollection:
+    if len(gathered) == tail.total:
+        return gathered[: tail.real]
+    if not own.batch_size:  # One value a process, such as a loss.
+        return gathered
+    raise RuntimeError(
+        f"gather_for_metrics expected the {tail.total} rows of this step, of which "
+        f"{tail.total - tail.real} are repeats, got {len(gathered)} with the keys "
+        f"{list(gathered.keys())}. Filter rows after gathering, or use gather()."
+    )
+
+
+def _gather_uneven(accelerator: accelerate.Accelerator, parts: _Parts, loader: Any) -> _Parts:
+    """With `even_batches=False` some processes may have a step fewer, and must join it now."""
+    shard = sampler_shard(loader)
+    if _leaves_a_process_idle(shard):
+        raise _out_of_step("a process has no batch at all")
+    states = _states(accelerator, _LAST if loader.end_of_dataloader else _GOING)
+    gathered = _gather(accelerator, parts)
+    if not loader.end_of_dataloader or _GOING not in states:
+        return gathered
+    _states(accelerator, _DONE)
+    rest = _gather(accelerator, _emptied(parts))
+    return [_append(*pair) for pair in zip(gathered, rest, strict=True)]
+
+
+def _leaves_a_process_idle(shard: Any) -> bool:
+    batches = shard.batch_sampler
+    if not shard.split_batches:
+        return bool(len(batches) < shard.num_processes)
+    others = shard.batch_size - shard.batch_size // shard.num_processes
+    return hasattr(batches, "sampler") and len(batches.sampler) <= others
+
+
+def _states(accelerator: accelerate.Accelerator, own: int) -> list[int]:
+    states: list[int] = accelerator.gather(torch.tensor([own], device=accelerator.device)).tolist()
+    if _DONE in states and _GOING in states:
+        raise _out_of_step("some processes have a step fewer, which allows only one call a step")
+    return states
+
+
+def _out_of_step(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"gather_for_metrics with even_batches=False: {reason}. Gather everything in one call, "
+        "gather after the loop, or set even_batches=True."
+    )
+
+
+def _append(first: TensorCollection, second: TensorCollection) -> TensorCollection:
+    try:
+        return cat([first, second])
+    except RuntimeError:  # Rows of different shapes become ragged, as in any gather.
+        return lazy_stack([*first, *second])
+
+
+def _with_rows(part: TensorCollection) -> TensorCollection:
+    return part if part.batch_size else part[None]
+
+
+def _emptied(parts: _Parts) -> _Parts:
+    return [_with_rows(part)[:0] for part in parts]
