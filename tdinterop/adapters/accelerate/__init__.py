@@ -1,5 +1,6 @@
 """Accelerate's collectives and loaders for containers with every kind of entry."""
 
+from tdinterop.adapters.accelerate._accelerator import Accelerator
 from tdinterop.adapters.accelerate._gathering import gather, gather_for_metrics
 
-__all__ = ["gather", "gather_for_metrics"]
+__all__ = ["Accelerator", "gather", "gather_for_metrics"]

@@ -118,11 +118,12 @@ def _append(first: TensorCollection, second: TensorCollection) -> TensorCollecti
     try:
         return cat([first, second])
     except RuntimeError:  # Rows of different shapes become ragged, as in any gather.
-        return lazy_stack([*first, *second])
+        rows: _Parts = [*first, *second]
+        return lazy_stack(rows)
 
 
 def _with_rows(part: TensorCollection) -> TensorCollection:
-    return part if part.batch_size else part[None]
+    return part if part.batch_size else TensorCollection.unsqueeze(part, 0)
 
 
 def _emptied(parts: _Parts) -> _Parts:
