@@ -5,6 +5,7 @@ from tdinterop._collate import Collator, collate
 from tdinterop._collection import TensorCollection, is_tensor_collection, load
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.spec import Spec
 from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._files.streaming import save_batches
 from tdinterop._join import cat, lazy_stack, stack
@@ -18,6 +19,7 @@ __all__ = [
     "NonTensorData",
     "NonTensorStack",
     "RaggedTensor",
+    "Spec",
     "TensorClass",
     "TensorCollection",
     "TensorDict",

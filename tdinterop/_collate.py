@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
+from tdinterop._entries.described import Described
 from tdinterop._entries.ragged import RaggedTensor, check_side
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, blame, require_path
 from tdinterop._join import lazy_stack
@@ -18,6 +19,7 @@ from tdinterop._keys import Key, Path, to_key
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import default_collate_fn_map
+from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import ABSENT, Node, find, item, shallow_copy
 
@@ -130,37 +132,39 @@ class Collator:
         }
         for path in self._ragged:
             if _has(batch, path):
-                put(out, path, _rows(batch, path))
+                put(out, path, _changed(batch, path, lambda rows, fill: rows, 0))
         for path, fill in (own_masks | self._pad).items():
             if not _has(batch, path):
                 continue
-            rows = self._shortened(_rows(batch, path), path)
-            shape = rows._longest()
-            if not shape[0] and isinstance(fill, int) and rows.dtype == torch.get_default_dtype():
-                rows = rows.to(torch.int64)  # Empty lists say nothing of their dtype.
-            shape[0] += -shape[0] % self._multiple_of
-            try:
-                padded = rows._padded(fill, self._side, shape)
-            except Exception as error:
-                blame(error, *path)
-                raise
-            put(out, path, padded)
+            put(out, path, _changed(batch, path, self._padded, fill))
             target = self._mask.get(path)
             if target in own_masks:
                 _check_mask(_rows(batch, path), _rows(batch, target), path, target)
             elif target is not None:
-                put(out, target, rows._mask(self._side, shape[:1]))
+                rows = self._shortened(_rows(batch, path))
+                put(out, target, rows._mask(self._side, self._shape(rows)[:1]))
         return out
 
-    def _shortened(self, rows: RaggedTensor, path: Path) -> RaggedTensor:
+    def _shape(self, rows: RaggedTensor) -> list[int]:
+        shape = rows._longest()
+        shape[0] += -shape[0] % self._multiple_of
+        return shape
+
+    def _padded(self, rows: RaggedTensor, fill: complex) -> Tensor:
+        rows = self._shortened(rows)
+        shape = self._shape(rows)
+        if not shape[0] and isinstance(fill, int) and rows.dtype == torch.get_default_dtype():
+            rows = rows.to(torch.int64)  # Empty lists say nothing of their dtype.
+        return rows._padded(fill, self._side, shape)
+
+    def _shortened(self, rows: RaggedTensor) -> RaggedTensor:
         longest = rows._longest()[0]
         if self._max_length is None or longest <= self._max_length:
             return rows
         if not self._truncate:
             raise BatchError(
                 f"expected rows of at most max_length={self._max_length}, got one of {longest}. "
-                "Raise max_length, or pass truncate=True.",
-                path,
+                "Raise max_length, or pass truncate=True."
             )
         return rows._truncated(self._max_length)
 
@@ -170,16 +174,24 @@ def _has(batch: Node, path: Path) -> bool:
 
 
 def _rows(batch: Node, path: Path) -> RaggedTensor:
+    return notes_of(_changed(batch, path, lambda rows, fill: rows, 0)).data  # type: ignore[no-any-return]
+
+
+def _changed(batch: Node, path: Path, change: Callable[..., Any], fill: complex) -> Any:
+    """An entry after `change` to its rows, with its spec and nulls. Padding is no null."""
     entry, rank = find(batch, path), len(find(batch, path[:-1])._batch_size)
-    if not isinstance(entry, (Tensor, RaggedTensor)) or not rank:
-        raise EntryTypeError(
-            "expected a batch with a tensor in each row, to pad or keep ragged.", path
-        )
+    notes = notes_of(entry)
     try:
-        return kind(entry)._ragged(rank)  # type: ignore[no-any-return]
+        if not isinstance(notes.data, (Tensor, RaggedTensor)) or not rank:
+            raise EntryTypeError(
+                "expected a batch with a tensor in each row, to pad or keep ragged."
+            )
+        data = change(kind(notes.data)._ragged(rank), fill)
+        items = None if notes.items is None else change(kind(notes.items)._ragged(rank), True)
     except Exception as error:
         blame(error, *path)
         raise
+    return Described(data, notes.spec, notes.rows, items) if notes is entry else data
 
 
 def _check_mask(rows: RaggedTensor, mask: RaggedTensor, path: Path, target: Path) -> None:

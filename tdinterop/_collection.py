@@ -26,6 +26,7 @@ from tdinterop._methods.placement import Device, to_device
 from tdinterop._methods.reductions import ReductionMethods
 from tdinterop._methods.shapes import ShapeMethods
 from tdinterop._methods.sizes import SizeMethods
+from tdinterop._methods.specs import SpecMethods
 from tdinterop._methods.storing import StoringMethods
 from tdinterop._methods.torch_functions import TorchFunctions
 from tdinterop._packing.processes import reduce_for_process
@@ -51,6 +52,7 @@ class TensorCollection(
     DisplayMethods,
     TorchFunctions,
     StoringMethods,
+    SpecMethods,
     HostMethods,
 ):
     """Entries that share their leading dims: a TensorDict or a TensorClass."""
@@ -170,7 +172,10 @@ def load(
     )
     node: Any = load_node(path, mode, keys=paths, allow_pickle=allow_pickle)
     if into is not None and node._root is not into._root:
-        source, node = node, into._make({}, node._batch_size, node._names, node._device)
+        source, node = (
+            node,
+            into._make({}, node._batch_size, node._names, node._device, node._notes),
+        )
         # With keys, the fields that were left out stay absent.
         fill(node, into._root(source) if keys is None else source)
         if mode != "c":
@@ -178,3 +183,9 @@ def load(
     node = node if target is None else node.to(target)
     node._locked = mode == "r"
     return node
+
+
+def inherit_notes(node: TensorCollection, source: object) -> None:
+    """A container that is made from another has its spec too."""
+    if isinstance(source, TensorCollection) and source._notes is not None:
+        node._notes = source._notes._fit(node._batch_size)

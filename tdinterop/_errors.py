@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable
+from typing import Any
 
 from tdinterop._keys import Path, to_key, to_path
 
@@ -31,6 +32,10 @@ class Error(Exception):
     def __init__(self, message: str, path: Path = ()) -> None:
         super().__init__(message)
         blame(self, *path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Not through __init__, which would name the operation again.
+        return _restore, (type(self), self.args)
 
     def __str__(self) -> str:
         # KeyError would show its message in quotes.
@@ -73,12 +78,18 @@ class FileError(Error, ValueError):
     """A file cannot be read or written as it is."""
 
 
-class NewerFormatError(FileError):
-    """A file was written by a later release."""
+class UnsupportedFileError(FileError):
+    """A file is sound, but needs a later release."""
 
 
 class PickleRefusedError(FileError):
     """A file needs pickle, which the user has not allowed."""
+
+
+def _restore(cls: type[Error], args: tuple[Any, ...]) -> Error:
+    error = cls.__new__(cls)
+    error.args = args
+    return error
 
 
 def blame(error: BaseException, *keys: str) -> None:

@@ -1,4 +1,4 @@
-"""A memory-mapped file, and how a tensor is found to lie in one."""
+"""Memory-mapped files, and finding the file or buffer that a tensor lies in."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from tdinterop._errors import FileError
+from tdinterop._errors import FileError, LockedError
 from tdinterop._torch_private import has_storage
 
 # Without it Linux refuses a private mapping that is larger than memory.
@@ -47,14 +47,45 @@ class MappedFile:
         return _reopen, (self.path, self.mode, self.identity)
 
 
+def cut_out(storage: torch.UntypedStorage, offset: int, size: int) -> torch.UntypedStorage:
+    """A storage over a part of another's memory, which remembers the whole."""
+    part: Any = storage[offset : offset + size]
+    part._tdinterop_whole = storage, offset
+    return part  # type: ignore[no-any-return]
+
+
+def locate(tensor: Tensor) -> tuple[torch.UntypedStorage, int]:
+    """The whole storage that a tensor lies in now, and its offset there in bytes."""
+    storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
+    whole, offset = getattr(storage, "_tdinterop_whole", (storage, 0))
+    # share_memory_() moves a storage's data away.
+    if whole is storage or whole.data_ptr() + offset != storage.data_ptr():
+        return storage, start
+    return whole, offset + start
+
+
 def file_of(tensor: Tensor) -> MappedFile | None:
     """The file that a tensor lies in, if any."""
-    if not has_storage(tensor):
-        return None
-    storage = tensor.untyped_storage()
-    file: MappedFile | None = getattr(storage, "_tdinterop_file", None)
-    # share_memory_() moves a storage's data out of the file.
-    return None if file is None or storage.is_shared() else file
+    return getattr(locate(tensor)[0], "_tdinterop_file", None) if has_storage(tensor) else None
+
+
+def check_file(tensor: Tensor) -> None:
+    """Refuse a write to a tensor from a file, unless it does what the file's mode promises."""
+    whole = (
+        getattr(tensor.untyped_storage(), "_tdinterop_whole", None) if has_storage(tensor) else None
+    )
+    file: MappedFile | None = whole and getattr(whole[0], "_tdinterop_file", None)
+    if file is None or file.mode == "c":
+        return
+    if file.mode == "r":
+        raise LockedError(f"{file.path} is open read-only. Load it with mode='r+' or 'c'.")
+    if file_of(tensor) is None:
+        raise LockedError(
+            f"has left {file.path}: torch moves a bare tensor that is sent to another process "
+            "into shared memory. Send containers or clones, and load the file again."
+        )
+    if not file.is_in_place() and os.path.exists(file.path):
+        raise LockedError(f"{file.path} has been replaced since it was mapped. Load it again.")
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

@@ -31,6 +31,7 @@ class _Context:
     batch: Size = field(compare=False)
     names: Names = field(compare=False)
     device: torch.device | None = field(compare=False)
+    notes: Any = field(compare=False)
 
 
 def register(cls: type[Node]) -> None:
@@ -45,7 +46,9 @@ def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context
         own, recipe = ([entry], _BARE) if isinstance(entry, Node) else kind(entry)._leaves()
         children += [(MappingKey(key), child) for child in own]
         recipes.append((key, recipe))
-    context = _Context(type(node), tuple(recipes), node._batch_size, node._names, node._device)
+    context = _Context(
+        type(node), tuple(recipes), node._batch_size, node._names, node._device, node._notes
+    )
     return children, context
 
 
@@ -65,7 +68,13 @@ def _unflatten(children: Iterable[Any], context: _Context) -> Node:
             raise
     # Not strict: inside torch.vmap the leaves have lost the dim that they had in common.
     return assemble(
-        context.cls, entries, context.batch, context.names, context.device, strict=False
+        context.cls,
+        entries,
+        context.batch,
+        context.names,
+        context.device,
+        context.notes,
+        strict=False,
     )
 
 

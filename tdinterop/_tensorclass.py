@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import torch
 from torch import Size
 
-from tdinterop._collection import TensorCollection, settings
+from tdinterop._collection import TensorCollection, inherit_notes, settings
 from tdinterop._errors import EntryTypeError, UnknownFieldError, listing, require_path
 from tdinterop._fields import Field, read_annotations
 from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
@@ -129,6 +129,7 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
             batch = batch or NO_BATCH
             node = cls._make({}, batch, to_names(names, len(batch)), device)
             fill(node, values)
+        inherit_notes(node, source)
         if not is_rebuild and not isinstance(source, Node):
             node.__post_init__()
         return node

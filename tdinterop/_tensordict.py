@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from tdinterop._collection import TensorCollection, settings
+from tdinterop._collection import TensorCollection, inherit_notes, settings
 from tdinterop._errors import ArgumentError
 from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
@@ -61,7 +61,7 @@ class TensorDict(TensorCollection):
             source, entries = replaced(entries), {}
         batch, names, self._device = settings(source, batch_size, names, device)
         self._entries, self._locked, self._holders, self._base = {}, False, (), None
-        self._names = None
+        self._names, self._notes, original = None, None, source
         if source is not None and entries:
             given = dict(pairs(source))
             if given.keys() & entries.keys():
@@ -75,6 +75,7 @@ class TensorDict(TensorCollection):
             set_batch_size(self, batch or NO_BATCH)
             self._names = to_names(names, len(self._batch_size))
             fill(self, source)
+        inherit_notes(self, original)
         self._locked = lock
 
 

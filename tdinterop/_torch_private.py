@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
-from torch.utils._pytree import KeyEntry, MappingKey, register_pytree_node, tree_map_only
+from torch.utils._pytree import KeyEntry, MappingKey, register_pytree_node
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
@@ -26,7 +26,6 @@ __all__ = [
     "outside_transforms",
     "owner",
     "register_pytree_node",
-    "tree_map_only",
     "was_written",
 ]
 

@@ -8,6 +8,8 @@ other, as with torch's own object collectives.
 
 from __future__ import annotations
 
+import copy
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -18,13 +20,13 @@ from torch.utils.hooks import RemovableHandle
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.dense import kind
+from tdinterop._entries.writes import check_writable
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, KeysDifferError
 from tdinterop._join import lazy_cat
 from tdinterop._keys import Path
 from tdinterop._methods.placement import Device
 from tdinterop._packing.messages import Message, read_message
 from tdinterop._plans.ops import ValueOp
-from tdinterop._torch_private import tree_map_only
 from tdinterop._tree.node import leaves
 from tdinterop._tree.values import map_values
 from tdinterop._tree.write import write_values
@@ -110,6 +112,8 @@ def send(
 def recv(src: int | None = None, *, group: dist.ProcessGroup | None = None, tag: int = 0) -> Any:
     """The container that rank `src`, or any rank, sends."""
     size = torch.zeros(1, dtype=torch.int64, device=_device(group))
+    if src is None and not size.is_cpu:
+        raise ArgumentError("this back end cannot receive from any rank. Pass src.")
     sender = dist.recv(size, src, group, tag)
     data = torch.empty(int(size), dtype=torch.uint8, device=size.device)
     dist.recv(data, sender, group, tag)
@@ -139,13 +143,15 @@ def all_reduce(container: _C, op: Any = "sum", *, group: dist.ProcessGroup | Non
         for dtype, paths in groups.items():
             if name == "mean" and not (dtype.is_floating_point or dtype.is_complex):
                 raise BatchError(f"a mean does not fit in {dtype}. Cast it first.", paths[0])
-            flat = torch.cat([found[path].reshape(-1).to(device) for path in paths])
+            # Back ends lack some integer types, and a sum of narrow floats may overflow.
+            wide = _WIDER.get(dtype, dtype)
+            flat = torch.cat([found[path].reshape(-1).to(device, wide) for path in paths])
             dist.all_reduce(flat, getattr(dist.ReduceOp, _OPS[name]), group)
             flat = flat / len(signatures) if name == "mean" else flat
             found.update(
                 zip(paths, flat.split_with_sizes([found[p].numel() for p in paths]), strict=True)
             )
-        result = ValueOp(lambda path, t: found[path].view(t.shape).to(t.device), named=True)
+        result = ValueOp(lambda path, t: found[path].view(t.shape).to(t), named=True)
         write_values(container, result)
     return container
 
@@ -170,14 +176,28 @@ class _MoveInputs:
             if own is None:
                 raise ArgumentError("the module has no tensor to go by. Give move_inputs a device.")
             device = own.device
-        return tree_map_only(
-            TensorCollection,
-            lambda container: container.to(device),
-            (args, kwargs),
-            is_leaf=lambda value: isinstance(value, TensorCollection),
-        )
+        return _moved(args, device), _moved(kwargs, device)
 
 
+def _moved(value: Any, device: Device) -> Any:
+    """A list, tuple or dict is copied only if it holds a container."""
+    if isinstance(value, TensorCollection):
+        return value.to(device)
+    if not isinstance(value, (list, tuple, dict)):
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = [_moved(item, device) for item in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    if isinstance(value, dict):
+        out = copy.copy(value)
+        out.update(zip(value, new, strict=True))
+        return out
+    return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_WIDER |= dict.fromkeys([torch.int16, torch.uint16, torch.uint32], torch.int64)
 _OPS = {"sum": "SUM", "mean": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
 _OPS |= {"band": "BAND", "bor": "BOR", "bxor": "BXOR"}
 
@@ -191,6 +211,15 @@ def _op_name(op: Any) -> str:
 
 def _signature(container: TensorCollection) -> dict[Path, str]:
     _checked(container, required=True)
+
+    def check(tensor: Tensor) -> Tensor:
+        if tensor.layout is not torch.strided:
+            raise EntryTypeError("expected a dense tensor. Use to_dense() first.")
+        check_writable(tensor)
+        return tensor
+
+    with torch.no_grad():  # Now, while a refusal can still reach every rank.
+        map_values(container, ValueOp(check))
     return {path: kind(entry)._signature() for path, entry in leaves(container)}
 
 
@@ -225,10 +254,17 @@ def _part(source: Any, number: int, count: int) -> Any:
 
 
 def _join(parts: list[Any]) -> Any:
-    given = [part if part._batch_size else part[None] for part in parts if part is not None]
+    given = [p for p in parts if p is not None and (p._entries or p._batch_size[:1] > (0,))]
+    given = [part if part._batch_size else part[None] for part in given]
     if not given:
-        raise BatchError("expected a container on at least one rank, got None on all.")
-    return lazy_cat([part for part in given if part._entries or len(part)] or given, {})
+        if all(part is None for part in parts):
+            raise BatchError("expected a container on at least one rank, got None on all.")
+        return next(part for part in parts if part is not None)
+    # A rank with no rows must have the keys, but has no say in their kinds or shapes.
+    filled = [part for part in given if len(part)] or given[:1]
+    if len(filled) < len(given):
+        _check_agreement([("", {path: "" for path, _ in leaves(part)}) for part in given])
+    return lazy_cat(filled, {})
 
 
 def _device(group: dist.ProcessGroup | None) -> torch.device:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.dense import kind
+from tdinterop._entries.described import Described
 from tdinterop._entries.flavors import flavor_of, strip
 from tdinterop._errors import EntryTypeError
 from tdinterop._keys import Path, to_key
+from tdinterop._tree.describing import notes_of
 from tdinterop._tree.node import Node
 
 __all__ = ["assert_close"]
@@ -28,7 +30,7 @@ def assert_close(
     check_device: bool = True,
     check_names: bool = True,
 ) -> None:
-    """Assert that two containers agree in class, batch size, keys, kinds and values.
+    """Assert that two containers agree in class, batch size, keys, kinds, specs, nulls and values.
 
     Tensors are compared by `torch.testing.assert_close`, and by subclass and metadata. Python
     objects must be equal. The order of keys does not matter. The AssertionError lists every
@@ -65,6 +67,9 @@ def assert_close(
 def _differences(
     actual: Any, expected: Any, compare: Any, check_names: bool, path: Path
 ) -> list[tuple[Path, str]]:
+    described = [entry for entry in (actual, expected) if isinstance(entry, Described)]
+    if described and not (isinstance(actual, Node) or isinstance(expected, Node)):
+        actual, expected = notes_of(actual), notes_of(expected)
     if _label(actual) != _label(expected):
         return [(path, f"expected {_label(expected)[1]}, got {_label(actual)[1]}.")]
     if not isinstance(actual, Node):
@@ -73,7 +78,8 @@ def _differences(
     if actual._batch_size != expected._batch_size:
         sizes = list(expected._batch_size), list(actual._batch_size)
         return [(path, f"expected the batch size {sizes[0]}, got {sizes[1]}.")]
-    found = []
+    own = notes_of(actual)._difference(notes_of(expected), compare)
+    found = [] if own is None else [(path, own)]
     if check_names and actual._names != expected._names:
         found.append((path, f"expected the names {expected._names}, got {actual._names}."))
     for key in expected._entries | actual._entries:

@@ -70,6 +70,10 @@ class Entry:
         """The stored tensors that hold the user's data."""
         return []
 
+    def _masks(self) -> list[Tensor]:
+        """The stored tensors that say where the nulls are."""
+        return []
+
     def _grad_leaves(self) -> list[Tensor]:
         """The tensors whose `requires_grad` and `grad` are this entry's own."""
         return self._tensors()
@@ -85,6 +89,18 @@ class Entry:
     def _shape(self) -> Size | None:
         """The shape that a batch size can be read from; None for a whole-batch entry."""
         return None
+
+    def _extent(self) -> Any:
+        """Equal for two entries whose numbers pair up one to one."""
+        return self._shape()
+
+    def _is_whole(self) -> bool:
+        """Whether this is one value for the whole batch."""
+        return False
+
+    def _is_opaque(self) -> bool:
+        """Whether this has rows that code which walks a batch for tensors cannot reach."""
+        return self._shape() is not None
 
     def _difference(self, other: Any, compare: Any) -> str | None:
         """How this differs from an entry of the same kind; `compare` checks two tensors."""
@@ -133,6 +149,10 @@ class Entry:
     def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
         """Join `parts`, among which this entry has the highest precedence."""
         raise self._undefined("joining")
+
+    def _partner(self, entry: Any) -> Any:
+        """`entry` in the form that it needs to take this one as an operand, or to be written."""
+        return entry
 
     def _ragged(self, rank: int) -> Any:
         """This entry as one value of any shape for each position in the first `rank` dims."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.overrides import has_torch_function
 
-from tdinterop._entries.base import Entry, describe_tensor, nest
+from tdinterop._entries.base import Entry, Nested, describe_tensor, nest
 from tdinterop._entries.coding import Decoder, Encoder, decode_tensor, encode_tensor
 from tdinterop._entries.flavors import dress, flavor_of, keep_flavor, strip
 from tdinterop._entries.leaves import Bare
@@ -48,6 +49,9 @@ class Dense(Entry):
 
     def _shape(self) -> Size:
         return self.tensor.shape
+
+    def _is_opaque(self) -> bool:
+        return False
 
     def _difference(self, other: Dense, compare: Any) -> str | None:
         return compare(self.tensor, other.tensor)  # type: ignore[no-any-return]
@@ -169,3 +173,13 @@ def _widen(tensor: Tensor, rank: int, ndim: int) -> Tensor:
 def kind(stored: Any) -> Entry:
     """The primitives for anything that a container stores, other than a nested container."""
     return stored if isinstance(stored, Entry) else Dense(stored)
+
+
+def join_entries(parts: list[Any], op: JoinOp, batch: Size) -> Any:
+    """Join stored entries, as the kind with the highest precedence does it."""
+    if type(parts[0]) is Tensor and not has_torch_function(parts):
+        with contextlib.suppress(RuntimeError, TypeError):  # If it fails, the kind explains why.
+            return op.fn(parts)
+    examples = {type(part): part for part in reversed(parts) if not isinstance(part, Nested)}
+    lead = max(map(kind, reversed(examples.values())), key=lambda entry: entry._precedence)
+    return lead._join(parts, op, batch)

@@ -36,6 +36,9 @@ class Placeholder(Entry):
         shape = getattr(self.value, "shape", None)
         return Size(shape) if isinstance(shape, tuple) and self.recipe == Bare() else None
 
+    def _is_opaque(self) -> bool:
+        return False
+
     def _leaves(self) -> tuple[list[Any], Any]:
         return [self.value], self.recipe
 

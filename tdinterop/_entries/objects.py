@@ -335,6 +335,9 @@ class NonTensorData(_Objects):
         text = " ".join(repr(self._data).split())
         return text if len(text) <= 40 else f"{text[:37]}..."
 
+    def _is_whole(self) -> bool:
+        return True
+
     def _difference(self, other: NonTensorData, compare: Any) -> str | None:
         return None if self == other else f"expected {other._data!r:.80}, got {self._data!r:.80}."
 

@@ -104,6 +104,9 @@ class RaggedRows(Entry):
     def _sizes(self) -> Tensor:
         return self._layout[..., SIZES:]
 
+    def _extent(self) -> Any:
+        return self._sizes().tolist()
+
     def _values(self) -> Tensor:
         """The values of all rows in order, which may be a view of the buffer."""
         return gather(self._buffer.values, self._layout)

@@ -138,6 +138,9 @@ class UnbatchedTensor(Entry):
     def _tensors(self) -> list[Tensor]:
         return [self._data]
 
+    def _is_whole(self) -> bool:
+        return True
+
     def _difference(self, other: UnbatchedTensor, compare: Any) -> str | None:
         return compare(self._data, other._data)  # type: ignore[no-any-return]
 

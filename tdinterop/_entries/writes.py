@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdinterop._errors import BatchError, LockedError
-from tdinterop._mapped import file_of
+from tdinterop._mapped import check_file
 from tdinterop._plans.indexing import on_device
 from tdinterop._torch_private import base_of, is_readable, is_untracked_view, owner
 
@@ -73,9 +73,7 @@ def check_writable(target: Tensor, index: tuple[Any, ...] | None = None) -> None
             )
     if torch.compiler.is_compiling():
         return
-    file = file_of(target)
-    if file is not None and file.mode == "r":
-        raise LockedError(f"{file.path} is open read-only. Load it with mode='r+' or 'c'.")
+    check_file(target)
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise LockedError("a tensor from inference mode cannot be written. Use clone() first.")
     if target.layout != torch.strided:

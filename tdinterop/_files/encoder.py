@@ -105,6 +105,8 @@ class FileEncoder:
                 f"expected a dense tensor with data, got a {tensor.layout} "
                 f"{type(tensor).__name__} on {tensor.device}. Convert it first."
             )
+        while self._names.get((self.path, suffix)) in self.pieces:
+            suffix += "~"  # A container's mask, and an entry with the mask's name.
         name = self._names.get((self.path, suffix))
         if name is None:
             # Only for people who open the file with other tools: the manifest has the keys.

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import safetensors
 import torch
 
-from tdinterop._errors import FileError, NewerFormatError
+from tdinterop._errors import FileError, UnsupportedFileError
 from tdinterop._packing.buffers import ALIGNMENT, DTYPE_NAMES, DTYPES, lay_out
 from tdinterop._plans.dims import to_size
 
@@ -42,6 +42,7 @@ _CODES = {
     torch.float64: "F64",
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {
+    "F8_E8M0": DTYPES.get("float8_e8m0fnu"),
     "C64": torch.complex64,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
@@ -52,14 +53,14 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {
 class Slot:
     """A tensor's place in a file."""
 
-    dtype: torch.dtype
+    dtype: Any  # None for one that torch lacks.
     shape: list[int]
     offset: int = 0  # From the start of the file.
 
     @property
     def nbytes(self) -> int:
         """Its size."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * int(self.dtype.itemsize)
 
 
 def make_header(manifest: Any, slots: dict[str, Slot]) -> bytes:
@@ -102,14 +103,16 @@ def read_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:
     metadata = header.pop(_METADATA, None) or {}
     start = 8 + length
     slots = {
-        name: Slot(_DTYPES[info["dtype"]], info["shape"], start + info["data_offsets"][0])
+        name: Slot(_DTYPES.get(info["dtype"]), info["shape"], start + info["data_offsets"][0])
         for name, info in header.items()
     }
     if _OURS not in metadata:
         return {"kind": "container", "batch_size": [], "entries": {n: n for n in slots}}, slots
     ours = json.loads(metadata[_OURS])
+    if ours["version"] < 1:
+        raise FileError(f"there is no format version {ours['version']}.")
     if ours["version"] != VERSION:
-        raise NewerFormatError(
+        raise UnsupportedFileError(
             f"{path} has format version {ours['version']!r}, which is newer than this tdinterop "
             f"reads ({VERSION}). Upgrade tdinterop."
         )

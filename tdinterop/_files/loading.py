@@ -19,8 +19,8 @@ from tdinterop._errors import (
     ArgumentError,
     Error,
     FileError,
-    NewerFormatError,
     PickleRefusedError,
+    UnsupportedFileError,
     missing_key,
 )
 from tdinterop._files.header import Slot, read_header
@@ -29,7 +29,7 @@ from tdinterop._files.text import Text
 from tdinterop._files.values import Values
 from tdinterop._keys import Path
 from tdinterop._mapped import MappedFile
-from tdinterop._packing.buffers import view_of
+from tdinterop._packing.buffers import part_of, view_of
 from tdinterop._packing.manifest import decode
 from tdinterop._packing.pickling import to_storage
 from tdinterop._tree.node import N, Node, attach
@@ -55,10 +55,10 @@ def load_node(
                 # Tensors from inference mode could not be used for training later.
                 with torch.inference_mode(False):
                     node = decode(manifest, decoder)
-        except (NewerFormatError, PickleRefusedError, ImportError, OSError, MemoryError):
+        except (UnsupportedFileError, PickleRefusedError, ImportError, OSError, MemoryError):
             raise
         except Exception as error:
-            problem = error if isinstance(error, Error) else repr(error)
+            problem = str(error).removeprefix("load: ") if isinstance(error, Error) else repr(error)
             raise FileError(f"{name} is damaged, or is no safetensors file: {problem}") from error
     if absent is not None:
         raise missing_key(*absent)
@@ -90,8 +90,12 @@ class _FileDecoder:
 
     def tensor(self, reference: Any) -> Tensor:
         slot = self._slots[reference]
+        if slot.dtype is None:
+            raise UnsupportedFileError(
+                f"has a dtype in {self._file.path} that torch lacks. Leave it out with keys=."
+            )
         if slot.offset % slot.dtype.itemsize == 0:
-            return view_of(self._storage, slot.dtype, slot.offset, slot.shape)
+            return part_of(self._storage, slot.dtype, slot.offset, slot.shape)
         # Another program's file. torch cannot read items that are not aligned.
         if self._file.mode == "r+":
             raise FileError(f"the tensor {reference!r} is not aligned. Load it, and save it again.")
@@ -158,7 +162,7 @@ def _check_layout(rows: Tensor, start: float, flavors: int) -> float:
 
 def with_classes(node: Node, like: N) -> N:
     """A file names its classes, but only some of them can be found by name."""
-    out = like._make({}, node._batch_size, node._names, node._device)
+    out = like._make({}, node._batch_size, node._names, node._device, node._notes)
     out._base = node._base
     for key, entry in node._entries.items():
         attach(

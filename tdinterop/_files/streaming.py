@@ -12,13 +12,14 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from tdinterop._errors import BatchError
+from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._files.encoder import FileEncoder
 from tdinterop._files.header import Slot
 from tdinterop._files.loading import load_node, with_classes
 from tdinterop._files.saving import FilePath, check_target, new_file, save, write_tensor
 from tdinterop._join import lazy_cat
 from tdinterop._keys import Path
+from tdinterop._packing.consolidating import deep_copy
 from tdinterop._packing.manifest import encode
 from tdinterop._plans.indexing import plan_index
 from tdinterop._tree.node import Node
@@ -87,14 +88,20 @@ def save_batches(
     agree. The file is replaced only at the end, and needs as much free space again until then.
     With `progress`, the count of rows goes to stderr.
     """
+    if isinstance(batches, Node):
+        raise EntryTypeError("expected batches, got one container. Use its save() method.")
     folder = os.path.dirname(check_target(path))
     spool, shown = _Spool(folder, allow_pickle), time.monotonic()
-    template: Node | None = None  # No rows, and the kinds that all batches so far join to.
+    template: Any = None  # No rows, and the kinds that all batches so far join to.
     dtypes: dict[Path, torch.dtype] = {}
     try:
         for batch in batches:
-            batch = lazy_cat([batch] if template is None else [template, batch], dtypes)
+            if spool.rows and isinstance(batch, Node) and batch._batch_size[:1] == (0,):
+                continue  # No rows, so no say in kinds or shapes.
+            batch = lazy_cat([template, batch] if spool.rows else [batch], dtypes)
             template = lazy_cat([_rows(batch, 0, 0)])
+            if not spool.rows:
+                template = deep_copy(template, {})  # The caller may reuse its whole-batch values.
             if batch._batch_size[0] and not spool.add(batch):
                 spool = _convert(spool, template, batch, folder, allow_pickle)
             if progress and time.monotonic() > shown + 0.2:

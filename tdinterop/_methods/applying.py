@@ -19,12 +19,15 @@ from tdinterop._methods.structure import StructureMethods
 from tdinterop._plans.dims import SizeLike, to_ints, to_size
 from tdinterop._plans.indexing import to_mask, whole_region
 from tdinterop._plans.joins import plan_where
-from tdinterop._plans.ops import ValueOp
+from tdinterop._plans.ops import ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank
 from tdinterop._tree.node import N, Node, find
 from tdinterop._tree.rows import join_rows, map_rows
 from tdinterop._tree.values import broadcast, map_values, to_operand
 from tdinterop._tree.write import write, write_values
+
+# Rows that are filled are no longer null.
+_FILLING = {"rows_only": True, "on_valid": lambda valid, mask, *_: valid | mask.to(valid.device)}
 
 
 class ApplyMethods(StructureMethods, PlacementMethods):
@@ -74,21 +77,21 @@ class ApplyMethods(StructureMethods, PlacementMethods):
         """`where` in place."""
         if not is_mapping(other):
             mask = ~to_mask(condition, self._batch_size)
-            return combine_(self, _fill_where, mask, other, rows_only=True)
+            return combine_(self, _fill_where, mask, other, **_FILLING)
         write(self, whole_region(self._batch_size), _where(self, condition, other), create=False)
         return self
 
     def masked_fill(self, mask: Tensor, value: complex | Tensor) -> Self:
         """Put a number in the rows where `mask` holds."""
-        return combine(self, _fill_where, to_mask(mask, self._batch_size), value, rows_only=True)
+        return combine(self, _fill_where, to_mask(mask, self._batch_size), value, **_FILLING)
 
     def masked_fill_(self, mask: Tensor, value: complex | Tensor) -> Self:
         """`masked_fill` in place."""
-        return combine_(self, _fill_where, to_mask(mask, self._batch_size), value, rows_only=True)
+        return combine_(self, _fill_where, to_mask(mask, self._batch_size), value, **_FILLING)
 
     def zero_(self) -> Self:
         """Set every number to zero."""
-        write_values(self, ValueOp(lambda t: t.new_zeros(()).expand(t.shape)))
+        write_values(self, ValueOp(lambda t: t.new_zeros(()).expand(t.shape), on_valid=all_valid))
         return self
 
     def fill_(self, key: Key, value: complex | Tensor) -> Self:
@@ -96,7 +99,7 @@ class ApplyMethods(StructureMethods, PlacementMethods):
         entry = find(self, require_path(key))
         if not isinstance(entry, Node) and not kind(entry)._numeric:
             raise EntryTypeError("holds no numbers. Use set_() for objects.", require_path(key))
-        op = ValueOp(lambda t: scalar_like(value, t).expand(t.shape))
+        op = ValueOp(lambda t: scalar_like(value, t).expand(t.shape), on_valid=all_valid)
         write_values(StructureMethods.select(self, key), op)
         return self
 
@@ -130,7 +133,7 @@ def _apply(
 def _where(node: N, condition: Tensor, other: Any) -> N:
     mask = to_mask(condition, node._batch_size)
     if not is_mapping(other):
-        return combine(node, _fill_where, ~mask, other, rows_only=True)
+        return combine(node, _fill_where, ~mask, other, **_FILLING)
     second = broadcast(to_operand(node, other), node._batch_size, node)
     return join_rows([node, second], plan_where(mask))
 

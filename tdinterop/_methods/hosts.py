@@ -114,7 +114,7 @@ def rebuild(node: Node, source: Any, names: Sequence[str | None] | None) -> None
 def _check_first_entry(values: dict[Any, Any], batch: Size) -> None:
     """Accelerate's dispatcher takes the first entry's length for the batch size, and slices."""
     key, first = next(iter(values.items()), ("", None))
-    if not isinstance(first, Entry) or first._shape() is not None or not batch:
+    if not isinstance(first, Entry) or not first._is_whole() or not batch:
         return
     data, before = item(first), getattr(first, "batch_size", batch)
     if isinstance(data, Tensor) and data.shape[:1] == batch[:1] < before[:1]:
@@ -162,7 +162,7 @@ def refill(node: N, new: Sequence[Tensor]) -> N:
     old = [tensor for _, entry in leaves(node) for tensor in kind(entry)._exposed()]
     same_dims = [tensor.ndim for tensor in old] == [tensor.ndim for tensor in new]
     for path, entry in () if same_dims else leaves(node):
-        if not isinstance(entry, Tensor):
+        if kind(entry)._is_opaque() or kind(entry)._is_whole():
             raise BatchError(
                 f"{kind(entry)._label} cannot follow tensors that gained or lost a dim, as in "
                 "Lightning's all_gather. Use exclude() first.",
@@ -177,4 +177,6 @@ def _refill(node: N, new: Iterator[Tensor], same_dims: bool) -> N:
         for key, e in node._entries.items()
     }
     names = node._names if same_dims else None
-    return assemble(type(node), entries, node._batch_size, names, node._device, strict=True)
+    return assemble(
+        type(node), entries, node._batch_size, names, node._device, node._notes, strict=True
+    )

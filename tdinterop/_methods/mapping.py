@@ -10,10 +10,12 @@ from torch import Tensor
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.objects import NonTensorData
+from tdinterop._entries.spec import Spec
 from tdinterop._errors import ArgumentError, EntryKeyError, blame, require_path
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import ValueOp
+from tdinterop._tree.describing import put_described
 from tdinterop._tree.insert import Journal, merge, pairs, put, remove
 from tdinterop._tree.node import (
     ABSENT,
@@ -87,10 +89,25 @@ class MappingMethods(Node):
             raise
 
     def set(
-        self, key: Key, item: Any, inplace: bool = False, *, non_blocking: bool = False
+        self,
+        key: Key,
+        item: Any,
+        inplace: bool = False,
+        *,
+        spec: Spec | None = None,
+        valid: Any = None,
+        non_blocking: bool = False,
     ) -> Self:
-        """Add or replace an entry. With `inplace`, write into the entry if it exists."""
-        if inplace:
+        """Add or replace an entry. With `inplace`, write into the entry if it exists.
+
+        `valid` is false on nulls: a mask of the batch's shape, one of the entry's own shape, or
+        a tuple of both. Null slots are given NaN, the null code or zero, in a copy.
+        """
+        if spec is not None or valid is not None:
+            if inplace:
+                raise ArgumentError("a write in place keeps the entry's spec. Leave out inplace.")
+            put_described(self, require_path(key), item, spec, valid)
+        elif inplace:
             _write(self, {require_path(key): item}, create=True)
         else:
             put(self, require_path(key), item)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdinterop._entries.dense import kind
 from tdinterop._entries.flavors import strip
 from tdinterop._errors import EntryTypeError
-from tdinterop._packing.buffers import empty_on, is_packable
+from tdinterop._packing.buffers import empty_on, is_apart, is_packable
 from tdinterop._packing.consolidating import consolidate, move_buffer
 from tdinterop._packing.processes import share
 from tdinterop._plans.ops import ValueOp
@@ -78,8 +78,8 @@ class PlacementMethods(Node):
         """A copy in one buffer of page-locked memory, which then goes to a device at once."""
         stored = tensors(self)
         if all(t.is_cpu and not t.requires_grad and is_packable(strip(t)) for t in stored):
-            return consolidate(self, empty_on("cpu", pin_memory=True))
-        return map_values(self, ValueOp(lambda tensor: tensor.pin_memory()))
+            return consolidate(self, empty_on("cpu", pin_memory=True), apart=is_apart(stored))
+        return map_values(self, ValueOp(Tensor.pin_memory, carry=Tensor.pin_memory))
 
     def share_memory_(self) -> Self:
         """Move the tensors to shared memory, and lock, since new entries would not be shared."""

@@ -96,7 +96,12 @@ class ReductionMethods(Node):
         batch, rank = self._batch_size, len(self._batch_size)
         at = find_dim(dim, rank, self._names)
         op = ReduceOp(
-            lambda t: _floats(t).softmax(at, dtype), rank, batch, range(rank), keeps_rows=True
+            lambda t: _floats(t).softmax(at, dtype),
+            rank,
+            batch,
+            range(rank),
+            (at,),
+            keeps_rows=True,
         )
         return reduce_values(self, op)
 
@@ -113,7 +118,7 @@ def _reduce(node: N, fn: Callable[..., Tensor], dim: Dims | None, keepdim: bool)
         raise ArgumentError("expected at least one dim. Leave out dim to reduce whole entries.")
     kept = [d for d in range(rank) if keepdim or d not in dims]
     size = Size([1 if d in dims else batch[d] for d in kept])
-    op = ReduceOp(lambda t: fn(t, dims).reshape((*size, *t.shape[rank:])), rank, size, kept)
+    op = ReduceOp(lambda t: fn(t, dims).reshape((*size, *t.shape[rank:])), rank, size, kept, dims)
     return reduce_values(node, op)
 
 

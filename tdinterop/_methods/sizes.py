@@ -12,7 +12,7 @@ from torch import Size
 from tdinterop._entries.dense import kind
 from tdinterop._errors import ArgumentError, LockedError
 from tdinterop._plans.dims import Dim, SizeLike, find_dim, merge_names, to_names, to_size
-from tdinterop._tree.node import Node, is_locked, leaves, parents, shallow_copy, tensors, walk
+from tdinterop._tree.node import Node, is_locked, leaves, parents, shallow_copy, walk
 from tdinterop._tree.sizing import longest_batch, rename_dims, resize
 
 
@@ -63,7 +63,7 @@ class SizeMethods(Node):
     @property
     def dtype(self) -> torch.dtype | None:
         """The dtype of the tensors if they all have the same, else None."""
-        dtypes = {tensor.dtype for tensor in tensors(self)}
+        dtypes = {t.dtype for _, entry in leaves(self) for t in kind(entry)._tensors()}
         return dtypes.pop() if len(dtypes) == 1 else None
 
     @property

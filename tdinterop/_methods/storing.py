@@ -67,7 +67,7 @@ def _mapped(like: N, path: FilePath, allow_pickle: bool) -> N:
 
 
 def _take_over(node: Node, source: Node) -> None:
-    node._device, node._base = source._device, source._base
+    node._device, node._base, node._notes = source._device, source._base, source._notes
     for key, entry in source._entries.items():
         if isinstance(entry, Node):
             _take_over(node._entries[key], entry)

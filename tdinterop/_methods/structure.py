@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from tdinterop._entries.dense import kind
-from tdinterop._errors import ArgumentError, EntryKeyError, require_path
+from tdinterop._entries.nulls import has_null
+from tdinterop._errors import ArgumentError, BatchError, EntryKeyError, require_path
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.dims import SizeLike, to_size
+from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import Journal, put, remove, replace_entries
 from tdinterop._tree.node import ABSENT, N, Node, check_unlocked, find, leaves, shallow_copy, walk
 
@@ -52,6 +54,11 @@ class StructureMethods(Node):
 
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
         """Bring nested entries to the top, under joined keys such as `"a.b"`."""
+        for path, entry in walk(self):
+            if isinstance(entry, Node) and has_null(notes_of(entry).rows):
+                raise BatchError(
+                    "has null rows, which flat keys cannot hold. Drop those rows.", path
+                )
         moves = [(path, (separator.join(path),), entry) for path, entry in leaves(self)]
         return _regrouped(self, moves, inplace)
 
@@ -109,7 +116,7 @@ def _regrouped(node: N, moves: Sequence[tuple[Path, Path, Any]], inplace: bool) 
     cls = node._class_for_keys({target[0] for _, target, _ in moves})
     if inplace and not isinstance(node, cls):
         raise EntryKeyError("the new keys are not fields of this class. Leave out inplace=True.")
-    out: N = cls._make({}, node._batch_size, node._names, node._device)
+    out: N = cls._make({}, node._batch_size, node._names, node._device, node._notes)
     out._base = node._base
     for source, target, entry in moves:
         if find(out, target, required=False) is not ABSENT:

@@ -16,7 +16,7 @@ from tdinterop._methods.applying import ApplyMethods
 from tdinterop._methods.placement import PlacementMethods, to_device
 from tdinterop._methods.shapes import ShapeMethods
 from tdinterop._plans.indexing import to_mask
-from tdinterop._plans.ops import ValueOp
+from tdinterop._plans.ops import ValueOp, all_valid
 from tdinterop._torch_private import DisableTorchFunctionSubclass
 from tdinterop._tree.node import Node, find, leaves, tensors
 from tdinterop._tree.values import map_values
@@ -47,7 +47,9 @@ class TorchFunctions(Node):
 def _like(make: Callable[..., Tensor]) -> Callable[..., Any]:
     def handler(node: Node, *args: Any, device: Any = None, **options: Any) -> Node:
         target = to_device(device)
-        op = ValueOp(lambda t: make(t, *args, device=target, **options), device=target)
+        op = ValueOp(
+            lambda t: make(t, *args, device=target, **options), device=target, on_valid=all_valid
+        )
         return map_values(node, op)
 
     return handler

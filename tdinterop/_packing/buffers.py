@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
+from tdinterop._errors import BatchError
+from tdinterop._mapped import cut_out, locate
 from tdinterop._torch_private import has_storage
 
 ALIGNMENT = 64
@@ -51,30 +54,31 @@ def find_buffer(tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]] | None:
     """The buffer that the tensors fill exactly, and their offsets; None if there is none."""
     storage, offsets, spans = None, [], set()
     for tensor in tensors:
-        size = tensor.nbytes
-        offsets.append(int(tensor.storage_offset()) * tensor.itemsize if size else 0)
+        size, offset = tensor.nbytes, 0
         if size:
-            own = tensor.untyped_storage()
+            own, offset = locate(tensor)
             if (storage is not None and own is not storage) or not is_plain_memory(tensor):
                 return None
             storage = own
-            spans.add((offsets[-1], size))
+            spans.add((offset, size))
+        offsets.append(offset)
     if storage is None:
-        return torch.empty(
-            0, dtype=torch.uint8, device=tensors[0].device if tensors else "cpu"
-        ), offsets
+        return empty_on(tensors[0].device if tensors else "cpu")(0), offsets
     end = 0
     for offset, size in sorted(spans):
         if offset != end:
             return None
         end += size
-    return (view_of(storage, torch.uint8, 0, (end,)), offsets) if end == storage.nbytes() else None
+    if storage.nbytes() not in (end, _rounded(end, tensors)):
+        return None
+    return view_of(storage, torch.uint8, 0, (storage.nbytes(),)), offsets
 
 
 def pack(tensors: Sequence[Tensor], allocate: Allocate) -> tuple[Tensor, list[int]]:
     """Copy tensors into a new buffer, and give their offsets."""
     sizes = [tensor.nbytes for tensor in tensors]
-    buffer, offsets = allocate(sum(sizes)), lay_out(sizes)
+    used = sum(sizes)
+    buffer, offsets = allocate(_rounded(used, tensors)), lay_out(sizes)
     start = buffer.data_ptr() if buffer.is_cpu else 0
     for tensor, offset, size in zip(tensors, offsets, sizes, strict=True):
         if start and tensor.is_cpu and is_plain_memory(tensor) and (source := tensor.data_ptr()):
@@ -82,7 +86,14 @@ def pack(tensors: Sequence[Tensor], allocate: Allocate) -> tuple[Tensor, list[in
         elif size and not buffer.is_meta:
             target = view_of(buffer.untyped_storage(), tensor.dtype, offset, tensor.shape)
             target.copy_(tensor.detach())
+    if used < buffer.shape[0]:
+        buffer[used:] = 0
     return buffer, offsets
+
+
+def _rounded(size: int, tensors: Sequence[Tensor]) -> int:
+    """torch.save writes a file that it cannot read if a storage ends within an item."""
+    return size + -size % max([tensor.itemsize for tensor in tensors], default=1)
 
 
 def empty_on(device: torch.device | str, **options: Any) -> Allocate:
@@ -105,6 +116,27 @@ def view_of(
         return torch.empty(shape, dtype=dtype, device=storage.device)
     tensor: Any = torch.empty(0, dtype=dtype, device=storage.device)
     return tensor.set_(storage, offset // dtype.itemsize, shape, stride or ())  # type: ignore[no-any-return]
+
+
+def part_of(
+    storage: UntypedStorage, dtype: torch.dtype, offset: int, shape: Sequence[int]
+) -> Tensor:
+    """Like `view_of`, but with a storage object of its own over the same memory.
+
+    torch saves, pickles and shares a tensor's whole storage, and refuses to save two dtypes of
+    one. So a user who did not ask for one buffer gets tensors that behave as if apart.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if not size or storage.device.type == "meta":
+        return view_of(storage, dtype, offset, shape)
+    if not 0 <= offset <= offset + size <= storage.nbytes():
+        raise BatchError(f"expected {size} bytes at {offset}, in a buffer of {storage.nbytes()}.")
+    return view_of(cut_out(storage, offset, size), dtype, 0, shape)
+
+
+def is_apart(tensors: Sequence[Tensor]) -> bool:
+    """Whether the tensors have different storage objects."""
+    return len({id(tensor.untyped_storage()) for tensor in tensors if tensor.nbytes}) > 1
 
 
 def is_plain_memory(tensor: Tensor) -> bool:

@@ -7,31 +7,47 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tdinterop._entries.dense import kind
 from tdinterop._entries.flavors import strip
 from tdinterop._errors import BatchError
-from tdinterop._packing.buffers import Allocate, empty_on, find_buffer, is_packable, pack, view_of
+from tdinterop._mapped import locate
+from tdinterop._packing.buffers import (
+    Allocate,
+    empty_on,
+    find_buffer,
+    is_apart,
+    is_packable,
+    pack,
+    part_of,
+    view_of,
+)
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker, role_of, with_role
-from tdinterop._plans.ops import ValueOp
-from tdinterop._tree.node import N, Node, leaves, tensors
-from tdinterop._tree.values import map_values
+from tdinterop._torch_private import owner
+from tdinterop._tree.node import N, Node, leaves, tensors, walk
+
+
+class _TensorsOnly(Packer):
+    def column(self, objects: Sequence[Any], index: Tensor) -> Any:
+        return None
 
 
 def buffer_of(node: Node) -> Tensor | None:
-    """The one buffer that a container's tensors fill exactly, if there is one."""
-    stored = tensors(node)
-    found = find_buffer(stored) if all(map(is_packable, map(strip, stored))) else None
-    if found is None:
+    """The one buffer that the tensors which a container shows fill exactly, if there is one."""
+    stored = [strip(tensor) for tensor in tensors(node)]
+    whole = find_buffer(stored) if all(map(is_packable, stored)) else None
+    if whole is None:
         return None
-    # A ragged entry may show only a part of its own tensor.
-    shown = sum(kind(entry)._nbytes() for _, entry in leaves(node))
-    return found[0] if shown == sum(tensor.nbytes for tensor in stored) else None
+    packer = _TensorsOnly()  # A ragged entry may show only a part of its tensor, or another order.
+    encode(node, packer)
+    shown = find_buffer(packer.tensors)
+    same = shown is not None and (not whole[0].numel() or owner(shown[0]) == owner(whole[0]))
+    return whole[0] if same else None
 
 
-def consolidate(node: N, allocate: Allocate | None = None) -> N:
+def consolidate(node: N, allocate: Allocate | None = None, *, apart: bool = False) -> N:
     """A copy in one new buffer. Leaves give new leaves, and results stay in their graph."""
     stored = [(path, strip(t)) for path, entry in leaves(node) for t in kind(entry)._tensors()]
     for path, tensor in stored:
@@ -44,7 +60,7 @@ def consolidate(node: N, allocate: Allocate | None = None) -> N:
             )
     packer = Packer()
     manifest = encode(node, packer)
-    views = _copies(packer.tensors, allocate)
+    views = _copies(packer.tensors, apart, allocate)
     for number, source in enumerate(packer.tensors):
         if source.is_leaf:
             views[number] = with_role(views[number], role_of(source))
@@ -57,16 +73,18 @@ def move_buffer(node: N, device: torch.device) -> N | None:
     """Move a consolidated container by one copy. None if it has to go tensor by tensor."""
     if torch.compiler.is_compiling() or any(tensor.requires_grad for tensor in tensors(node)):
         return None
-    buffer = buffer_of(node)
-    if buffer is None:
+    if buffer_of(node) is None:
         return None
+    packer = Packer()
+    manifest = encode(node, packer)
+    buffer, offsets = find_buffer(packer.tensors)  # type: ignore[misc]
     storage = buffer.to(device, non_blocking=True).untyped_storage()
-
-    def view(tensor: Tensor) -> Tensor:
-        offset = int(tensor.storage_offset()) * tensor.itemsize
-        return view_of(storage, tensor.dtype, offset, tensor.shape)
-
-    return map_values(node, ValueOp(view, device=device))
+    out = decode(
+        manifest, Unpacker(_views(storage, packer.tensors, offsets, is_apart(packer.tensors)))
+    )
+    for each in [out, *(entry for _, entry in walk(out) if isinstance(entry, Node))]:
+        each._device = device
+    return out  # type: ignore[return-value]
 
 
 def deep_copy(node: N, memo: dict[int, Any]) -> N:
@@ -83,19 +101,29 @@ def deep_copy(node: N, memo: dict[int, Any]) -> N:
             groups.setdefault(tensor.device, []).append(number)
     for numbers in groups.values():
         sources = [packer.tensors[number] for number in numbers]
-        for number, source, view in zip(numbers, sources, _copies(sources), strict=True):
+        for number, source, view in zip(
+            numbers, sources, _copies(sources, is_apart(sources)), strict=True
+        ):
             copies[number] = with_role(view, role_of(source))
     return decode(manifest, Unpacker(copies))  # type: ignore[return-value]
 
 
 def fills_storage(tensor: Tensor) -> bool:
     """Whether a tensor is no part of something larger."""
-    return tensor.nbytes == tensor.untyped_storage().nbytes()
+    return tensor.nbytes == locate(tensor)[0].nbytes()
 
 
-def _copies(sources: Sequence[Tensor], allocate: Allocate | None = None) -> list[Tensor]:
+def _copies(
+    sources: Sequence[Tensor], apart: bool, allocate: Allocate | None = None
+) -> list[Tensor]:
     if not sources:
         return []
     buffer, offsets = pack(sources, allocate or empty_on(sources[0].device))
-    storage = buffer.untyped_storage()
-    return [view_of(storage, t.dtype, at, t.shape) for t, at in zip(sources, offsets, strict=True)]
+    return _views(buffer.untyped_storage(), sources, offsets, apart)
+
+
+def _views(
+    storage: UntypedStorage, like: Sequence[Tensor], offsets: list[int], apart: bool
+) -> list[Tensor]:
+    make = part_of if apart else view_of
+    return [make(storage, t.dtype, at, t.shape) for t, at in zip(like, offsets, strict=True)]

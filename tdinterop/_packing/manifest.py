@@ -10,13 +10,16 @@ from torch import Size, Tensor
 
 from tdinterop._entries.coding import Decoder, Encoder
 from tdinterop._entries.dense import Dense, kind
+from tdinterop._entries.described import Described
 from tdinterop._entries.leaves import Placeholder
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.spec import from_fields
 from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import BatchError, blame
 from tdinterop._keys import Path
 from tdinterop._plans.dims import check_rows, merge_names, to_names, to_size
+from tdinterop._tree.describing import check_described
 from tdinterop._tree.insert import check_depth
 from tdinterop._tree.node import Node
 from tdinterop._tree.sizing import forget_wrong_device
@@ -48,6 +51,9 @@ def encode(node: Node, encoder: Encoder, path: Path = ()) -> dict[str, Any]:
         blame(error, key)
         raise
     manifest = {"kind": "container", "batch_size": list(node._batch_size), "entries": entries}
+    if node._notes is not None:
+        encoder.path = path
+        manifest["notes"] = node._notes._encode(encoder)
     if node._names is not None:
         manifest["names"] = list(node._names)
     if node._device is not None:
@@ -82,12 +88,31 @@ def decode(manifest: dict[str, Any], decoder: Decoder, depth: int = 0) -> Node:
         except Exception as error:
             blame(error, key)
             raise
+    if "notes" in manifest:
+        node._notes = _decode_described(manifest["notes"], decoder, batch)
     forget_wrong_device(node)
     return node
 
 
 def _decode_entry(description: dict[str, Any], decoder: Decoder, batch: Size) -> Any:
     """An entry that is neither a plain tensor nor a container."""
+    if description["kind"] == "described":
+        return _decode_described(description, decoder, batch)
+    return _decode_bare(description, decoder, batch)
+
+
+def _decode_described(description: dict[str, Any], decoder: Decoder, batch: Size) -> Described:
+    data, rows, items = (
+        _decode_bare(description[name], decoder, batch) if name in description else None
+        for name in ("data", "rows", "items")
+    )
+    spec = from_fields(decoder.value(description["spec"])) if "spec" in description else None
+    entry = Described(data, spec, rows, items)
+    check_described(entry)
+    return entry
+
+
+def _decode_bare(description: dict[str, Any], decoder: Decoder, batch: Size) -> Any:
     cls = _KINDS.get(description["kind"])
     if cls is None:
         raise BatchError(f"expected one of the kinds {list(_KINDS)}, got {description['kind']!r}.")

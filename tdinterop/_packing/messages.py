@@ -21,7 +21,7 @@ from tdinterop._packing.buffers import (
     is_packable,
     lay_out,
     pack,
-    view_of,
+    part_of,
 )
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker
@@ -55,15 +55,13 @@ class Message:
             else:
                 table.append(tensor.detach())
         offsets = lay_out([tensor.nbytes for tensor in self._tensors])
-        return "container", manifest, table, offsets
+        return "container", manifest, table, offsets, sum(t.nbytes for t in self._tensors)
 
     def to_tensor(self, size: int, device: torch.device) -> Tensor:
         """The message on `device`, padded to `size` bytes."""
         data = empty_on(device)(size)
-        used = sum(tensor.nbytes for tensor in self._tensors)
         pack(self._tensors, lambda _: data)
         tail = bytearray(self._pickle + len(self._pickle).to_bytes(8, "little"))
-        data[used : size - len(tail)] = 0
         data[size - len(tail) :] = torch.from_numpy(np.frombuffer(tail, np.uint8))
         return data
 
@@ -76,12 +74,12 @@ def read_message(data: Tensor) -> Any:
         raise content[0]
     if what == "value":
         return content[0]
-    manifest, table, offsets = content
+    manifest, table, offsets, used = content
     types = {row[0] for row in table if type(row) is tuple}
-    storages = {device: data.to(device).untyped_storage() for device in types}
+    storages = {device: data[:used].to(device).untyped_storage()[:used] for device in types}
     starts = iter(offsets)
     tensors = [
-        view_of(storages[row[0]], DTYPES[row[1]], next(starts), row[2])
+        part_of(storages[row[0]], DTYPES[row[1]], next(starts), row[2])
         if type(row) is tuple
         else row
         for row in table

@@ -16,13 +16,16 @@ from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import ArgumentError
+from tdinterop._mapped import cut_out
 from tdinterop._packing.buffers import (
     DTYPE_NAMES,
     DTYPES,
     empty_on,
     find_buffer,
+    is_apart,
     is_packable,
     pack,
+    part_of,
     view_of,
 )
 from tdinterop._packing.consolidating import fills_storage
@@ -39,7 +42,8 @@ class Shipment:
     """Tensors on their way into a pickle.
 
     For each one, `table` holds either the tensor, if torch must pickle it, or where it lies:
-    `(source, offset, dtype, shape, stride, role)`. A source is anything that holds bytes.
+    `(source, offset, dtype, shape, stride, role)`. A source is anything that holds bytes. With no
+    stride, the tensor is contiguous and gets a storage object of its own.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -60,15 +64,21 @@ class Shipment:
         for number, tensor in enumerate(self.tensors):
             if self.table[number] is not None:
                 continue
-            # A module's parameter must stay the same object when both are in one pickle.
-            if not is_packable(tensor) or (type(tensor) is Parameter and fills_storage(tensor)):
+            # What a module or an optimizer holds too must stay one object within the pickle.
+            if not is_packable(tensor) or (
+                (tensor.requires_grad or type(tensor) is Parameter)
+                and tensor.is_leaf
+                and fills_storage(tensor)
+            ):
                 self.table[number] = tensor
             else:
                 groups.setdefault(tensor.device, []).append(number)
         for numbers in groups.values():
-            source, offsets = to_source([self.tensors[number] for number in numbers])
+            tensors = [self.tensors[number] for number in numbers]
+            source, offsets = to_source(tensors)
+            together = not is_apart(tensors) and find_buffer(tensors) is not None
             for number, offset in zip(numbers, offsets, strict=True):
-                self.place(number, len(self.sources), offset)
+                self.place(number, len(self.sources), offset, strided=together)
             self.sources.append(source)
 
 
@@ -111,7 +121,15 @@ def unpack(table: list[Any], storages: Sequence[UntypedStorage]) -> list[Tensor]
     for row in table:
         if not isinstance(row, Tensor):
             source, offset, dtype, shape, stride, role = row
-            row = view_of(storages[source], DTYPES[dtype], offset, shape, stride)
+            place = storages[source], DTYPES[dtype], offset, shape
+            if stride is None:
+                row = part_of(*place)
+            elif hasattr(storages[source], "_tdinterop_file") and 0 not in shape:
+                span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+                part = cut_out(storages[source], offset, span * DTYPES[dtype].itemsize)
+                row = view_of(part, DTYPES[dtype], 0, shape, stride)
+            else:
+                row = view_of(*place, stride)
             row = with_role(row, role) if role else row
         tensors.append(row)
     return tensors

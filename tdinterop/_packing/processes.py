@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
 from tdinterop._entries.coding import Flavors
-from tdinterop._mapped import MappedFile, file_of
+from tdinterop._mapped import MappedFile, file_of, locate
 from tdinterop._packing.buffers import empty_on, find_buffer, is_packable, pack
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker
@@ -43,7 +43,7 @@ class _Sender(Packer):
             return None
         file = file_of(tensor)
         if file is None:
-            storage = tensor.untyped_storage()
+            storage = locate(tensor)[0]
             return storage if storage.is_shared() and not hasattr(storage, "_in_transit") else None
         if file.mode == "c" or (file.mode == "r" and was_written(tensor)):
             return None
@@ -69,7 +69,7 @@ def share(tensor: Tensor) -> None:
     file = file_of(tensor)
     if file is None or file.mode == "c":  # They can open the other files themselves.
         tensor.share_memory_()  # type: ignore[no-untyped-call]
-        vars(tensor.untyped_storage()).pop("_in_transit", None)
+        vars(locate(tensor)[0]).pop("_in_transit", None)
 
 
 def reduce_for_process(node: Node) -> tuple[Any, ...]:
@@ -83,8 +83,7 @@ def reduce_for_process(node: Node) -> tuple[Any, ...]:
         if home is not None:
             if numbers.setdefault(id(home), len(shipment.sources)) == len(shipment.sources):
                 shipment.sources.append(home)
-            offset = int(tensor.storage_offset()) * tensor.itemsize
-            shipment.place(number, numbers[id(home)], offset, strided=True)
+            shipment.place(number, numbers[id(home)], locate(tensor)[1], strided=True)
         elif not tensor.is_cpu and not tensor.is_meta:
             shipment.table[number] = tensor  # torch shares an accelerator's memory by a handle.
     shared = len(shipment.sources)

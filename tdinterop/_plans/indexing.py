@@ -42,13 +42,13 @@ def plan_index(batch: Size, index: object) -> RowOp:
 def plan_region(batch: Size, index: object) -> Region:
     """Plan `container[index] = ...`."""
     parts = _to_parts(batch, index)
-    return Region(parts, _plan_parts(batch, parts))
+    return Region(parts, _plan_parts(batch, parts), batch)
 
 
 def whole_region(batch: Size) -> Region:
     """The region of a write that replaces whole entries in place."""
     rank = len(batch)
-    return Region(None, RowOp(lambda tensor: tensor, rank, batch, range(rank), True))
+    return Region(None, RowOp(lambda tensor: tensor, rank, batch, range(rank), True), batch)
 
 
 def drop_repeats(region: Region, batch: Size) -> tuple[Region, RowOp] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,7 +59,19 @@ class ValueOp:
     named: bool = False  # Whether `fn` takes the key path first.
     batch: Size | None = None  # The new batch size, if a user's function changes it.
     device: torch.device | None = None  # The new device, if `fn` moves tensors.
+    # For tensors whose values must stay, such as codes and masks. By default they are copied.
+    carry: Callable[[Tensor], Tensor] | None = None
+    on_valid: Callable[..., Tensor] | None = None  # If `fn` puts values where there were nulls.
     on_objects: Callable[[Any, Any], bool] | None = None  # Only == and != are defined on objects.
+
+    def for_exact(self) -> ValueOp:
+        """The part of this op that leaves values as they are: its move, or its copy."""
+        device = self.device
+
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor if self.view else tensor.to(device, copy=True).contiguous()
+
+        return ValueOp(self.carry or copy, view=self.view, batch=self.batch)
 
 
 @dataclass(slots=True)
@@ -70,8 +82,22 @@ class ReduceOp:
     rank: int
     batch: Size
     sources: Sources
+    dims: tuple[int, ...] = ()  # The batch dims that are reduced.
     whole: bool = False  # Whether every dim is reduced, not only batch dims.
     keeps_rows: bool = False  # True for `softmax`.
+
+    def for_mask(self) -> ReduceOp:
+        """Whether all the values that go into each result are valid."""
+
+        def reduce(mask: Tensor) -> Tensor:
+            if self.whole:
+                return mask.all().reshape(self.batch)
+            valid = mask.all(self.dims, keepdim=True)
+            if self.keeps_rows:
+                return valid.expand(mask.shape).clone()
+            return valid.reshape((*self.batch, *mask.shape[self.rank :]))
+
+        return replace(self, fn=reduce)
 
 
 @dataclass(slots=True)
@@ -80,3 +106,9 @@ class Region:
 
     index: tuple[Any, ...] | None  # None stands for whole entries, whole-batch ones included.
     read: RowOp
+    batch: Size  # The size of the container that is written.
+
+
+def all_valid(mask: Tensor, *operands: Any) -> Tensor:
+    """The `on_valid` of a function that replaces every value."""
+    return torch.ones_like(mask)

@@ -186,7 +186,9 @@ def _descend(node: Node, path: Path) -> tuple[Node, int]:
 
 
 def _is_same(old: Any, value: Any) -> bool:
-    return old is value or (not isinstance(old, Node) and kind(old)._numeric and item(old) is value)
+    return old is value or (
+        not isinstance(old, Node) and bool(kind(old)._tensors()) and item(old) is value
+    )
 
 
 def _admit_node(node: Node, child: Node, depth: int, top: Node | None) -> Node:
@@ -206,15 +208,18 @@ def _admit_node(node: Node, child: Node, depth: int, top: Node | None) -> Node:
         rename_dims(child, names)
     if node._device is not None and child._device != node._device:
         source, child = child, child._make({}, child._batch_size, child._names, node._device)
+        child._notes = source._notes and _moved(source._notes, node)
         fill(child, source)
     return child
 
 
 def _moved(entry: Any, node: Node) -> Any:
     device = node._device
-    if device is None or all(tensor.device == device for tensor in kind(entry)._tensors()):
+    if device is None or all(
+        tensor.device == device for tensor in (*kind(entry)._tensors(), *kind(entry)._masks())
+    ):
         return entry
-    return kind(entry)._map_values(ValueOp(lambda tensor: tensor.to(device)), ())
+    return kind(entry)._map_values(ValueOp(lambda tensor: tensor.to(device), device=device), ())
 
 
 def _check_nesting(node: Node, depth: int, top: Node | None) -> None:

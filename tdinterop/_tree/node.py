@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Nested
+from tdinterop._entries.base import Entry, Nested
 from tdinterop._entries.dense import kind
 from tdinterop._errors import EntryKeyError, LockedError, missing_key
 from tdinterop._keys import Path
@@ -38,6 +38,7 @@ class Node(Nested):
         "_holders",
         "_locked",
         "_names",
+        "_notes",
     )
 
     _root: ClassVar[type[Any]]  # The class that the user knows.
@@ -49,6 +50,7 @@ class Node(Nested):
     _batch_size: Size
     _names: Names
     _device: torch.device | None
+    _notes: Any  # The container's own spec and mask, as an entry that holds nothing; or None.
     _locked: bool
     _holders: tuple[weakref.ref[Node], ...]  # Nodes that were given this one; see `parents`.
     _base: weakref.ref[Any] | None  # What this one is a view of; see `check_not_view`.
@@ -65,7 +67,12 @@ class Node(Nested):
 
     @classmethod
     def _make(
-        cls, entries: dict[str, Any], batch: Size, names: Names, device: torch.device | None
+        cls,
+        entries: dict[str, Any],
+        batch: Size,
+        names: Names,
+        device: torch.device | None,
+        notes: Any = None,
     ) -> Self:
         """A node around entries that are right by construction."""
         rank = len(batch)
@@ -76,6 +83,7 @@ class Node(Nested):
         node._batch_size = batch
         node._names = names
         node._device = device
+        node._notes = notes
         node._locked = False
         node._holders = ()
         node._base = None
@@ -206,19 +214,23 @@ def leaves(node: Node) -> list[tuple[Path, Any]]:
 
 
 def tensors(node: Node) -> list[Tensor]:
-    """Every stored tensor that holds the user's data."""
-    found: list[Tensor] = []
+    """Every stored tensor that holds the user's data, or that says where the nulls are."""
+    found: list[Tensor] = [] if node._notes is None else node._notes._masks()
     for entry in node._entries.values():
         if type(entry) is Tensor:
             found.append(entry)
         else:
-            found += tensors(entry) if isinstance(entry, Node) else kind(entry)._tensors()
+            found += tensors(entry) if isinstance(entry, Node) else _own_tensors(kind(entry))
     return found
+
+
+def _own_tensors(entry: Entry) -> list[Tensor]:
+    return entry._tensors() + entry._masks()
 
 
 def shallow_copy(node: N, keep: Any = None) -> N:
     """New nodes around the same entries, or around those that `keep` accepts."""
-    out = node._make({}, node._batch_size, node._names, node._device)
+    out = node._make({}, node._batch_size, node._names, node._device, node._notes)
     out._base = node._base
     for key, entry in node._entries.items():
         if isinstance(entry, Node):

@@ -9,7 +9,7 @@ from weakref import ref
 from torch import Size, Tensor
 from torch.overrides import has_torch_function
 
-from tdinterop._entries.dense import kind
+from tdinterop._entries.dense import join_entries, kind
 from tdinterop._errors import BatchError, KeysDifferError, blame, listing
 from tdinterop._plans.dims import carry_names, merge_names
 from tdinterop._plans.ops import JoinOp, RowOp, SplitOp
@@ -26,6 +26,8 @@ def map_rows(node: N, op: RowOp) -> N:
     out = node._make(
         entries, batch, names and carry_names(names, op.sources, op.rank), node._device
     )
+    if node._notes is not None:
+        out._notes = node._notes._map_rows(op, batch)
     if op.view:
         out._base = node._base or ref(node)
     try:
@@ -53,6 +55,10 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
     outs = [make(table, batch, names, device) for table, batch in zip(tables, batches, strict=True)]
     for out in outs:
         out._base = base
+    for out, notes in zip(
+        outs, node._notes._split(op, batches) if node._notes else (), strict=False
+    ):
+        out._notes = notes
     holders = None
     try:
         for key, entry in node._entries.items():
@@ -79,17 +85,20 @@ def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
     first = nodes[0]
     batch = op.batch if first._rank == op.rank else op.batch + first._batch_size[op.rank :]
     count, names, device = len(first._entries), first._names, first._device
-    tables = []
+    tables, notes = [], None
     for node in nodes:
         tables.append(node._entries)
         if len(node._entries) != count:
             raise _different_keys(tables)
+        notes = node._notes or notes
         if node._names is not names:
             names = merge_names(node._names, names, len(node._batch_size))
         if device is not None and node._device != device:
             device = None
     entries: dict[str, Any] = {}
     out = first._make(entries, batch, names and carry_names(names, op.sources, op.rank), device)
+    if notes is not None:
+        out._notes = notes._join([node._notes or notes.data for node in nodes], op, batch)
     fn = op.fn
     for key, example in tables[0].items():
         column = []
@@ -120,9 +129,7 @@ def _join_column(column: list[Any], op: JoinOp, batch: Size) -> Any:
         return join_rows(column, op)  # One class, so one rank.
     if all(issubclass(cls, Node) for cls in types):
         return join_rows(_even_nodes(column, op, op.rank + len(batch) - len(op.batch)), op)
-    examples = {type(part): part for part in reversed(column) if not isinstance(part, Node)}
-    lead = max(map(kind, reversed(examples.values())), key=lambda entry: entry._precedence)
-    return lead._join(column, op, batch)
+    return join_entries(column, op, batch)
 
 
 def _even_nodes(nodes: Sequence[Node], op: JoinOp, rank: int) -> Sequence[Node]:

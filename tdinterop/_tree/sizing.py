@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Size, Tensor
+from torch import Size
 
 from tdinterop._entries.convert import to_entry
 from tdinterop._entries.dense import kind
-from tdinterop._entries.leaves import Placeholder
 from tdinterop._errors import BatchError, blame, listing
 from tdinterop._plans.dims import NO_BATCH, Names, merge_names, shared_start, to_names
 from tdinterop._tree.node import (
@@ -32,6 +31,7 @@ def resize(node: Node, batch: Size) -> None:
     _plan_resize(node, batch, None, changes)
     for changed, entries in changes:
         changed._entries.update(entries)
+        changed._notes = changed._notes and changed._notes._fit(batch)
         changed._names = pad_names(changed._names, len(batch))
         set_batch_size(changed, batch)
 
@@ -66,6 +66,8 @@ def _plan_resize(
         except Exception as error:
             blame(error, key)
             raise
+    if node._notes is not None:
+        node._notes._fit(batch)
     changes.append((node, entries))
 
 
@@ -141,8 +143,8 @@ def _shape(entry: Any) -> Size | None:
 
 def _has_opaque_rows(entry: Any) -> bool:
     if isinstance(entry, Node):
-        return any(map(_has_opaque_rows, entry._entries.values()))
-    return not isinstance(entry, (Tensor, Placeholder)) and entry._shape() is not None
+        return any(map(_has_opaque_rows, [*entry._entries.values(), *filter(None, [entry._notes])]))
+    return kind(entry)._is_opaque()
 
 
 def assemble(
@@ -151,6 +153,7 @@ def assemble(
     before: Size,
     names: Names,
     device: torch.device | None,
+    notes: Any,
     *,
     strict: bool,
 ) -> N:
@@ -158,6 +161,7 @@ def assemble(
     batch = read_batch(entries, len(before), strict=strict)
     batch = before if batch is None else batch
     node = cls._make({}, batch, names if len(batch) == len(before) else None, device)
+    node._notes = notes and notes._fit(batch)
     for key, entry in entries.items():
         try:
             if not isinstance(entry, Node):

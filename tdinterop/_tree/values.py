@@ -31,6 +31,12 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
     batch, names = (node._batch_size, node._names) if op.batch is None else (op.batch, None)
     entries: dict[str, Any] = {}
     out = node._make(entries, batch, names, op.device or node._device)
+    if node._notes is not None:
+        out._notes = (
+            node._notes._map_values(op.for_exact(), ())
+            if node._notes.rows is not None
+            else node._notes
+        )
     if op.view:
         out._base = node._base or ref(node)
     fn, simple, trusted = op.fn, not operands and not op.named, op.elementwise
@@ -50,6 +56,8 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
                 continue
             else:
                 paired = operands and _pair(operands, key, entry, op)
+                for operand in paired:
+                    entry = entry if isinstance(operand, Tensor) else operand._partner(entry)
                 result = kind(entry)._map_values(_at(op, (*path, key)), paired)
             if result is not None:
                 attach(out, key, result if trusted else _admit_result(out, result))
@@ -167,6 +175,7 @@ def reduce_values(node: N, op: ReduceOp) -> N:
     else:
         batch = op.batch + node._batch_size[op.rank :]
         out = node._make({}, batch, carry_names(node._names, op.sources, op.rank), node._device)
+    out._notes = node._notes and node._notes._reduce(op, out._batch_size)
     for key, entry in node._entries.items():
         try:
             if isinstance(entry, Node):

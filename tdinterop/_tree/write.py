@@ -16,8 +16,9 @@ from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
 from tdinterop._errors import BatchError, EntryTypeError, blame, missing_key, require_path
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
-from tdinterop._plans.ops import Region, RowOp, ValueOp
+from tdinterop._plans.ops import Region, RowOp, ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank, plan_expand
+from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import admit, pairs, put
 from tdinterop._tree.node import (
     ABSENT,
@@ -65,6 +66,7 @@ def tie(node: Node) -> None:
 
 
 def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes: Writes) -> None:
+    _plan_notes(node, region, source, writes)
     for key, new in source._entries.items():
         old = node._entries.get(key, ABSENT)
         if old is ABSENT and blank is None:
@@ -73,9 +75,11 @@ def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes:
             if old is ABSENT:
                 _plan_new_key(node, key, region, source, blank, writes)
             elif not isinstance(old, Node):
-                replacement = kind(old)._write(region, new, writes)
+                replacement = kind(
+                    old if isinstance(new, Node) else kind(new)._partner(old)
+                )._write(region, new, writes)
                 if replacement is not None:
-                    check_not_view(node, "replacing a whole-batch value")
+                    check_not_view(node, "replacing a whole-batch value, or writing a first null,")
                     writes.then(functools.partial(attach, node, key, replacement))
             elif isinstance(new, Node):
                 _plan(old, region, new, blank, writes)
@@ -84,6 +88,16 @@ def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes:
         except Exception as error:
             blame(error, key)
             raise
+
+
+def _plan_notes(node: Node, region: Region, source: Node, writes: Writes) -> None:
+    """Whether each row of a nested container is null goes with the row."""
+    old, new = notes_of(node), notes_of(source)
+    if old.rows is not None or new.rows is not None:
+        replacement = old._write(region, new, writes)
+        if replacement is not None:
+            check_not_view(node, "writing a first null")
+            writes.then(lambda: setattr(node, "_notes", replacement._fit(node._batch_size)))
 
 
 def _plan_new_key(
@@ -126,10 +140,17 @@ def _to_source(node: Node, region: Region, value: Any) -> Node:
         _convert_into(source, node, value, rank, ())
         return source
     if isinstance(value, Tensor) and region.index is not None:
-        op = ValueOp(lambda t, v: cast_exactly(v, t).expand(t.shape), len(batch), rows_only=True)
+        op = ValueOp(
+            lambda t, v: cast_exactly(v, t).expand(t.shape),
+            len(batch),
+            rows_only=True,
+            on_valid=all_valid,
+        )
         return map_values(map_rows(node, region.read), op, [broadcast(value, batch, node)])
     if isinstance(value, (int, float, complex)) and region.index is not None:
-        op = ValueOp(lambda t: scalar_like(value, t).expand(t.shape), rows_only=True)
+        op = ValueOp(
+            lambda t: scalar_like(value, t).expand(t.shape), rows_only=True, on_valid=all_valid
+        )
         with torch.no_grad():
             return map_values(map_rows(node, region.read), op)
     raise EntryTypeError(

@@ -1,5 +1,8 @@
 """Batch operations, compared with torch on a tensor of row ids."""
 
+from functools import partial
+
+import described
 import numpy as np
 import pytest
 import torch
@@ -97,9 +100,12 @@ OPERATIONS = [
 ]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, "described"])
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_rows_go_where_torch_puts_their_ids(operation, form):
+    build, verify = partial(make, form=form), partial(check, form=form)
+    if form == "described":
+        build, verify = described.make, described.check
     compared = 0
     for shape in SHAPES:
         ids = ids_of(*shape)
@@ -108,10 +114,10 @@ def test_rows_go_where_torch_puts_their_ids(operation, form):
             expected = eval(operation, {**scope, "x": ids})
         except (RuntimeError, IndexError, TypeError, ZeroDivisionError):
             with pytest.raises((RuntimeError, IndexError, TypeError, ZeroDivisionError)):
-                eval(operation, {**scope, "x": make(ids, form=form)})
+                eval(operation, {**scope, "x": build(ids)})
             continue
         try:
-            result = eval(operation, {**scope, "x": make(ids, form=form)})
+            result = eval(operation, {**scope, "x": build(ids)})
         except (IndexError, RuntimeError):
             # torch takes a 0-d tensor to have a dim 0, and skips bounds on an empty one.
             if not shape or not ids.numel():
@@ -120,7 +126,7 @@ def test_rows_go_where_torch_puts_their_ids(operation, form):
         if isinstance(expected, torch.Tensor):
             expected, result = [expected], [result]
         for part, part_ids in zip(result, expected, strict=True):
-            check(part, part_ids, form=form)
+            verify(part, part_ids)
         compared += 1
     assert compared
 

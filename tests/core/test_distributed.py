@@ -46,6 +46,9 @@ def gathers_what_differs(rank):
     assert everything["ids"].lengths.tolist() == T(lengths).flatten().tolist()
     assert everything["from"][:3] == ["rank 0", "rank 0", "rank 1"]
     check(distributed.all_gather(make(T(rank))), ids_of(len(lengths)))
+    for idle in (TensorDict(), TensorDict(a=T([]), batch_size=[0])):
+        busy = TensorDict(a=torch.ones(2, 3), batch_size=[2])
+        assert_close(distributed.all_gather(idle if rank else busy), busy)
 
 
 def test_kinds_do_not_depend_on_which_ranks_rows_were_even(run):
@@ -75,6 +78,9 @@ def reduces(rank):
     assert distributed.all_reduce(mine) is mine
     assert_close(mine, base * sum(range(count + 1)))
     assert_close(distributed.all_reduce(base + rank, dist.ReduceOp.MAX), base + (count - 1))
+    narrow = TensorDict(a=T(40000.0).half())
+    assert distributed.all_reduce(narrow, "mean")["a"] == 40000
+    assert distributed.all_reduce(TensorDict(a=T(1).short()))["a"] == count
     floats = base.exclude("ids")
     assert_close(distributed.all_reduce(floats + rank, "mean"), floats + (count - 1) / 2)
 
@@ -125,6 +131,8 @@ def senders_fail(rank):
     for collective in (distributed.broadcast, distributed.scatter, distributed.all_gather):
         with pytest.raises(TypeError, match="cannot pickle"):
             collective(unsendable if rank == 0 else None)
+    with pytest.raises(RuntimeError, match="expanded"):
+        distributed.all_reduce(TensorDict(a=torch.ones(1).expand(2) if rank else torch.ones(2)))
     with pytest.raises(RuntimeError, match="entry 'ragged'"):
         distributed.all_reduce(make(T([rank, 1 - rank]), ["ragged"]))
 
@@ -195,6 +203,8 @@ def test_move_inputs_moves_containers_wherever_they_are():
     (first, [second], plain), kwargs = module.to("meta")(td, [td], td["ids"], third=td)
     assert {x["tensor"].device.type for x in (first, second, kwargs["third"])} == {"meta"}
     assert (plain.is_cpu, first["column"]) == (True, td["column"])
+    untouched = []
+    assert module(td, untouched)[0][1] is untouched
     handle.remove()
     assert module(td)[0][0] is td
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from rows import FORMS, KINDS, Everything, Metres, check, ids_of, make
 
-from tdinterop import TensorClass, TensorCollection, TensorDict
+from tdinterop import Spec, TensorClass, TensorCollection, TensorDict
 from tdinterop._tensorclass import _RESERVED
 from tdinterop.testing import assert_close
 
@@ -434,6 +434,20 @@ def state(s):
     for assign in (False, True):
         td = s.make().load_state_dict(s.make(UNEVEN + 1).state_dict(), assign=assign)
         s.check(td, UNEVEN + 1)
+
+
+@row("spec", "set_spec", "valid", "decode", "like")
+def describing(s):
+    td, spec = s.make(), Spec(attrs={"unit": "m"})
+    assert (td.spec(s.kind), td.valid(s.kind).all()) == (None, True)
+    has_rows = s.kind not in ("whole", "unbatched")
+    valid = MASK[..., None].expand(2, 3, 3) if s.kind == "nested" else MASK
+    td.set(s.kind, td.get(s.kind), spec=spec, valid=valid if has_rows else None).set_spec(spec)
+    assert td.spec() is td.spec(s.kind) is s.make().like(td).spec(s.kind) is spec
+    if has_rows:
+        assert torch.equal(td.valid(s.kind), valid)
+        assert td.decode(s.kind)[0][1] == ([None] * 3 if s.kind == "nested" else None)
+        assert td.decode()[1][2] == s.make().decode()[1][2]
 
 
 @row("__repr__", "_repr_html_")

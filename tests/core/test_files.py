@@ -314,3 +314,28 @@ def test_a_stream_that_fails_leaves_the_old_file(last, message, path):
         save_batches([td, td, last(td)], path, progress=False)
     check(load(path), IDS, STORED)
     assert os.listdir(path.parent) == ["file"]
+
+
+def test_a_loaded_tensor_is_saved_by_torch_without_the_rest_of_the_file(path):
+    torch.save(load(path).select("ids", "tensor").to_dict(), path.with_name("torch"))
+    assert torch.load(path.with_name("torch"))["ids"].untyped_storage().nbytes() == 32
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda td, path: td.save(path), lambda td, path: td["ids"].share_memory_()]
+)
+def test_a_write_that_would_no_longer_reach_the_file_is_refused(cut, path):
+    td = load(path, mode="r+")
+    cut(td, path)
+    with pytest.raises(RuntimeError, match=r"entry 'ids'.*oad"):
+        td[0] = {"ids": 9}
+
+
+def test_a_stream_may_reuse_its_objects_and_hold_empty_batches(path):
+    def batches(state):
+        for state["step"] in range(2):
+            yield TensorDict(x=torch.ones(0), o=None, batch_size=[0])
+            yield TensorDict(x=torch.ones(1, 3), o=NonTensorData(state), batch_size=[1])
+
+    save_batches(batches({}), path, progress=False)
+    assert (load(path)["o"], load(path)["x"].shape) == ([{"step": 0}, {"step": 1}], (2, 3))

@@ -217,3 +217,21 @@ def test_pinning_packs():
     td = make(IDS).pin_memory()
     assert (td.is_consolidated(), td["tensor"].is_pinned()) == (True, True)
     check(td.to("cuda", non_blocking=True).cpu(), IDS)
+
+
+@pytest.mark.parametrize("trip", [TRIPS["protocol 4"], TRIPS["queue"], copy.deepcopy])
+def test_torch_saves_the_tensors_of_a_container_that_travelled(trip):
+    td = TensorDict(x=torch.ones(3, 2), m=T([True, False, True]), batch_size=[3])
+    assert_close(TensorDict(through_torch(trip(td).to_dict()), [3]), td)
+    assert torch.equal(through_torch(trip(td.consolidate())["x"]), td["x"])
+
+
+def test_an_optimizers_tensor_stays_its_own():
+    td = TensorDict(w=torch.ones(2, requires_grad=True), other=torch.ones(2))
+    td, held = pickle.loads(pickle.dumps((td, [td["w"]])))
+    assert td["w"] is held[0]
+
+
+def test_ragged_rows_in_another_order_are_not_consolidated():
+    td = make(ids_of(2, 2), ["ragged"], with_ids=False).consolidate()
+    assert (td.is_consolidated(), td.transpose(0, 1).is_consolidated()) == (True, False)

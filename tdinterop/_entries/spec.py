@@ -1,0 +1,211 @@
+"""What an entry means: the part of a source's schema that a tensor cannot hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime as dt
+import decimal
+import zoneinfo
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from tdinterop._entries.equality import same_object
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, listing
+
+NAT = -(2**63)
+# For each logical type, the value that stands for a null, if one does.
+_NULLS = {
+    "categorical": -1,
+    "datetime": NAT,
+    "duration": NAT,
+    "period": NAT,
+    "decimal": None,
+    "prng_key": None,
+}
+_ROLES = ("data", "coordinate", "index")
+_UNITS = ("D", "s", "ms", "us", "ns")
+_MEANING = ("logical", "ordered", "unit", "zone", "calendar", "scale", "impl")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spec:
+    """The description of an entry or a container. It is frozen, and shared by all their rows.
+
+    Args:
+        logical: What the integers stand for: "categorical", "datetime", "duration", "period",
+            "decimal" or "prng_key". Casts and maths skip such an entry.
+        labels: A categorical's label for each code.
+        ordered: Whether the order of the labels means something.
+        unit: A datetime's or duration's step ("D", "s", "ms", "us" or "ns"), or a period's.
+        zone: A datetime's time zone. The integers count from 1970 in UTC.
+        calendar: A datetime's calendar, if it is not the proleptic Gregorian one.
+        precision: A decimal's number of digits.
+        scale: How many of those come after the point.
+        impl: The generator that a PRNG key is for.
+        dims: Names for the dims after the batch dims.
+        role: "data", "coordinate" or "index". Casts and maths skip the last two.
+        attrs: The user's own attributes, such as units.
+        label: The name that it had in its source, if that was no string.
+        dtype: The dtype that it had there.
+        source: Whatever else an adapter needs to give it back, under the adapter's name.
+    """
+
+    logical: str | None = None
+    _: dataclasses.KW_ONLY
+    labels: Sequence[Any] = ()
+    ordered: bool = False
+    unit: str | None = None
+    zone: str | None = None
+    calendar: str | None = None
+    precision: int | None = None
+    scale: int | None = None
+    impl: str | None = None
+    dims: Sequence[Any] | None = None
+    role: str = "data"
+    attrs: Mapping[Any, Any] = field(default_factory=dict)
+    label: Any = None
+    dtype: str | None = None
+    source: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        frozen = {
+            "labels": tuple(self.labels),
+            "dims": None if self.dims is None else tuple(self.dims),
+            "attrs": MappingProxyType(dict(self.attrs)),
+            "source": MappingProxyType(dict(self.source)),
+        }
+        vars(self).update(frozen)
+        if self.logical is not None and self.logical not in _NULLS:
+            raise ArgumentError(f"expected a logical type in {list(_NULLS)}, got {self.logical!r}.")
+        if self.role not in _ROLES:
+            raise ArgumentError(f"expected a role in {list(_ROLES)}, got {self.role!r}.")
+        if self.logical in ("datetime", "duration") and self.unit not in _UNITS:
+            raise ArgumentError(f"expected a unit in {list(_UNITS)}, got {self.unit!r}.")
+        if self.logical == "decimal" and self.scale is None:
+            raise ArgumentError("a decimal needs a scale.")
+        if self.labels and self.logical != "categorical":
+            raise ArgumentError("only a categorical has labels. Pass logical='categorical'.")
+        if len(set(map(_identity, self.labels))) != len(self.labels):
+            raise ArgumentError(f"expected labels that differ, got {listing(self.labels)}.")
+
+    def replace(self, **changes: Any) -> Spec:
+        """A spec with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Spec) and not differences(self, other))
+
+    def __hash__(self) -> int:
+        return hash((self.logical, len(self.labels), self.unit, self.role, self.dtype))
+
+    def __repr__(self) -> str:
+        given = to_fields(self).items()
+        texts = [f"{n}={listing(v, 8) if n == 'labels' else repr(v)}" for n, v in given]
+        return f"Spec({', '.join(texts)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_fields, (to_fields(self),)
+
+
+def to_fields(spec: Spec) -> dict[str, Any]:
+    """The fields that are not at their default, as plain values."""
+    plain = {n: dict(v) if type(v) is MappingProxyType else v for n, v in vars(spec).items()}
+    return {n: v for n, v in plain.items() if not same_object(v, _DEFAULTS[n])}
+
+
+def from_fields(fields: dict[str, Any]) -> Spec:
+    """The reverse of `to_fields`. Stored pickles name this function."""
+    return Spec(**fields)
+
+
+_DEFAULTS: dict[str, Any] = {
+    each.name: {} if each.default is dataclasses.MISSING else each.default
+    for each in dataclasses.fields(Spec)
+}
+
+
+def differences(first: Spec, second: Spec) -> list[str]:
+    """The names of the fields that differ."""
+    mine, theirs = to_fields(first), to_fields(second)
+    return [name for name in mine | theirs if not same_object(mine.get(name), theirs.get(name))]
+
+
+def is_exact(spec: Spec | None) -> bool:
+    """Whether the numbers name something, so that casts and maths would spoil them."""
+    return spec is not None and (spec.logical is not None or spec.role != "data")
+
+
+def null_of(spec: Spec | None) -> int | None:
+    """The integer that means null with no mask to say so."""
+    return None if spec is None or spec.logical is None else _NULLS[spec.logical]
+
+
+def check_meaning(spec: Spec, other: Spec) -> None:
+    """Refuse numbers that mean something else. Unordered labels can be recoded."""
+    _refuse(spec, other, [n for n in differences(spec, other) if n in _MEANING])
+    if spec.ordered and not same_object(spec.labels, other.labels):
+        _refuse(spec, other, ["labels"])
+
+
+def unite(spec: Spec, other: Spec) -> Spec:
+    """The spec of a join. Unordered labels are united, the first's keeping their codes."""
+    if spec == other:
+        return spec
+    check_meaning(spec, other)
+    _refuse(spec, other, [name for name in differences(spec, other) if name != "labels"])
+    labels = {_identity(label): label for label in (*spec.labels, *other.labels)}
+    return spec if len(labels) == len(spec.labels) else spec.replace(labels=labels.values())
+
+
+def codes_in(spec: Spec, labels: Sequence[Any]) -> list[int | None]:
+    """The code that each label has in `spec`; None if it has none."""
+    codes = {_identity(label): code for code, label in enumerate(spec.labels)}
+    return [codes.get(_identity(label)) for label in labels]
+
+
+def to_python(spec: Spec, number: int) -> Any:
+    """What one stored integer that is not null stands for."""
+    if spec.logical == "categorical":
+        if not 0 <= number < len(spec.labels):
+            raise BatchError(f"expected a code below {len(spec.labels)}, got {number}.")
+        return spec.labels[number]
+    if spec.logical == "decimal":
+        return decimal.Decimal(f"{number}E{-(spec.scale or 0)}")
+    if spec.logical not in ("datetime", "duration"):
+        return number
+    if spec.calendar not in (None, "proleptic_gregorian"):
+        raise EntryTypeError(f"Python has no dates in the {spec.calendar} calendar. Use td[key].")
+    code = "M8" if spec.logical == "datetime" else "m8"
+    exact = np.array(number, f"{code}[{spec.unit}]")
+    value = (
+        exact.astype(f"{code}[us]") if spec.unit == "ns" and not number % 1000 else exact
+    ).item()
+    if isinstance(value, int):
+        return exact[()]  # Python's types hold neither nanoseconds nor years past 9999.
+    if spec.zone is None or not isinstance(value, dt.datetime):
+        return value
+    return value.replace(tzinfo=dt.UTC).astimezone(_zone(spec.zone))
+
+
+def _zone(name: str) -> dt.tzinfo:
+    offset = name.removeprefix("UTC")
+    if offset[:1] not in "+-":
+        return zoneinfo.ZoneInfo(name)
+    return dt.datetime.strptime(offset or "Z", "%z").tzinfo or dt.UTC
+
+
+def _identity(label: Any) -> Any:
+    return label if type(label) is str else (type(label) is bool, label)
+
+
+def _refuse(spec: Spec, other: Spec, names: list[str]) -> None:
+    if names:
+        mine, theirs = to_fields(spec).get(names[0]), to_fields(other).get(names[0])
+        raise BatchError(
+            f"expected a spec with {names[0]}={mine!r:.200}, got {theirs!r:.200}. Convert one of "
+            "them in its source, or give both one spec with set(key, value, spec=...)."
+        )

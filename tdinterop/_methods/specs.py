@@ -1,0 +1,65 @@
+"""Specs and nulls."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Self
+
+from torch import Size
+
+from tdinterop._entries.spec import Spec
+from tdinterop._errors import ArgumentError, EntryTypeError, blame, require_path
+from tdinterop._keys import Key, Path
+from tdinterop._tree.describing import decoded, described_like, notes_of, set_own_spec, validity
+from tdinterop._tree.node import Node, find
+
+
+class SpecMethods(Node):
+    """With no key, each of these is about the container itself."""
+
+    __slots__ = ()
+
+    def spec(self, key: Key | None = None) -> Spec | None:
+        """An entry's spec, if it has one."""
+        return notes_of(_find(self, key)[1]).spec
+
+    def set_spec(self, spec: Spec | None) -> Self:
+        """Give the container a spec of its own. An entry gets one by `set(key, value, spec=)`."""
+        set_own_spec(self, spec)
+        return self
+
+    def valid(self, key: Key | None = None, *, per: Literal["row", "item"] | None = None) -> Any:
+        """A new bool tensor that is false on nulls.
+
+        It has the batch's shape, or the entry's own if a dense entry was given such a mask. `per`
+        asks for one or the other; for a ragged entry, "item" gives a RaggedTensor.
+        """
+        if per not in (None, "row", "item"):
+            raise ArgumentError(f"expected per='row' or 'item', got {per!r}.")
+        return _blamed(validity, *_find(self, key), per)
+
+    def decode(self, key: Key | None = None) -> Any:
+        """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls."""
+        return _blamed(decoded, *_find(self, key))
+
+    def like(self, other: Node) -> Self:
+        """These entries with the specs that `other` has for their keys, and its coordinates.
+
+        This is how predictions get their labels, units and index back.
+        """
+        if not isinstance(other, Node):
+            raise EntryTypeError(f"expected a container, got {type(other).__name__}.")
+        return described_like(self, other)
+
+
+def _find(node: Node, key: Key | None) -> tuple[Path, Any, Size]:
+    path = () if key is None else require_path(key)
+    entry = find(node, path)
+    return path, entry, (entry if isinstance(entry, Node) else find(node, path[:-1]))._batch_size
+
+
+def _blamed(fn: Any, path: Path, *args: Any) -> Any:
+    try:
+        return fn(*args)
+    except Exception as error:
+        blame(error, *path)
+        raise
