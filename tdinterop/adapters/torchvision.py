@@ -1,0 +1,259 @@
+"""torchvision's v2 transforms row by row, and its detection models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from tdinterop import RaggedTensor, TensorCollection, TensorDict, lazy_stack
+from tdinterop.adapters._extras import needs_extra
+
+with needs_extra("torchvision"):
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+__all__ = ["PerSample", "from_detection", "to_detection"]
+
+_C = TypeVar("_C", bound=TensorCollection)
+_Key = str | tuple[str, ...]
+_Path = tuple[str, ...]
+_PIXELS = (tv_tensors.Image, tv_tensors.Video)
+
+
+class PerSample(nn.Module):
+    """Applies a v2 transform to each row of a batch, with random parameters of its own.
+
+    `image` is the key, or a list of keys, of plain tensors that hold images; they come back plain.
+    Without it the rows must hold an `Image` or a `Video`. Images come back dense if they are of one
+    size, and any entry whose rows differ comes back ragged.
+    """
+
+    def __init__(
+        self, transform: Callable[[Any], Any], image: _Key | list[_Key] | None = None
+    ) -> None:
+        super().__init__()
+        if any(isinstance(step, v2.ToPureTensor) for step in list(_steps(transform))[:-1]):
+            raise ValueError(
+                "PerSample: after ToPureTensor, a transform could take the labels for the image. "
+                "Put ToPureTensor last."
+            )
+        self.transform = transform
+        self.image = image
+
+    def forward(self, batch: _C) -> _C:
+        """A container of the same class and batch size."""
+        _check_container("PerSample", batch)
+        rows = [self._one(row) for row in batch.reshape(-1)]
+        if not rows:
+            return batch.copy()
+        result: _C = lazy_stack(rows).reshape(batch.batch_size)
+        result.names = batch.names
+        return result
+
+    def _one(self, row: _C) -> _C:
+        named = [self.image] if isinstance(self.image, (str, tuple)) else self.image or []
+        plain = {key: row[key].ndim for key in named if _is_plain_image(key, row[key])}
+        for key, ndim in plain.items():
+            row[key] = (row[key][None] if ndim == 2 else row[key]).as_subclass(tv_tensors.Image)
+        if not any(isinstance(value, _PIXELS) for value in _leaves(row).values()):
+            raise TypeError(
+                f"PerSample: expected an Image or a Video among {_keys(_leaves(row))}, or "
+                "torchvision would take the first tensor for one. Name the image with image=, "
+                "or wrap it in tv_tensors.Image."
+            )
+        result: _C = self.transform(row)
+        _check_container("PerSample's transform", result)
+        for path, value in _leaves(result).items():
+            is_map = isinstance(value, tv_tensors.Mask) and value.ndim == 2
+            if isinstance(value, _PIXELS) or is_map:
+                # A new object, so that the row forgets it was ragged: a resize may have evened it.
+                result[path] = value.as_subclass(type(value))
+        for key, ndim in plain.items():
+            pixels = result[key].as_subclass(Tensor)
+            result[key] = pixels.squeeze(0) if ndim == 2 else pixels
+        return result
+
+
+def _steps(transform: Any) -> Iterator[Any]:
+    if hasattr(transform, "transforms"):
+        for step in transform.transforms:
+            yield from _steps(step)
+    else:
+        yield transform
+
+
+def _is_plain_image(key: _Key, value: Any) -> bool:
+    if isinstance(value, _PIXELS):
+        return False
+    if not isinstance(value, Tensor) or isinstance(value, tv_tensors.TVTensor) or value.ndim < 2:
+        raise TypeError(
+            f"PerSample: entry {key!r}: expected an image of shape [..., H, W] in each row, got "
+            f"{_describe(value)}. Give image= the key of the pixels."
+        )
+    return True
+
+
+def to_detection(
+    batch: TensorCollection,
+    *,
+    image: _Key | None = None,
+    boxes: _Key | None = None,
+    labels: _Key | None = None,
+) -> tuple[list[Tensor], list[dict[str, Any]] | None]:
+    """The `(images, targets)` for a detection model. With no boxes, `targets` is None.
+
+    The image and the boxes are found by type, else as "image" or "images" and "boxes"; the labels
+    as "labels" or "label", beside the boxes. The arguments name other keys. Boxes become XYXY
+    floats, and plain ones are taken to be XYXY. The targets carry the other entries along.
+    """
+    _check_container("to_detection", batch)
+    if batch.batch_dims != 1:
+        raise ValueError(
+            f"to_detection: expected one batch dim, got {list(batch.batch_size)}. Use reshape(-1)."
+        )
+    images, targets = [], []
+    for number, row in enumerate(batch):
+        entries = _leaves(row)
+        pixels = _take(entries, "image", image, tv_tensors.Image, ("image", "images"))
+        if pixels is None:
+            raise KeyError(
+                f"to_detection: expected an image among {_keys(entries)}. Name it with image=."
+            )
+        images.append(pixels[1].as_subclass(Tensor))
+        found = _take(entries, "boxes", boxes, tv_tensors.BoundingBoxes, ("boxes",))
+        if found is not None:
+            targets.append(_target(number, entries, *found, labels, images[-1]))
+    return images, targets or None
+
+
+def _take(
+    entries: dict[_Path, Any], role: str, key: _Key | None, cls: type | None, names: Sequence[str]
+) -> tuple[_Path, Any] | None:
+    """Remove and return the entry that is named, else the one of this class, else of this name."""
+    if key is not None:
+        paths = [_path(key)]
+        if paths[0] not in entries:
+            raise KeyError(f"to_detection: expected {role}={key!r} among {_keys(entries)}.")
+    else:
+        paths = [path for path, value in entries.items() if cls and isinstance(value, cls)]
+        paths = paths or [path for path in entries if path[-1] in names]
+    if len(paths) > 1:
+        raise ValueError(f"to_detection: any of {_keys(paths)} could be the {role}. Pass {role}=.")
+    return (paths[0], entries.pop(paths[0])) if paths else None
+
+
+def _target(
+    number: int,
+    entries: dict[_Path, Any],
+    path: _Path,
+    boxes: Any,
+    labels: _Key | None,
+    image: Tensor,
+) -> dict[str, Any]:
+    def refuse(at: _Path, text: str) -> ValueError:
+        return ValueError(f"to_detection: entry {_keys([at])[0]!r}, row {number}: {text}")
+
+    if not isinstance(boxes, Tensor) or boxes.ndim > 2 or boxes.shape[-1:] != (4,):
+        raise refuse(path, f"expected upright boxes, [N, 4], got {_describe(boxes)}. Convert them.")
+    corners = boxes.as_subclass(Tensor).reshape(-1, 4)
+    corners = corners if corners.is_floating_point() else corners.float()
+    if isinstance(boxes, tv_tensors.BoundingBoxes):
+        if tuple(boxes.canvas_size) != image.shape[-2:]:
+            raise refuse(
+                path,
+                f"expected the image's size {tuple(image.shape[-2:])} for a canvas, got "
+                f"{boxes.canvas_size}. Transform the boxes together with the image.",
+            )
+        corners = v2.functional.convert_bounding_box_format(
+            corners, boxes.format, tv_tensors.BoundingBoxFormat.XYXY
+        )
+
+    beside = [(*path[:-1], name) for name in ("labels", "label")]
+    labels = next((key for key in beside if key in entries), None) if labels is None else labels
+    found = _take(entries, "labels", labels, None, ("labels", "label"))
+    if found is None:
+        raise KeyError(f"to_detection: expected labels among {_keys(entries)}. Pass labels=.")
+    classes = found[1]
+    if not isinstance(classes, Tensor) or classes.is_floating_point() or classes.ndim > 1:
+        raise refuse(found[0], f"expected integer classes, got {_describe(classes)}. Encode them.")
+    target = {"boxes": corners, "labels": classes.reshape(-1).long()}
+    sources = {"boxes": path, "labels": found[0]}
+
+    for at, value in entries.items():
+        # Entries beside the boxes describe the same objects, and models look for them by name.
+        name = at[-1] if at[:-1] == path[:-1] else ".".join(at)
+        if isinstance(value, tv_tensors.Mask) and value.ndim == 3 and name == "mask":
+            name = "masks"
+        if isinstance(value, tv_tensors.KeyPoints) and value.ndim == 3:
+            name, value = "keypoints", nn.functional.pad(value.as_subclass(Tensor), (0, 1), value=1)
+        if name in target:
+            raise refuse(at, f"{_keys([sources[name]])[0]!r} is the {name!r}. exclude() one.")
+        target[name] = value.as_subclass(Tensor) if isinstance(value, Tensor) else value
+        sources[name] = at
+    for name in ("labels", "masks", "keypoints"):
+        if name in target and len(target[name]) != len(corners):
+            raise refuse(
+                sources[name],
+                f"expected one for each of {len(corners)} boxes, got {len(target[name])}. Filter "
+                "them together, as with SanitizeBoundingBoxes' labels_getter.",
+            )
+    return target
+
+
+def from_detection(
+    outputs: Sequence[Mapping[str, Tensor]], images: Sequence[Tensor] | None = None
+) -> TensorDict:
+    """A detection model's predictions as a batch, in which every entry is ragged.
+
+    Given the `images` that the model saw, the boxes are `BoundingBoxes` on their canvases.
+    """
+    if isinstance(outputs, Mapping) or not all(isinstance(row, Mapping) for row in outputs):
+        raise TypeError(
+            "from_detection: expected a list with one dict for each image. In training mode a "
+            "model returns its losses: call model.eval()."
+        )
+    if images is not None and len(images) != len(outputs):
+        raise ValueError(f"from_detection: expected {len(outputs)} images, got {len(images)}.")
+    keys = list(outputs[0]) if outputs else []
+    for number, row in enumerate(outputs):
+        if set(row) != set(keys):
+            raise KeyError(f"from_detection: expected {keys} in row {number}, got {list(row)}.")
+    columns = {key: [row[key] for row in outputs] for key in keys}
+    if images is not None and "boxes" in columns:
+        columns["boxes"] = [
+            tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=tuple(image.shape[-2:]))
+            for boxes, image in zip(columns["boxes"], images, strict=True)
+        ]
+    entries = {
+        key: RaggedTensor.from_list(rows) if rows[0].ndim else torch.stack(rows)
+        for key, rows in columns.items()
+    }
+    return TensorDict(entries, batch_size=[len(outputs)])
+
+
+def _leaves(row: TensorCollection) -> dict[_Path, Any]:
+    return {_path(key): row[key] for key in row.keys(include_nested=True, leaves_only=True)}
+
+
+def _path(key: _Key) -> _Path:
+    return (key,) if isinstance(key, str) else key
+
+
+def _keys(paths: Any) -> list[_Key]:
+    return [path[0] if len(path) == 1 else path for path in paths]
+
+
+def _describe(value: Any) -> str:
+    details = f" of {value.dtype}, {list(value.shape)}" if isinstance(value, Tensor) else ""
+    return type(value).__name__ + details
+
+
+def _check_container(caller: str, value: Any) -> None:
+    if not isinstance(value, TensorCollection):
+        raise TypeError(
+            f"{caller}: expected a container, got {type(value).__name__}. Use tdinterop.collate "
+            "to make one from samples."
+        )
