@@ -1,0 +1,155 @@
+"""What tokenizers, processors and models return, as containers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedTokenizerBase
+
+from tdinterop import RaggedTensor, TensorDict, UnbatchedTensor, collate, is_tensor_collection
+
+_PER_TOKEN = {
+    "input_ids",
+    "attention_mask",
+    "token_type_ids",
+    "special_tokens_mask",
+    "offset_mapping",
+    "overflowing_tokens",
+    "labels",
+}
+_CACHES = {"past_key_values", "cache", "cache_params", "mems", "past_buckets_states"}
+
+
+def tokenize(
+    tokenizer: PreTrainedTokenizerBase, texts: str | Iterable[Any], **options: Any
+) -> TensorDict:
+    """Call the tokenizer with `options`. Its rows are ragged unless `padding` is asked for.
+
+    One string gives a sample with no batch dims, unless the tokenizer makes rows of it.
+    """
+    padded = options.get("padding", False) not in (False, None, "do_not_pad")
+    if not isinstance(texts, str):
+        texts = list(texts)
+        # Tensors come back anyway, and the tokenizer could not make them of uneven rows.
+        options.pop("return_tensors", None)
+        if not texts:  # Tokenizers refuse an empty list, so an empty text stands in.
+            for name in ("text_pair", "text_target", "text_pair_target"):
+                if options.get(name) is not None and not len(options[name]):
+                    options[name] = [""]
+            blank = [""] if options.get("is_split_into_words") else ""
+            return tokenize(tokenizer, [blank], **options)[:0]
+    return _from_encoding(tokenizer(texts, **options), padded)
+
+
+def from_encoding(encoding: Mapping[str, Any]) -> TensorDict:
+    """The output of a tokenizer, an image processor or a processor, with one batch dim.
+
+    Tensors and arrays stay dense. Lists of tokens are ragged unless their mask shows padding.
+    The lists of one text give a sample with no batch dims.
+    """
+    if not isinstance(encoding, Mapping) or is_tensor_collection(encoding):
+        raise TypeError(
+            f"from_encoding: expected what a tokenizer or processor returns, got "
+            f"{type(encoding).__name__}."
+        )
+    masks = encoding.get("attention_mask")
+    if masks is None:
+        masks = [row.attention_mask for row in getattr(encoding, "encodings", None) or ()]
+    padded = isinstance(masks, list) and any(isinstance(m, list) and 0 in m for m in masks)
+    return _from_encoding(encoding, padded)
+
+
+def _from_encoding(encoding: Mapping[str, Any], padded: bool) -> TensorDict:
+    values = {key: value for key, value in encoding.items() if value is not None}
+    if not values:
+        raise ValueError("from_encoding: expected at least one entry, to find the batch size.")
+    first = "input_ids" if "input_ids" in values else next(iter(values))
+    rows = len(values[first])
+    if first == "input_ids" and not (rows and _nested(values[first])):
+        return TensorDict({k: _tokens(k, v) if k in _PER_TOKEN else v for k, v in values.items()})
+    out = TensorDict(batch_size=[rows])
+    for key, value in values.items():
+        if isinstance(value, (list, tuple, Tensor, np.ndarray)) and len(value) != rows:
+            raise RuntimeError(
+                f"from_encoding: entry {key!r} has {len(value)} rows, but {first!r} has {rows}. "
+                "Remove it from the encoding, and add it with one item a row."
+            )
+        out[key] = _column(key, value, padded)
+    return out
+
+
+def _nested(ids: Any) -> bool:
+    return isinstance(ids[0], (list, tuple)) or getattr(ids[0], "ndim", 0) > 0
+
+
+def _column(key: str, value: Any, padded: bool) -> Any:
+    if isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+        value = list(value)
+    if not isinstance(value, list) or not value:
+        return value
+    if isinstance(value[0], Mapping):  # A detector's annotations, one mapping an image.
+        return collate([dict(row) for row in value])
+    if key in _PER_TOKEN and _nested(value):
+        rows = [_tokens(key, row) for row in value]
+    elif isinstance(value[0], (Tensor, np.ndarray)):
+        rows, padded = [torch.as_tensor(row) for row in value], True  # Images of one size.
+    else:
+        return [list(row) if isinstance(row, tuple) else row for row in value]
+    even = all(row.shape == rows[0].shape for row in rows)
+    return torch.stack(rows) if padded and even else RaggedTensor.from_list(rows)
+
+
+def _tokens(key: str, row: Any) -> Tensor:
+    if isinstance(row, list) and not row:  # An empty list says nothing of its dtype or dims.
+        return torch.zeros((0, 2) if key == "offset_mapping" else (0,), dtype=torch.int64)
+    return torch.as_tensor(row)
+
+
+def from_output(output: Mapping[str, Any], *, exclude: Sequence[str] = ()) -> TensorDict:
+    """A `ModelOutput` with one batch dim. Its tensors are shared, and keep their gradients.
+
+    `loss` and other scalars are unbatched. A tuple by layer becomes a nested container with the
+    keys "0", "1" and so on. Caches are left out, and so are the fields in `exclude`.
+    """
+    if not isinstance(output, Mapping) or is_tensor_collection(output):
+        raise TypeError(
+            f"from_output: expected a ModelOutput, got {type(output).__name__}. Call the model "
+            "with return_dict=True, or generate with return_dict_in_generate=True."
+        )
+    skipped = {exclude} if isinstance(exclude, str) else set(exclude)
+    leaves = dict(_leaves({k: v for k, v in output.items() if k not in skipped}, ()))
+    sizes = {path: len(leaf) for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
+    first = next(iter(sizes), None)
+    for path, size in sizes.items():
+        if first is not None and size != sizes[first]:
+            raise RuntimeError(
+                f"from_output: entry {'.'.join(path)!r} has {size} rows, but {'.'.join(first)!r} "
+                f"has {sizes[first]}. Pass exclude=[{path[0]!r}]."
+            )
+    out = TensorDict(batch_size=[] if first is None else [sizes[first]])
+    for path, leaf in leaves.items():
+        out[path] = leaf
+    return out
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            if key not in _CACHES:
+                yield from _leaves(part, (*path, key))
+    elif isinstance(value, (tuple, list)):
+        for layer, part in enumerate(value):
+            yield from _leaves(part, (*path, str(layer)))
+    elif isinstance(value, Tensor):
+        yield path, UnbatchedTensor(value) if path[-1] == "loss" or not value.ndim else value
+    elif isinstance(value, (int, float)):  # Such as an auxiliary loss of 0.
+        yield path, UnbatchedTensor(torch.tensor(value))
+    elif value is not None and not isinstance(value, Cache):
+        raise TypeError(
+            f"from_output: entry {'.'.join(path)!r} is a {type(value).__name__}, which could not "
+            f"follow the rows. Pass exclude=[{path[0]!r}]."
+        )

@@ -1,0 +1,183 @@
+"""Carrying containers past the Trainer's evaluation loop, which joins only dense tensors.
+
+The loop gets a stand-in for each value that it cannot join. The value itself is gathered here, and
+takes the stand-in's place in what `compute_metrics` and the caller see.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import EvalPrediction
+
+from tdinterop import TensorCollection, TensorDict, cat, distributed, lazy_stack
+
+
+@contextlib.contextmanager
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute of one object another value for a while."""
+    own, old = name in vars(owner), getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, name, old)
+        else:
+            delattr(owner, name)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether the stock loop can pad, gather and join it."""
+    if isinstance(value, Mapping):
+        return not isinstance(value, TensorCollection) and all(map(is_plain, value.values()))
+    if isinstance(value, (tuple, list)):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, Tensor)
+
+
+class Evaluation(contextlib.ExitStack):
+    """One run of the loop. While it is entered, the trainer's steps pass through it."""
+
+    def __init__(self, trainer: Any, *, keep_all: bool) -> None:
+        super().__init__()
+        self._trainer, self._keep_all = trainer, keep_all
+        self._step, self._metrics = trainer.prediction_step, trainer.compute_metrics
+        self._preprocess = trainer.preprocess_logits_for_metrics
+        self._with_inputs = "inputs" in trainer.args.include_for_metrics
+        self._parts: list[TensorDict] = []
+        self._joined: dict[str, Any] | None = None
+        self._latest: TensorDict | None = None
+        self._losses: list[Tensor] = []
+        self._started = False
+
+    def start(self) -> None:
+        """Come between the loop and `prediction_step`, so that overrides see no stand-ins."""
+        self.enter_context(setting(self._trainer, "prediction_step", self._run_step))
+
+    def results(self) -> dict[str, Any]:
+        """The values that were carried, by their names in an `EvalPrediction`."""
+        if not self._parts:
+            return {}
+        if not self._trainer.args.eval_do_concat_batches:
+            return {key: [part[key] for part in self._parts] for key in _values(self._parts[0])}
+        if self._joined is None:
+            self._joined = _values(_join(self._parts))
+        return self._joined
+
+    def _first_container(self) -> None:
+        trainer, args = self._trainer, self._trainer.args
+        self._started = True
+        # Seq2SeqTrainer's choice would keep the rows that were repeated to fill the last batches.
+        if trainer.gather_function == trainer.accelerator.gather:
+            trainer.gather_function = trainer.accelerator.gather_for_metrics
+        if self._metrics is not None:
+            self.enter_context(setting(trainer, "compute_metrics", self._compute_metrics))
+        others = [name for name in args.include_for_metrics if name != "inputs"]
+        self.enter_context(setting(args, "include_for_metrics", others))
+
+    def _run_step(self, model: Any, batch: Any, loss_only: bool, **options: Any) -> Any:
+        if not isinstance(batch, TensorCollection):
+            return self._step(model, batch, loss_only, **options)
+        if not self._started:
+            self._first_container()
+        trainer = self._trainer
+        batch, own = self._filled(batch)
+        loss, predictions, labels = self._step(model, batch.copy(), loss_only, **options)
+        if loss is not None and trainer.accelerator.num_processes > 1:
+            self._record_loss(loss, model, batch, own, options)
+        if self._preprocess is not None and not (is_plain(predictions) and is_plain(labels)):
+            if trainer.preprocess_logits_for_metrics is not None:
+                self.enter_context(setting(trainer, "preprocess_logits_for_metrics", None))
+            predictions = self._preprocess(predictions, labels)
+        values = {"predictions": predictions, "label_ids": labels}
+        carried = {key: value for key, value in values.items() if not is_plain(value)}
+        if self._with_inputs and self._metrics is not None and not loss_only:
+            carried["inputs"] = batch
+        if carried:
+            stand_in = torch.zeros(len(batch), device=trainer.args.device)
+            self._keep(TensorDict(carried, [len(batch)]), stand_in)
+            values |= dict.fromkeys(carried, stand_in)
+        return loss, values["predictions"], values["label_ids"]
+
+    def _filled(self, batch: Any) -> tuple[Any, int]:
+        """A batch as long as the other ranks', and how many of its rows are no repeats."""
+        accelerator = self._trainer.accelerator
+        state, rows = accelerator.gradient_state, len(batch)
+        if accelerator.num_processes == 1 or not state.end_of_dataloader or state.remainder <= 0:
+            return batch, rows
+        sizes = accelerator.gather(torch.tensor([rows], device=accelerator.device)).tolist()
+        own = [min(max(state.remainder - sum(sizes[:i]), 0), n) for i, n in enumerate(sizes)]
+        # The loop keeps the first rows that it gathers, so no real row may follow a filler.
+        if not min(sizes) or any(a < max(sizes) and b for a, b in itertools.pairwise(own)):
+            raise RuntimeError(
+                f"evaluation_loop: the processes' last batches have {sizes} rows, which the "
+                "Trainer cannot gather. Set even_batches=True."
+            )
+        filled = batch if rows == max(sizes) else batch[torch.arange(max(sizes)) % rows]
+        return filled, own[accelerator.process_index]
+
+    def _record_loss(self, loss: Tensor, model: Any, batch: Any, own: int, options: Any) -> None:
+        state = self._trainer.accelerator.gradient_state
+        if state.end_of_dataloader and state.remainder > 0:
+            # Again, as the mean of this rank's own rows. One with none steps too, since a step
+            # may hold collectives.
+            with setting(self._trainer.args, "average_tokens_across_devices", False):
+                loss = self._step(model, batch[: max(own, 1)], True, **options)[0]
+        self._losses.append(torch.stack([loss.float(), loss.new_tensor(own, dtype=torch.float32)]))
+
+    def mean_loss(self) -> float | None:
+        """With several processes, the mean by rows. The loop's own counts repeated rows."""
+        if not self._losses:
+            return None
+        steps = self._trainer.accelerator.gather(torch.stack(self._losses)).cpu().double()
+        steps = steps[steps[:, 1] > 0]
+        finite = steps[:, 0].isfinite()
+        if self._trainer.args.logging_nan_inf_filter and finite.any():
+            steps = steps[finite]
+        return float(steps.prod(1).sum() / steps[:, 1].sum())
+
+    def _keep(self, part: TensorDict, stand_in: Tensor) -> None:
+        accelerator = self._trainer.accelerator
+        if accelerator.num_processes > 1:
+            with _advice():
+                part = distributed.all_gather(part)
+            part = part[: len(accelerator.gather_for_metrics(stand_in))]
+        self._latest = part
+        if self._keep_all:
+            self._parts.append(part.detach().cpu())
+
+    def _compute_metrics(self, given: EvalPrediction, **options: Any) -> Any:
+        if self._trainer.args.batch_eval_metrics:
+            carried = {} if self._latest is None else _values(self._latest)
+        else:
+            carried = self.results()
+        names = ("predictions", "label_ids", "inputs", "losses")
+        values = {name: getattr(given, name) for name in names} | carried
+        return self._metrics(EvalPrediction(**values), **options)
+
+
+def _values(part: Any) -> dict[str, Any]:
+    return {**part}
+
+
+def _join(parts: list[TensorDict]) -> Any:
+    try:
+        return cat(parts)
+    except RuntimeError:  # Batches were padded to different lengths, so rows become ragged.
+        with _advice():
+            return lazy_stack([row for part in parts for row in part])
+
+
+@contextlib.contextmanager
+def _advice() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, KeyError) as error:
+        error.add_note("To leave an output out of the predictions, name it in ignore_keys.")
+        raise

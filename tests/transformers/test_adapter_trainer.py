@@ -1,0 +1,382 @@
+"""The adapter's Trainers, in one process and in two."""
+
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from batches import Batch, Stream, check, each_form, each_kind, each_ndim, make, row_ids
+from processes import Processes
+from torch import nn
+
+from tdinterop import Collator, RaggedTensor, TensorDict, UnbatchedTensor, cat, collate
+from tdinterop.adapters.transformers import DataCollator, Seq2SeqTrainer, Trainer, tokenize
+
+ROWS = 11
+TEXTS = [" ".join(["the quick brown fox jumps"[: 5 * n + 3]] * (n % 3 + 1)) for n in range(7)]
+
+
+def arguments(folder, batch=4, kind=transformers.TrainingArguments, **options):
+    defaults = {
+        "use_cpu": True,
+        "num_train_epochs": 2,
+        "per_device_train_batch_size": batch,
+        "per_device_eval_batch_size": batch,
+        "learning_rate": 0.01,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    return kind(folder, **defaults | options)
+
+
+def losses(trainer):
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(3, 3)
+
+    def loss(self, x, parts):
+        return (self.layer(x / 16) - parts["size"] / 16).square().mean()
+
+    def forward(self, x, parts):
+        return {"loss": self.loss(x, parts), "y": self.layer(x)}
+
+
+class Echo(Keywords):
+    """Takes the batch, checks it, and returns it with a loss."""
+
+    def __init__(self, form, kind):
+        super().__init__()
+        self.form, self.kind = form, kind
+
+    def forward(self, batch):
+        check(batch, batch["ids"], self.form, self.kind)
+        loss = UnbatchedTensor(self.loss(batch["x"], batch["parts"]))
+        return TensorDict(loss=loss, y=self.layer(batch["x"]), batch=batch, batch_size=batch.shape)
+
+
+def run(form, kind, ndim=1, batch=4, train_rows=ROWS, stream=False, **options):
+    """Train, evaluate and predict. Check the rows, and return the numbers."""
+    ids, seen = row_ids(ROWS, ndim), []
+    data, train = make(ids, form, kind), make(row_ids(train_rows, ndim), form, kind)
+    if stream:
+        data, train = Stream(data), Stream(train)
+
+    def metrics(result):
+        seen.append(result)
+        return {"mean": result.predictions["y"].mean()}
+
+    with tempfile.TemporaryDirectory() as folder:
+        args = arguments(
+            folder, batch, label_names=["ids"], include_for_metrics=["inputs"], **options
+        )
+        trainer = Trainer(Echo(form, kind), args, None, train, data, compute_metrics=metrics)
+        trainer.train()
+        evaluated, predicted = trainer.evaluate(), trainer.predict(data)
+    assert len(seen) == 2
+    for result in [*seen, predicted]:
+        check(result.predictions["batch"], ids, form, kind)
+        assert result.label_ids.tolist() == ids.tolist()
+    check(seen[0].inputs, ids, form, kind)
+    assert trainer.args.include_for_metrics == ["inputs"]
+    y = predicted.predictions["y"]
+    with torch.no_grad():
+        torch.testing.assert_close(y, trainer.model.layer(make(ids, form)["x"]))
+        whole = trainer.model.loss(*make(ids, form).select("x", "parts").values()).item()
+    return {
+        "losses": losses(trainer),
+        "y": y.flatten().tolist(),
+        "metrics": [evaluated["eval_loss"], evaluated["eval_mean"], whole],
+    }
+
+
+def assert_alike(ours, expected):
+    for key, numbers in expected.items():
+        assert ours[key] == pytest.approx(numbers, rel=1e-4, abs=1e-5), key
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with Processes() as started:
+        yield started
+
+
+def on_rank(rank, args, options):
+    return run(*args, **options)
+
+
+@each_form
+@each_kind
+@each_ndim
+def test_two_processes_equal_one(processes, form, kind, ndim):
+    # 11 rows in batches of 2 x 2: the last step has 3 rows, and its first row again as a filler.
+    order = {"train_sampling_strategy": "sequential"}
+    expected = run(form, kind, ndim, 4, [*range(ROWS), 0], **order)
+    assert len(set(expected["losses"])) == 6
+    for result in processes.run(on_rank, (form, kind, ndim, 2), order):
+        assert_alike(result, expected)
+        assert result["metrics"][0] == pytest.approx(result["metrics"][2], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [(4, {}), (8, {"accelerator_config": {"split_batches": True}})],
+    ids=["a rank with only fillers", "split_batches"],
+)
+def test_two_processes_shuffle_and_accumulate_as_one_does(processes, batch, options):
+    shared = {"gradient_accumulation_steps": 2, "train_rows": 32}
+    expected = run("TensorClass", "ragged", 1, 8, **shared)
+    for result in processes.run(on_rank, ("TensorClass", "ragged", 1, batch), shared | options):
+        assert_alike(result, expected)
+
+
+@each_form
+@each_kind
+def test_streams_in_one_process_and_in_two(processes, form, kind):
+    options = {"max_steps": 3, "train_rows": 12}
+    expected = run(form, kind, train_sampling_strategy="sequential", **options)
+    assert_alike(run(form, kind, stream=True, **options), expected)
+    for result in processes.run(on_rank, (form, kind, 1, 2), options | {"stream": True}):
+        assert_alike(result, expected)
+
+
+def predict_padded_stream(rank):
+    class Lengths(Keywords):
+        def forward(self, input_ids):
+            lengths = input_ids.sum(1).float()
+            return {"loss": lengths.mean(), "lengths": lengths}
+
+    rows = Stream([{"input_ids": [1] * (n + 1), "name": str(n)} for n in range(ROWS)])
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(Lengths(), arguments(folder, 2), Collator(pad={"input_ids": 0}))
+        result = trainer.predict(rows)
+    return result.predictions.tolist(), result.metrics["test_loss"]
+
+
+def test_two_processes_share_a_stream_whose_batches_have_different_widths(processes):
+    assert processes.run(predict_padded_stream) == [(list(range(1, ROWS + 1)), 6)] * 2
+
+
+@each_form
+@each_kind
+def test_entries_that_forward_does_not_take_are_held_back(tmp_path, form, kind):
+    data = make(row_ids(ROWS), form, kind)
+    dicts = [{"x": row["x"], "parts": row["parts"].to_dict()} for row in data]
+    ours = Trainer(Keywords(), arguments(tmp_path), None, data)
+    plain = transformers.Trainer(
+        Keywords(), arguments(tmp_path), torch.utils.data.default_collate, dicts
+    )
+    ours.train()
+    plain.train()
+    assert losses(ours) == losses(plain)
+    assert ours.predict(data).predictions.tolist() == plain.predict(dicts).predictions[1].tolist()
+
+
+def test_plain_dicts_keep_the_librarys_behaviour(tmp_path):
+    class Flat(Keywords):
+        def forward(self, x, labels):
+            return {"loss": self.loss(x, {"size": labels}), "y": self.layer(x)}
+
+    rows = [{"x": x, "labels": -x, "other": object()} for x in torch.rand(ROWS, 3)]
+    results = []
+    for kind in (Trainer, transformers.Trainer):
+        trainer = kind(Flat(), arguments(tmp_path), None, rows)
+        assert type(next(iter(trainer.get_train_dataloader()))) is dict
+        trainer.train()
+        results.append([losses(trainer), *trainer.predict(rows)[:2]])
+    np.testing.assert_equal(*results)
+
+
+@each_form
+@pytest.mark.parametrize("stream", [False, True])
+def test_resuming_repeats_the_rest_of_the_run(tmp_path, form, stream):
+    data = make(row_ids(24 if stream else ROWS), form, "strings")
+
+    def build():
+        args = arguments(
+            tmp_path, 2, save_strategy="steps", save_steps=2, gradient_accumulation_steps=2
+        )
+        args.max_steps = 6
+        return Trainer(Echo(form, "strings"), args, None, Stream(data) if stream else data)
+
+    whole, resumed = build(), build()
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-4"))
+    assert losses(resumed) == losses(whole)
+    assert torch.equal(resumed.model.layer.weight, whole.model.layer.weight)
+
+
+def test_overrides_and_the_model_see_the_whole_batch(tmp_path):
+    seen = []
+
+    class Named(Keywords):
+        def forward(self, batch):
+            assert batch.names == ["row"]
+            return TensorDict(loss=self.loss(batch["x"], batch["parts"]), y=batch["x"])
+
+    class Mine(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            seen.extend(inputs["strings"])
+            return super().compute_loss(model, inputs, **options)
+
+        def prediction_step(self, *args, **options):
+            loss, predictions, labels = super().prediction_step(*args, **options)
+            return loss, predictions * 2, labels
+
+    data = make(row_ids(ROWS), "TensorDict", "strings").refine_names("row")
+    trainer = Mine(Named(), arguments(tmp_path, num_train_epochs=1), None, data)
+    trainer.train()
+    assert sorted(seen) == sorted(data["strings"])
+    assert torch.equal(trainer.predict(data).predictions["y"], data["x"] * 2)
+
+
+class Doubler(Keywords):
+    def forward(self, batch):
+        width = batch["labels"].padded() * self.layer.bias[0]
+        return Batch(x=width, ragged=batch["labels"], batch_size=batch.shape)
+
+
+def ragged_labels():
+    return TensorDict(labels=[torch.ones(n + 1) for n in range(ROWS)], batch_size=[ROWS])
+
+
+def squared(outputs, labels, num_items_in_batch):
+    return outputs.x.square().mean()
+
+
+def test_ragged_labels_and_outputs_whose_width_changes(tmp_path):
+    trainer = Trainer(Doubler(), arguments(tmp_path), compute_loss_func=squared)
+    result = trainer.predict(ragged_labels())
+    assert isinstance(result.predictions, Batch)
+    assert result.predictions.x.lengths.tolist() == [4] * 4 + [8] * 4 + [11] * 3
+    assert isinstance(result.label_ids, RaggedTensor)
+    assert result.label_ids.lengths.tolist() == list(range(1, ROWS + 1))
+
+
+def test_metrics_by_batch_and_preprocessing_get_containers(tmp_path):
+    seen = []
+
+    def metrics(result, compute_result):
+        seen.append(result.predictions)
+        return {"rows": len(cat(seen))}
+
+    trainer = Trainer(
+        Doubler(),
+        arguments(tmp_path, batch_eval_metrics=True),
+        compute_loss_func=squared,
+        compute_metrics=metrics,
+        preprocess_logits_for_metrics=lambda output, labels: output.select("ragged"),
+    )
+    assert trainer.evaluate(ragged_labels())["eval_rows"] == ROWS
+    assert cat(seen).ragged.lengths.tolist() == list(range(1, ROWS + 1))
+
+
+def test_an_unbatched_output_that_changes_must_be_ignored_by_name(tmp_path):
+    class Extra(Keywords):
+        def forward(self, batch):
+            return batch.replace(extra=UnbatchedTensor(batch["x"].sum()))
+
+    trainer, data = Trainer(Extra(), arguments(tmp_path)), make(row_ids(ROWS), "TensorDict")
+    with pytest.raises(RuntimeError, match=r"(?s)extra.*ignore_keys"):
+        trainer.predict(data)
+    check(trainer.predict(data, ignore_keys=["extra"]).predictions, row_ids(ROWS), "TensorDict")
+
+
+def test_dict_rows_keep_their_columns_for_a_model_that_takes_the_batch(tmp_path):
+    class Rows(Keywords):
+        def forward(self, batch):
+            return batch
+
+    rows = [{"x": float(i), "name": f"row {i}"} for i in range(ROWS)]
+    trainer = Trainer(Rows(), arguments(tmp_path), collate)
+    assert trainer.predict(rows).predictions["name"] == [row["name"] for row in rows]
+    assert trainer.args.remove_unused_columns
+
+
+def test_data_parallel_is_refused(tmp_path):
+    class TwoGpus(transformers.TrainingArguments):
+        n_gpu = 2
+
+    with pytest.raises(RuntimeError, match=r"DataParallel.*torchrun"):
+        Trainer(nn.DataParallel(Keywords()), arguments(tmp_path))
+    with pytest.raises(RuntimeError, match=r"DataParallel.*torchrun"):
+        Trainer(Keywords(), arguments(tmp_path, kind=TwoGpus))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1}], ids=str
+)
+def test_a_pretrained_model_has_the_losses_of_a_plain_dict_run(tmp_path, options):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    data = tokenize(tokenizer, TEXTS).update({"label": [n % 2 for n in range(7)], "text": TEXTS})
+    dicts = [dict(tokenizer(text), label=n % 2) for n, text in enumerate(TEXTS)]
+    results = []
+    for kind, rows in [(Trainer, data), (transformers.Trainer, dicts)]:
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+        args = arguments(tmp_path, learning_rate=1e-4, **options)
+        trainer = kind(model, args, None, rows, processing_class=tokenizer)
+        trainer.train()
+        predictions, labels, metrics = trainer.predict(rows)
+        flos = trainer.state.total_flos
+        results.append([losses(trainer), flos, predictions, labels, metrics["test_loss"]])
+    np.testing.assert_equal(*results)
+
+
+def translate(rank, ours, batch, steps):
+    name = "google-t5/t5-small"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    texts, targets = [f"translate English to German: {text}" for text in TEXTS], TEXTS[::-1]
+    if ours:
+        rows = tokenize(tokenizer, texts, text_target=targets).update({"inputs": texts})
+        kind, collator = Seq2SeqTrainer, DataCollator(tokenizer)
+    else:
+        rows = [dict(tokenizer(a, text_target=b)) for a, b in zip(texts, targets, strict=True)]
+        kind, collator = transformers.Seq2SeqTrainer, transformers.DataCollatorForSeq2Seq(tokenizer)
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"predict_with_generate": True, "generation_max_length": 6, "max_steps": steps}
+        args = arguments(folder, batch, transformers.Seq2SeqTrainingArguments, **options)
+        args.learning_rate = 1e-4
+        if steps > 0:  # One batch: the library's mean would overweigh a short last one.
+            args.per_device_eval_batch_size = len(texts)
+        trainer = kind(model, args, collator, rows, rows, tokenizer)
+        trainer.compute_metrics = lambda result: {"rows": len(result.predictions)}
+        if steps > 0:
+            trainer.train()
+        else:
+            assert trainer.evaluate()["eval_rows"] == len(texts)
+        predictions, labels, metrics = trainer.predict(rows)
+    return predictions, labels, losses(trainer), metrics["test_loss"]
+
+
+def test_generation_equals_a_plain_dict_run():
+    np.testing.assert_equal(translate(0, True, 4, 2), translate(0, False, 4, 2))
+
+
+def test_two_processes_generate_each_row_once(processes):
+    expected = translate(0, True, 4, -1)
+    for result in processes.run(translate, True, 2, -1):
+        np.testing.assert_equal(result[:2], expected[:2])
+
+
+def test_generate_gets_only_what_it_names(tmp_path):
+    class Generator(Echo):
+        def generate(self, ids, synced_gpus):
+            return ids[:, None].repeat(1, 2)
+
+    model, data = Generator("TensorDict", "strings"), make(row_ids(ROWS), "TensorDict", "strings")
+    model.generation_config = transformers.GenerationConfig(max_length=2)
+    options = {"predict_with_generate": True, "label_names": ["ids"]}
+    args = arguments(tmp_path, kind=transformers.Seq2SeqTrainingArguments, **options)
+    result = Seq2SeqTrainer(model, args).predict(data)
+    assert result.predictions.tolist() == [[i, i] for i in range(ROWS)]
+    assert result.label_ids.tolist() == list(range(ROWS))
