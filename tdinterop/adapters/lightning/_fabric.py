@@ -1,0 +1,38 @@
+"""Fabric for containers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import lightning.fabric
+
+from tdinterop import TensorCollection
+from tdinterop.adapters.lightning import _collectives
+from tdinterop.adapters.lightning._metrics import to_metrics
+from tdinterop.adapters.lightning._precision import with_container_casts
+
+
+class Fabric(lightning.fabric.Fabric):
+    """A Fabric whose casts, collectives and `log_dict` take containers with any entries."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.strategy.precision = with_container_casts(self.strategy.precision)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """As Fabric's. A container comes back with a first batch dim for the ranks."""
+        stock = functools.partial(super().all_gather, group=group, sync_grads=sync_grads)
+        return _collectives.all_gather(data, stock, self.strategy, group, sync_grads)
+
+    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """As Fabric's. A container is reduced by `tdinterop.distributed.all_reduce`."""
+        stock = functools.partial(super().all_reduce, group=group, reduce_op=reduce_op)
+        return _collectives.all_reduce(data, stock, self.strategy, group, reduce_op)
+
+    def log_dict(
+        self, metrics: Mapping[str, Any] | TensorCollection, step: int | None = None
+    ) -> None:
+        """As Fabric's. A container's nested keys are joined by a slash."""
+        super().log_dict(to_metrics(metrics), step)
