@@ -27,7 +27,8 @@ class Classifier(lightning.LightningModule):
         self.starts = []
 
     def training_step(self, batch, index):
-        self.starts.append(time.perf_counter())  # From one to the next is a whole turn of the loop.
+        # From one to the next is a whole turn of the loop. CPU time spares it from other programs.
+        self.starts.append(time.process_time())
         loss = nn.functional.cross_entropy(self.net(batch["x"]), batch["y"])
         self.log("loss", loss, on_epoch=True)
         return loss
