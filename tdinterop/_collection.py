@@ -28,6 +28,7 @@ from tdinterop._methods.shapes import ShapeMethods
 from tdinterop._methods.sizes import SizeMethods
 from tdinterop._methods.specs import SpecMethods
 from tdinterop._methods.storing import StoringMethods
+from tdinterop._methods.tables import TableMethods
 from tdinterop._methods.torch_functions import TorchFunctions
 from tdinterop._packing.processes import reduce_for_process
 from tdinterop._plans.dims import SizeLike, to_size
@@ -53,6 +54,7 @@ class TensorCollection(
     TorchFunctions,
     StoringMethods,
     SpecMethods,
+    TableMethods,
     HostMethods,
 ):
     """Entries that share their leading dims: a TensorDict or a TensorClass."""

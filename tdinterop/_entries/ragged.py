@@ -9,7 +9,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import describe_tensor, nest, unnest
-from tdinterop._entries.flavors import dress, keep_flavor, reshape_flavored
+from tdinterop._entries.flavors import dress, flavor_of, keep_flavor, reshape_flavored, strip
 from tdinterop._entries.layout import (
     FLAVOR,
     SIZES,
@@ -45,6 +45,30 @@ class RaggedTensor(RaggedRows):
         """Copy a list of tensors, or nested lists whose lengths are `batch_size`."""
         batch = Size([len(rows)]) if batch_size is None else to_size(batch_size)
         return RaggedTensor._from_rows(unnest(list(rows), batch), batch)
+
+    @staticmethod
+    def from_values(values: Tensor, lengths: Tensor) -> RaggedTensor:
+        """Cut `values` along dim 0 into rows of the given lengths, sharing them if it can."""
+        if lengths.dtype not in (torch.int32, torch.int64) or not (lengths.ndim and values.ndim):
+            raise ArgumentError("expected integer lengths and values, each with at least one dim.")
+        counts = lengths.to("cpu", torch.int64)
+        if int(counts.sum()) != len(values) or (counts.numel() and int(counts.min()) < 0):
+            raise BatchError(
+                f"expected lengths of 0 or more that add up to {len(values)}, got {counts.sum()}."
+            )
+        sizes = counts.new_tensor(values.shape).repeat(*counts.shape, 1)
+        sizes[..., 0] = counts
+        flat = strip(values).reshape(-1).contiguous()
+        return RaggedTensor._of(flat, make_layout(sizes), (flavor_of(values),))
+
+    def values(self) -> Tensor:
+        """The rows joined along their first dim, the reverse of `from_values`. It may be a view."""
+        sizes = self._sizes().reshape(-1, self._sizes().shape[-1])
+        inner = self._longest()[1:]
+        filled = sizes[sizes[:, 0] > 0, 1:]
+        if inner and bool((filled != sizes.new_tensor(inner)).any()):
+            raise BatchError("expected rows that differ only in their first dim. Use unbind().")
+        return self._values().view(int(sizes[:, 0].sum()), *inner)
 
     @property
     def batch_size(self) -> Size:

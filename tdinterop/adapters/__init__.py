@@ -5,7 +5,16 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-_NAMES = ("accelerate", "lightning", "torchvision", "transformers")
+_NAMES = (
+    "accelerate",
+    "arrow",
+    "datasets",
+    "lightning",
+    "pandas",
+    "pandera",
+    "torchvision",
+    "transformers",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """Every public method, crossed with every kind of entry and both container forms."""
 
 import copy
+import importlib.util
 import operator
 import pickle
 import tempfile
@@ -448,6 +449,16 @@ def describing(s):
         assert torch.equal(td.valid(s.kind), valid)
         assert td.decode(s.kind)[0][1] == ([None] * 3 if s.kind == "nested" else None)
         assert td.decode()[1][2] == s.make().decode()[1][2]
+
+
+@row("from_pandas", "to_pandas", "__arrow_c_stream__")
+def calling_an_adapter(s):
+    """What these give is tested with their libraries. Without one, the error names its extra."""
+    library, extra = ("pandas", "pandas") if "pandas" in s.name else ("pyarrow", "arrow")
+    if importlib.util.find_spec(library) is not None:
+        pytest.skip(f"needs an environment without {library}")
+    with pytest.raises(ImportError, match=rf"tdinterop\[{extra}\]"):
+        s.call(s.make(), *[None] * (s.name == "from_pandas"))
 
 
 @row("__repr__", "_repr_html_")

@@ -117,3 +117,14 @@ def test_assigning_rows_spares_an_unbatched_tensor_and_an_update_through_a_view_
 def test_an_unknown_side_is_refused(side):
     with pytest.raises(ValueError, match="'left' or 'right'"):
         tokens().padded(0, side)
+
+
+def test_rows_are_cut_from_one_tensor_and_joined_again():
+    values = torch.arange(8).view(4, 2)
+    ragged = RaggedTensor.from_values(values, T([1, 0, 3]))
+    assert [row.tolist() for row in ragged] == [values[:1].tolist(), [], values[1:].tolist()]
+    assert torch.equal(ragged[[2, 1, 0]].values(), values.roll(-1, 0))
+    with pytest.raises(RuntimeError, match="add up to 4"):
+        RaggedTensor.from_values(values, T([1]))
+    with pytest.raises(RuntimeError, match="first dim"):
+        RaggedTensor.from_list([torch.ones(1, 2), torch.ones(2, 1)]).values()
