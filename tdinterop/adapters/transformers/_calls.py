@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from transformers.utils import TransformersKwargs
+from transformers.utils.generic import TransformersKwargs
 
 from tdinterop import TensorCollection
 

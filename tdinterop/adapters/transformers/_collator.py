@@ -103,7 +103,7 @@ class DataCollator:
     @staticmethod
     def _add_mask(batch: TensorCollection, lengths: Tensor) -> None:
         ones = torch.ones(int(lengths.sum()), dtype=torch.int64)
-        batch["attention_mask"] = RaggedTensor.from_list(ones.split(lengths.tolist()))
+        batch["attention_mask"] = RaggedTensor.from_list(ones.split_with_sizes(lengths.tolist()))
 
 
 def with_labels(batch: TensorCollection) -> TensorCollection:
