@@ -8,9 +8,13 @@ import core
 import tensordict
 import torch
 import travel
+import with_accelerate
+import with_lightning
+import with_transformers
 from harness import report
 
-GROUPS = {**core.GROUPS, **travel.GROUPS}
+MODULES = [core, travel, with_lightning, with_accelerate, with_transformers]
+GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
 
 if __name__ == "__main__":
     unknown = set(sys.argv[1:]) - GROUPS.keys()

@@ -136,7 +136,10 @@ class Described(Entry):
 
     def _around(self, data: Any) -> Described:
         """The same spec and masks on data that foreign code has made."""
-        if self._masks() and kind(data)._shape() != kind(self.data)._shape():
+        old, new = kind(self.data)._shape(), kind(data)._shape()
+        if self.items is None and self.rows is not None and old is not None and new is not None:
+            old, new = old[: self.rows.ndim], new[: self.rows.ndim]
+        if self._masks() and new != old:
             raise BatchError(
                 "its nulls cannot follow a function that changes its shape. "
                 "Use the container's own methods, or exclude() first."

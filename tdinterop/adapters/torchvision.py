@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tdinterop import RaggedTensor, TensorCollection, TensorDict, lazy_stack
 from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters._values import replace_values
 
 with needs_extra("torchvision"):
     from torchvision import tv_tensors
@@ -57,7 +58,8 @@ class PerSample(nn.Module):
         named = [self.image] if isinstance(self.image, (str, tuple)) else self.image or []
         plain = {key: row[key].ndim for key in named if _is_plain_image(key, row[key])}
         for key, ndim in plain.items():
-            row[key] = (row[key][None] if ndim == 2 else row[key]).as_subclass(tv_tensors.Image)
+            pixels = row[key][None] if ndim == 2 else row[key]
+            replace_values(row, key, pixels.as_subclass(tv_tensors.Image))
         if not any(isinstance(value, _PIXELS) for value in _leaves(row).values()):
             raise TypeError(
                 f"PerSample: expected an Image or a Video among {_keys(_leaves(row))}, or "
@@ -70,10 +72,10 @@ class PerSample(nn.Module):
             is_map = isinstance(value, tv_tensors.Mask) and value.ndim == 2
             if isinstance(value, _PIXELS) or is_map:
                 # A new object, so that the row forgets it was ragged: a resize may have evened it.
-                result[path] = value.as_subclass(type(value))
+                replace_values(result, path, value.as_subclass(type(value)))
         for key, ndim in plain.items():
             pixels = result[key].as_subclass(Tensor)
-            result[key] = pixels.squeeze(0) if ndim == 2 else pixels
+            replace_values(result, key, pixels.squeeze(0) if ndim == 2 else pixels)
         return result
 
 

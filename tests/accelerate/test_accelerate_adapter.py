@@ -6,6 +6,7 @@ import pickle
 from typing import NamedTuple
 
 import accelerate
+import described
 import pytest
 import rows as every
 import torch
@@ -467,3 +468,27 @@ def test_the_last_step_ends_gradient_accumulation():
 def test_the_manual_runs(tmp_path):
     accelerator()
     assert run_page(ROOT / "docs/adapters/accelerate.md", tmp_path) == []
+
+
+def keeps_specs_and_nulls(rank, dispatch):
+    ours, ids = accelerator(dispatch), every.ids_of(7)
+    loader = ours.prepare(DataLoader(described.make(ids), 2))
+    described.check(cat([ours.gather_for_metrics(batch) for batch in loader]), ids)
+    with ours.split_between_processes(described.make(ids)) as share:
+        described.check(ours.gather(share), ids)
+        assert (
+            ours.pad_across_processes(share, pad_index=-100)[: len(share)].decode()
+            == share.decode()
+        )
+    mine = TensorDict(batch_size=[1])
+    mine.set(
+        "x", torch.ones(1, rank + 1), spec=described.METRES, valid=torch.zeros(1, rank + 1) > 0
+    )
+    padded = ours.pad_across_processes(mine, dim=1)
+    assert padded.spec("x") is described.METRES
+    assert padded.decode("x") == [[None] * (rank + 1) + [0] * (ours.num_processes - rank - 1)]
+
+
+@on_or_off["dispatch"]
+def test_specs_and_nulls_are_kept(run, dispatch):
+    run(keeps_specs_and_nulls, dispatch)

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import described
 import lightning
 import pytest
 import torch
@@ -445,3 +446,16 @@ class TestTwoProcesses:
 
 def test_the_manual_runs(tmp_path):
     assert run_page(ROOT / "docs" / "adapters" / "lightning.md", tmp_path) == []
+
+
+def keeps_specs_and_nulls(rank):
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp", precision="64-true")
+    fabric.launch()
+    ids = torch.arange(6).view(2, 3)
+    cast = fabric.strategy.precision.convert_input(described.make(ids[rank]))
+    assert cast["point"].dtype == torch.float64
+    described.check(fabric.all_gather(cast, sync_grads=True), ids)
+
+
+def test_casts_and_all_gather_keep_specs_and_nulls(processes):
+    processes.run(keeps_specs_and_nulls)

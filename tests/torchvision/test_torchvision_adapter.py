@@ -2,6 +2,7 @@
 
 import pickle
 
+import described
 import pytest
 import torch
 from batches import each_form, each_ndim
@@ -243,3 +244,16 @@ def test_losses_are_no_predictions():
 
 def test_the_manual_runs(tmp_path):
     assert run_page(ROOT / "docs" / "adapters" / "torchvision.md", tmp_path) == []
+
+
+def test_per_sample_keeps_specs_and_nulls():
+    ids = torch.arange(4)
+    batch = described.make(ids).set(
+        "image", torch.ones(4, 3, 4, 4), spec=described.METRES, valid=ids > 0
+    )
+    out = PerSample(v2.Resize(2), image="image")(batch)
+    assert (out.spec("image"), out.valid("image").tolist()) == (
+        described.METRES,
+        (ids > 0).tolist(),
+    )
+    described.check(out.exclude("image"), ids)

@@ -2,6 +2,7 @@
 
 import tempfile
 
+import described
 import numpy as np
 import pytest
 import torch
@@ -382,3 +383,23 @@ def test_generate_gets_only_what_it_names(tmp_path):
     result = Seq2SeqTrainer(model, args).predict(data)
     assert result.predictions.tolist() == [[i, i] for i in range(ROWS)]
     assert result.label_ids.tolist() == list(range(ROWS))
+
+
+@pytest.mark.parametrize("pops", [False, True])
+def test_specs_and_nulls_reach_the_model_and_the_predictions(pops, tmp_path):
+    class Model(Keywords):
+        def forward(self, batch):
+            described.check(batch.exclude("ids", "spare"), batch["ids"])
+            loss = UnbatchedTensor(self.layer.weight.sum())
+            return TensorDict(loss=loss, batch=batch, batch_size=batch.shape)
+
+    class Popping(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            inputs.pop("spare")
+            return super().compute_loss(model, inputs, **options)
+
+    ids = row_ids(7)
+    data = described.make(ids).update(ids=ids, spare=ids)
+    trainer = (Popping if pops else Trainer)(Model(), arguments(tmp_path), train_dataset=data)
+    trainer.train()
+    described.check(trainer.predict(data).predictions["batch"].exclude("ids", "spare"), ids)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from tdinterop import TensorCollection, cat
 from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters._values import replace_values, with_type_of
 
 with needs_extra("accelerate"):
     from accelerate.utils import gather_object
@@ -27,10 +29,13 @@ def pad_across_processes(
     out = batch.copy()
     for (path, axis), size in own.items():
         missing = max(sizes.get((path, axis), 0) for sizes in everyone) - size
-        if missing and path:
-            out[path] = _pad(out[path], path, axis, missing, fill, first)
+        pad = functools.partial(_pad, path=path, axis=axis, count=missing, first=first)
+        if missing and path and isinstance(out[path], Tensor):
+            replace_values(out, path, pad(out[path], fill=fill), functools.partial(pad, fill=True))
+        elif missing and path:
+            out[path] = pad(out[path], fill=fill)
         elif missing:
-            out = _pad(out, path, axis, missing, fill, first)
+            out = pad(out, fill=fill)
     return out
 
 
@@ -67,14 +72,12 @@ def _pad(entry: Any, path: _Path, axis: int, count: int, fill: float, first: boo
         rows = TensorCollection.new_zeros(entry, shape)
         rows.names = entry.names
         for key, tensor in _dense(rows):
-            _fill(tensor, fill, path + key)
+            spec = TensorCollection.spec(rows, key)
+            if spec is None or spec.logical is None:  # pad_index may be no code or time.
+                _fill(tensor, fill, path + key)
         return cat([rows, entry] if first else [entry, rows], axis)
     blank = _fill(entry.new_empty(shape), fill, path)
-    out = torch.cat([blank, entry] if first else [entry, blank], axis)
-    if type(entry) not in (Tensor, torch.nn.Parameter):
-        out = out.as_subclass(type(entry))
-        vars(out).update(vars(entry))
-    return out
+    return with_type_of(torch.cat([blank, entry] if first else [entry, blank], axis), entry)
 
 
 def _fill(tensor: Tensor, fill: float, path: _Path) -> Tensor:

@@ -11,6 +11,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from tdinterop import RaggedTensor, TensorCollection, UnbatchedTensor, distributed
+from tdinterop.adapters._values import replace_values, with_type_of
 from tdinterop.adapters.lightning._search import has_container
 
 _Call = Callable[[Any], Any]
@@ -72,11 +73,12 @@ def _attach_gradients(everyone: TensorCollection, mine: TensorCollection, stock:
     for key in sorted(everyone.keys(include_nested=True, leaves_only=True), key=str):
         entry = everyone.get(key)
         if isinstance(entry, UnbatchedTensor):
-            everyone[key] = UnbatchedTensor(mine[key])
+            replace_values(everyone, key, UnbatchedTensor(mine[key]))
         elif isinstance(entry, Tensor) and _is_differentiable(entry.dtype):
-            everyone[key] = _dressed(stock(mine[key]), entry)
+            replace_values(everyone, key, with_type_of(stock(mine[key]), entry))
         elif isinstance(entry, RaggedTensor) and _is_differentiable(entry.dtype):
-            everyone[key] = _gather_rows(entry, mine[None].get(key, as_list=True), stock)
+            rows = _gather_rows(entry, mine[None].get(key, as_list=True), stock)
+            replace_values(everyone, key, rows)
 
 
 def _gather_rows(like: RaggedTensor, mine: Any, stock: _Call) -> RaggedTensor:
@@ -87,7 +89,7 @@ def _gather_rows(like: RaggedTensor, mine: Any, stock: _Call) -> RaggedTensor:
     flat = torch.cat([row.reshape(-1) for row in _flat_rows(mine)])
     gathered = stock(torch.nn.functional.pad(flat, (0, max(map(sum, sizes)) - len(flat))))
     rows = [
-        _dressed(piece.view(row.shape), row)
+        with_type_of(piece.view(row.shape), row)
         for values, counts, old in zip(gathered, sizes, by_rank, strict=True)
         for piece, row in zip(values[: sum(counts)].split(counts), old, strict=True)
     ]
@@ -102,15 +104,6 @@ def _flat_rows(rows: Any) -> list[Tensor]:
         return [rows]
     parts = rows.unbind() if isinstance(rows, RaggedTensor) else rows
     return [row for part in parts for row in _flat_rows(part)]
-
-
-def _dressed(values: Tensor, like: Tensor) -> Tensor:
-    """`values` with the subclass and metadata of `like`, which torch's collectives drop."""
-    if type(like) is Tensor:
-        return values
-    result = values.as_subclass(type(like))
-    vars(result).update(vars(like))
-    return result
 
 
 def _is_differentiable(dtype: torch.dtype) -> bool:

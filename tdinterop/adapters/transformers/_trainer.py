@@ -292,11 +292,12 @@ def _restored(rebuilt: TensorCollection, original: TensorCollection | None) -> T
     changed = {key: value for key, value in new.items() if old.get(key) is not value}
     if not changed and len(new) == len(old):
         return original
-    if any(key not in original for key in rebuilt.keys(True)) or any(k not in new for k in old):
-        out = rebuilt.copy()  # An override of compute_loss has changed the keys.
-        out.names = original.names
-        return out
-    return original.copy().update(changed)
+    # An override of compute_loss may have changed the keys.
+    out = TensorCollection.exclude(original, *[key for key in old if key not in new])
+    for key in rebuilt.keys(True):
+        if key not in out and key not in changed:
+            out[key] = rebuilt.get(key)  # A nested container, which may have more batch dims.
+    return out.update(changed)
 
 
 def _predictions(outputs: Any, rows: int, ignore_keys: list[str], has_loss: bool) -> Any:
