@@ -1,0 +1,64 @@
+"""Validation, against Pandera's own back end on tensordict."""
+
+import pandera.tensordict as pa
+import tensordict
+import torch
+from harness import Case, Figure, measure
+from pandera import Check
+
+from tdinterop import TensorDict
+from tdinterop.adapters.pandera import invalid_rows
+
+ROWS = 200_000
+SCHEMA = pa.TensorDictSchema(
+    {
+        "features": pa.Tensor(torch.float32, (None, 8), Check.in_range(-100, 100)),
+        "weight": pa.Tensor(torch.float32, (None,), Check.ge(0)),
+        "label": pa.Tensor(torch.int64, (None,), Check.isin([0, 1, 2])),
+        ("next", "reward"): pa.Tensor(torch.float32, (None,), Check.le(1)),
+    },
+    batch_size=(None,),
+)
+
+
+def table(cls, rows):
+    torch.manual_seed(0)
+    entries = {"features": torch.randn(rows, 8), "weight": torch.rand(rows)}
+    entries |= {"label": torch.randint(3, [rows]), "next": {"reward": torch.rand(rows)}}
+    return cls(entries, [rows])
+
+
+def same(ours, theirs):
+    torch.testing.assert_close(ours.to_dict(), theirs.to_dict())
+
+
+def against_tensordict(rows):
+    ours, theirs = table(TensorDict, rows), table(tensordict.TensorDict, rows)
+    return Case(
+        f"validate {rows:,} rows",
+        lambda: SCHEMA.validate(ours),
+        {"tensordict": lambda: SCHEMA.validate(theirs)},
+        {"tensordict": 1.0},
+        same,
+        rounds=7,
+    )
+
+
+def growth(name, work):
+    """Linear is 10. The limit allows for the smaller table's fitting in a cache."""
+    small, large = table(TensorDict, ROWS), table(TensorDict, 10 * ROWS)
+    for td in (small, large):
+        td["weight"][::100] = -1 if work is invalid_rows else 1
+    case = Case(name, lambda: work(large, SCHEMA), {"small": lambda: work(small, SCHEMA)}, rounds=3)
+    seconds = measure(case)
+    return Figure(f"{name}, 10 times the rows", seconds["ours"] / seconds["small"], "x", 20)
+
+
+def pandera_validate():
+    for rows in (64, 8192, ROWS):
+        yield against_tensordict(rows)
+    yield growth("validate", lambda td, schema: schema.validate(td))
+    yield growth("invalid_rows", invalid_rows)
+
+
+GROUPS = {fn.__name__: fn for fn in (pandera_validate,)}

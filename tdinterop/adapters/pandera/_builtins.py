@@ -1,0 +1,189 @@
+"""Pandera's built-in checks, for numbers, labels, times and Python objects alike."""
+
+from __future__ import annotations
+
+import datetime as dt
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdinterop.adapters.pandera._column import Column
+
+Compare = Callable[[Any, Any], Any]
+_COMPARISONS: dict[str, tuple[Compare, str]] = {
+    "equal_to": (operator.eq, "value"),
+    "not_equal_to": (operator.ne, "value"),
+    "greater_than": (operator.gt, "min_value"),
+    "greater_than_or_equal_to": (operator.ge, "min_value"),
+    "less_than": (operator.lt, "max_value"),
+    "less_than_or_equal_to": (operator.le, "max_value"),
+}
+_NANOSECONDS = {"D": 86400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+def run_builtin(column: Column, name: str, given: Mapping[str, Any]) -> Tensor | bool:
+    """Which values pass, or one answer for them all."""
+    if column.numbers is None and column.objects is None:
+        raise TypeError("it is a nested container. Put the check on one of its keys")
+    if name == "in_range":
+        low = operator.ge if given["include_min"] else operator.gt
+        high = operator.le if given["include_max"] else operator.lt
+        return _compare(column, [(low, given["min_value"]), (high, given["max_value"])])
+    if name in _COMPARISONS:
+        compare, argument = _COMPARISONS[name]
+        return _compare(column, [(compare, given[argument])])
+    if name == "isin":
+        return _among(column, given["allowed_values"])
+    if name == "notin":
+        return ~_among(column, given["forbidden_values"])
+    if name == "unique_values_eq":
+        return set(present(column)) == set(given["values"])
+    if name.startswith("str_"):
+        if not _holds_objects(column):
+            raise TypeError("it holds no strings. Use a check for numbers")
+        return _each(column, _string_test(name, given))
+    raise TypeError(f"{name} has no meaning for a container. Use shape= or a function")
+
+
+def present(column: Column) -> list[Any]:
+    """The Python values that are not null."""
+    if column.nulls is None:
+        return column.python
+    pairs = zip(column.python, column.nulls.reshape(-1).tolist(), strict=True)
+    return [value for value, is_null in pairs if not is_null]
+
+
+def over_present(column: Column, results: Any) -> Tensor:
+    """One result for each value that is not null, put in the entry's shape."""
+    passed = torch.from_numpy(np.array(results, dtype=bool))
+    if column.nulls is None:
+        return passed.reshape(column.shape)
+    return torch.zeros(column.shape, dtype=torch.bool).masked_scatter(~column.nulls.cpu(), passed)
+
+
+def _holds_objects(column: Column) -> bool:
+    return column.numbers is None or column.logical == "categorical"
+
+
+def _each(column: Column, test: Callable[[Any], Any]) -> Tensor:
+    if column.numbers is None or column.spec is None:
+        return over_present(column, [bool(test(value)) for value in present(column)])
+    # Once for each label. The extra item is the one that the null code, -1, finds.
+    table = [*(bool(test(label)) for label in column.spec.labels), False]
+    return torch.tensor(table, device=column.numbers.device)[column.numbers]
+
+
+def _string_test(name: str, given: Mapping[str, Any]) -> Callable[[Any], Any]:
+    test: Callable[[str], Any]
+    if name in ("str_matches", "str_contains"):
+        pattern = re.compile(given["pattern"])
+        test = pattern.match if name == "str_matches" else pattern.search
+    elif name == "str_length":
+        exact, low, high = (given.get(f"{end}_value") for end in ("exact", "min", "max"))
+        low, high = (low or 0, math.inf if high is None else high) if exact is None else [exact] * 2
+        return lambda value: isinstance(value, str) and low <= len(value) <= high
+    else:
+        test = operator.methodcaller(name.removeprefix("str_"), given["string"])
+    return lambda value: isinstance(value, str) and test(value)
+
+
+def _compare(column: Column, bounds: list[tuple[Compare, Any]]) -> Tensor | bool:
+    is_range = bounds[0][0] not in (operator.eq, operator.ne)
+    if _holds_objects(column):
+        if is_range and column.spec is not None and column.spec.ordered:
+            ranks = {label: rank for rank, label in enumerate(column.spec.labels)}
+            if all(bound in ranks for _, bound in bounds):
+                return _each(column, lambda x: all(f(ranks[x], ranks[b]) for f, b in bounds))
+            if any(isinstance(bound, str) for _, bound in bounds):
+                raise ValueError(f"its order is {list(ranks)}. Use one of those as the bound")
+        return _each(column, lambda value: all(f(value, bound) for f, bound in bounds))
+    numbers = column.comparable
+    if not (numbers.is_floating_point() or numbers.is_complex()):
+        bounds = [(compare, _stored(column, bound)) for compare, bound in bounds]
+    if is_range and column.extremes is not None and all(np.isscalar(b) for _, b in bounds):
+        low, high = column.extremes.tolist()
+        if all(compare(low, bound) and compare(high, bound) for compare, bound in bounds):
+            return True
+    return functools.reduce(operator.and_, [_compare_numbers(numbers, *pair) for pair in bounds])
+
+
+def _compare_numbers(numbers: Tensor, compare: Compare, bound: Any) -> Any:
+    if isinstance(bound, Tensor):
+        return compare(numbers, bound.to(numbers.device))
+    if numbers.is_floating_point() or numbers.is_complex():
+        if isinstance(bound, str):
+            raise TypeError(f"it holds numbers, and {bound!r} is none")
+        return compare(numbers, bound)
+    # torch would wrap a bound that the dtype cannot hold, and round integers to meet a float.
+    limits = torch.iinfo(numbers.dtype)
+    is_equality = compare in (operator.eq, operator.ne)
+    if not limits.min <= bound <= limits.max or (is_equality and bound != int(bound)):
+        return torch.full_like(numbers, compare(0, bound), dtype=torch.bool)
+    whole = math.ceil(bound) if compare in (operator.ge, operator.lt) else math.floor(bound)
+    return compare(numbers, whole)
+
+
+def _among(column: Column, values: Any) -> Tensor:
+    if _holds_objects(column):
+        return _each(column, values.__contains__)
+    numbers = column.comparable
+    if numbers.is_complex():
+        return over_present(column, [value in values for value in present(column)])
+    kept = [value.item() if isinstance(value, Tensor) else value for value in values]
+    kept = [value for value in kept if value is not None]
+    if not numbers.is_floating_point():
+        limits, stored = torch.iinfo(numbers.dtype), [_stored(column, value) for value in kept]
+        kept = [int(x) for x in stored if limits.min <= x <= limits.max and x == int(x)]
+    return torch.isin(numbers, numbers.new_tensor(kept))
+
+
+def _stored(column: Column, value: Any) -> Any:
+    """Where a value lies among the entry's integers, exactly."""
+    spec = column.spec
+    if spec is not None and spec.logical in ("datetime", "duration") and column.is_readable:
+        return _ticks(value, spec.logical, spec.zone) / _NANOSECONDS[spec.unit or "ns"]
+    if isinstance(value, Tensor) and value.ndim and column.logical is None:
+        return value
+    value = value.item() if isinstance(value, Tensor | np.generic) else value
+    if isinstance(value, str):
+        raise TypeError(f"it holds numbers, and {value!r} is none")
+    if isinstance(value, float) and not math.isfinite(value):
+        return value
+    if spec is not None and spec.logical == "decimal":
+        return Fraction(str(value)) * Fraction(10) ** (spec.scale or 0)
+    if column.numbers is not None and column.numbers.dtype == torch.uint64:
+        return Fraction(value) - 2**63
+    return value
+
+
+def _ticks(value: Any, logical: str, zone: str | None) -> Fraction:
+    """A time or duration in nanoseconds."""
+    if logical == "datetime" and isinstance(value, str):
+        value = dt.datetime.fromisoformat(value)
+    if logical == "datetime" and isinstance(value, dt.date):
+        if not isinstance(value, dt.datetime):
+            value = dt.datetime.combine(value, dt.time())
+        if (value.tzinfo is None) != (zone is None):
+            raise TypeError(f"its time zone is {zone}. Give a bound that has one only if it does")
+        extra = getattr(value, "nanosecond", 0)
+        value = dt.datetime.__sub__(value, dt.datetime(1970, 1, 1, tzinfo=dt.UTC if zone else None))
+    elif logical == "duration" and isinstance(value, dt.timedelta):
+        extra = getattr(value, "nanoseconds", 0)
+    elif isinstance(value, np.datetime64 if logical == "datetime" else np.timedelta64):
+        unit, step = np.datetime_data(value.dtype)
+        if unit not in _NANOSECONDS or step != 1:
+            value, unit = value.astype(f"{value.dtype.char}8[s]"), "s"
+        return Fraction(int(value.astype(np.int64)) * _NANOSECONDS[unit])
+    else:
+        raise TypeError(f"it holds {logical}s, and {value!r} is none")
+    return Fraction(
+        ((value.days * 86400 + value.seconds) * 10**6 + value.microseconds) * 1000 + extra
+    )

@@ -1,0 +1,240 @@
+"""One view of every entry kind: its values, its nulls, and the row that each belongs to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdinterop import (
+    NonTensorData,
+    NonTensorStack,
+    RaggedTensor,
+    TensorCollection,
+    TensorDict,
+    UnbatchedTensor,
+)
+
+Path = tuple[str, ...]
+# Called through the class, since a TensorClass's field may hide a method.
+Methods = TensorCollection
+
+
+def to_path(key: Any) -> Path:
+    """A key of either form as a tuple."""
+    return key if isinstance(key, tuple) else (key,)
+
+
+def leaves(td: TensorCollection) -> Iterator[Column]:
+    """Every entry but the nested containers."""
+    keys = td.keys(include_nested=True, leaves_only=True)
+    return (Column(td, key) for key in keys)
+
+
+def any_within(mask: Tensor, rank: int) -> Tensor:
+    """Reduce a mask to its first `rank` dims."""
+    return mask.flatten(rank).any(-1) if mask.ndim > rank else mask
+
+
+def spread(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Repeat a tensor over the later dims of `shape`."""
+    return mask.reshape((*mask.shape, *[1] * (len(shape) - mask.ndim))).expand(shape)
+
+
+def unnest(nested: Any, depth: int) -> list[Any]:
+    """The items of nested lists, in order."""
+    items = [nested]
+    for _ in range(depth):
+        items = [item for part in items for item in part]
+    return items
+
+
+def either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The union of two masks, where None is the empty one."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first | second.to(first.device)
+
+
+class Column:
+    """An entry as checks see it. It holds `numbers`, or `objects`, or is a nested container."""
+
+    def __init__(self, td: TensorCollection, key: Any) -> None:
+        self.td, self.key, self.path = td, key, to_path(key)
+        self.entry = entry = td.get(key)
+        self.spec = Methods.spec(td, key)
+        self.logical = None if self.spec is None else self.spec.logical
+        self.batch = (td.get(self.path[:-1]) if self.path[1:] else td).batch_size
+        self.has_rows = True
+        self.numbers: Tensor | None = None
+        self.objects: list[Any] | None = None
+        # For ragged data, how much of the first dim of `numbers` each row takes.
+        self.counts: Tensor | None = None
+        self.is_flat = False
+        self.shape: tuple[int, ...]
+        if isinstance(entry, RaggedTensor):
+            try:
+                self.numbers, self.counts = entry.values(), entry.lengths.flatten()
+            except RuntimeError:  # The rows differ in a later dim too.
+                self.is_flat, self.numbers = True, self._joined(entry)
+                self.counts = torch.tensor([row.numel() for row in self._rows(entry)])
+        elif isinstance(entry, UnbatchedTensor):
+            self.numbers, self.has_rows = entry.data, False
+        elif isinstance(entry, Tensor):
+            self.numbers = entry
+        elif isinstance(entry, TensorCollection):
+            self.shape = self.batch = entry.batch_size
+        elif isinstance(entry, NonTensorStack):
+            self.objects, self.shape = unnest(entry.tolist(), len(self.batch)), self.batch
+        else:
+            self.objects = [entry.data if isinstance(entry, NonTensorData) else entry]
+            self.shape, self.has_rows = (), not self.batch
+        if self.numbers is not None:
+            if type(self.numbers) is not Tensor or self.numbers.requires_grad:
+                self.numbers = self.numbers.detach().as_subclass(Tensor)
+            self.shape = self.numbers.shape
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds numbers that are data, as opposed to codes, times or an index."""
+        is_data = self.spec is None or (self.spec.role == "data" and self.logical is None)
+        return self.numbers is not None and is_data
+
+    @cached_property
+    def comparable(self) -> Tensor:
+        """The numbers in a dtype that torch can order. uint64 is lowered by 2**63."""
+        numbers = self.numbers
+        assert numbers is not None
+        if numbers.dtype == torch.uint64:
+            return numbers.view(torch.int64) ^ -(2**63)
+        if numbers.dtype in (torch.bool, torch.uint16, torch.uint32):
+            return numbers.long()
+        return numbers.float() if numbers.is_floating_point() and numbers.itemsize == 1 else numbers
+
+    @cached_property
+    def extremes(self) -> Tensor | None:
+        """The least and greatest number. One pass then answers for NaN and for every bound."""
+        if self.numbers is None or self.numbers.is_complex() or not self.numbers.numel():
+            return None
+        return torch.stack(torch.aminmax(self.comparable))
+
+    @cached_property
+    def null_rows(self) -> Tensor | None:
+        """The rows that a mask makes null, its own or that of a container around it."""
+        found = None
+        for depth in range(len(self.path) + 1) if self.has_rows else ():
+            valid = Methods.valid(self.td, self.path[:depth] or None, per="row")
+            if not valid.all():
+                found = either(found, spread(~valid.cpu(), self.batch))
+        return found
+
+    @cached_property
+    def nulls(self) -> Tensor | None:
+        """Which values are null, by a mask, NaN or None. None if there are none."""
+        found, rows, numbers = None, self.null_rows, self.numbers
+        if numbers is not None:
+            found = self._masked_items()
+            if numbers.is_complex() or (
+                numbers.is_floating_point()
+                and self.extremes is not None
+                and math.isnan(self.extremes.tolist()[0])
+            ):
+                found = either(found, self.comparable.isnan())
+        elif self.objects is not None and not {str}.issuperset(map(type, self.objects)):
+            flags = [x is None or (isinstance(x, float) and x != x) for x in self.objects]
+            found = torch.tensor(flags, dtype=torch.bool).reshape(self.shape)
+        if rows is not None:
+            rows = rows if self.counts is None else rows.flatten().repeat_interleave(self.counts)
+            found = either(found, spread(rows, self.shape))
+        if found is None or not found.any():
+            return None
+        return found if numbers is None else found.to(numbers.device)
+
+    def _masked_items(self) -> Tensor | None:
+        if not self.has_rows and self.logical is None:
+            return None
+        # Asking for items costs a tensor of the entry's size, which plain dense data can avoid.
+        is_simple = self.counts is None and self.logical is None
+        valid = Methods.valid(self.td, self.key, per=None if is_simple else "item")
+        if isinstance(valid, RaggedTensor):
+            valid = self._joined(valid) if self.is_flat else valid.values()
+        return None if valid.all() else spread(~valid, self.shape)
+
+    def _rows(self, ragged: RaggedTensor) -> list[Tensor]:
+        rows: list[Any] = [ragged]
+        for _ in ragged.batch_size:
+            rows = [row for part in rows for row in part.unbind()]
+        return rows
+
+    def _joined(self, ragged: RaggedTensor) -> Tensor:
+        return torch.cat([row.as_subclass(Tensor).reshape(-1) for row in self._rows(ragged)])
+
+    def sizes(self) -> list[int | Tensor]:
+        """The size of each dim. A ragged dim has one a row, or -1 where a row has no say."""
+        if self.counts is None:
+            return list(self.shape)
+        lengths = self.entry.lengths
+        if self.is_flat:
+            shapes = torch.tensor([row.shape for row in self._rows(self.entry)])
+            dims = list(shapes.reshape(*self.batch, -1).unbind(-1))[1:]
+        else:
+            dims = [torch.full_like(lengths, size) for size in self.shape[1:]]
+        dims = [lengths, *[dim.masked_fill(lengths == 0, -1) for dim in dims]]
+        if self.null_rows is not None:
+            dims = [dim.masked_fill(self.null_rows, -1) for dim in dims]
+        return [*self.batch, *dims]
+
+    @cached_property
+    def python(self) -> list[Any]:
+        """The values in order, as Python objects: labels, datetimes and so on."""
+        if self.numbers is None:
+            return self.objects or []
+        flat = self.numbers.reshape(-1)
+        if self.logical is None:
+            return flat.tolist()
+        return self.decoded(flat)
+
+    def decoded(self, flat: Tensor) -> list[Any]:
+        """What some of the numbers stand for."""
+        from_spec = TensorDict(batch_size=[len(flat)]).set("values", flat, spec=self.spec)
+        return list(from_spec.decode("values"))
+
+    def locate(self, bad: Tensor) -> tuple[Tensor | None, list[Any]]:
+        """The root's rows that hold a bad value, and the first such value in each.
+
+        `bad` covers the first dims of `shape`. A value is None if it covers only some.
+        """
+        batch, places = self.td.batch_size, bad.reshape(-1).nonzero()[:, 0].cpu()
+        rows = None
+        if not self.has_rows or bad.ndim < (len(batch) if self.counts is None else 1):
+            places = places[:1]
+        else:
+            if self.counts is None:
+                owners = places // (bad.numel() // batch.numel())
+            else:
+                items = places // (bad.numel() // len(bad))
+                owners = torch.searchsorted(self.counts.cumsum(0), items, right=True)
+                owners //= self.batch.numel() // batch.numel()
+            places = places[owners.diff(prepend=torch.tensor([-1])) != 0]
+            rows = torch.zeros(batch, dtype=torch.bool)
+            rows.view(-1)[owners] = True
+        if bad.shape != self.shape or (self.numbers is None and self.objects is None):
+            return rows, [None] * len(places)
+        if self.numbers is None:
+            return rows, [self.python[place] for place in places.tolist()]
+        signed = self.numbers if self.numbers.dtype != torch.uint64 else self.comparable
+        found = signed.reshape(-1)[places.to(signed.device)]
+        if signed is not self.numbers:
+            return rows, [number + 2**63 for number in found.tolist()]
+        return rows, self.decoded(found) if self.is_readable else found.tolist()
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether its numbers stand for other Python values."""
+        if self.spec is None or self.spec.calendar not in (None, "proleptic_gregorian"):
+            return False
+        return self.logical in ("categorical", "datetime", "duration", "decimal")

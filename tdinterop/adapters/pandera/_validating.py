@@ -1,0 +1,158 @@
+"""The back end that Pandera calls, and the functions around it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
+
+import torch
+from pandera.api.base.error_handler import ErrorHandler
+from pandera.backends.base import BaseSchemaBackend
+from pandera.config import ValidationDepth, get_config_context
+from pandera.errors import FailureCaseMetadata, SchemaError, SchemaErrors
+from pandera.tensordict import TensorDictModel, TensorDictSchema
+from torch.utils.data import get_worker_info
+
+from tdinterop import TensorCollection, collate
+from tdinterop.adapters.pandera._column import Methods
+from tdinterop.adapters.pandera._models import to_schema
+from tdinterop.adapters.pandera._run import Run
+
+C = TypeVar("C", bound=TensorCollection)
+Schema = TensorDictSchema | type[TensorDictModel]
+Strict = bool | Literal["filter"] | None
+
+
+def validate(
+    td: C,
+    schema: Schema,
+    *,
+    lazy: bool = False,
+    inplace: bool = False,
+    strict: Strict = None,
+    head: int | None = None,
+    tail: int | None = None,
+    sample: int | None = None,
+    random_state: int | None = None,
+) -> C:
+    """Check a container against a schema or a model, whose `@check` methods run too.
+
+    Args:
+        td: A container of either form.
+        schema: A TensorDictSchema, or a TensorDictModel class.
+        lazy: Raise SchemaErrors with every failure, and not SchemaError with the first.
+        inplace: Coerce and return `td` itself, and not a clone. A failure changes nothing.
+        strict: Refuse keys that the schema lacks, or drop them with "filter". The default is
+            the model's `Config.strict`, or the schema's `metadata["strict"]`.
+        head: Like `tail`, `sample` and `random_state`, accepted and unused, as by Pandera's own
+            back end for tensors. Every row is checked.
+    """
+    run = _start(td, schema, strict)
+    config = get_config_context()
+    if not config.validation_enabled:
+        return td
+    errors = _errors(run, config.validation_depth)
+    if lazy:
+        _raise_all(run, list(errors))
+    elif (first := next(errors, None)) is not None:
+        raise first
+    return run.apply(td) if inplace else Methods.clone(run.td)  # type: ignore[return-value]
+
+
+def invalid_rows(td: TensorCollection, schema: Schema) -> torch.Tensor:
+    """A bool tensor of the batch's shape that is true on the rows that fail.
+
+    A failure that no row is to blame for, such as a missing key, raises SchemaErrors. This is a
+    question about the data, so it is answered even while validation is turned off.
+    """
+    run = _start(td, schema, None)
+    errors = list(_errors(run, None))
+    _raise_all(run, [error for error in errors if error.check_output is None])
+    invalid = torch.zeros(td.batch_size, dtype=torch.bool)
+    for error in errors:
+        invalid |= ~error.check_output
+    return invalid.to(td.device or "cpu")
+
+
+class Validated:
+    """A collate function that validates the batches of another.
+
+    It checks the first batch and then one in `every`, counting in each worker apart. Every
+    batch is coerced and filtered, so that they all have the same keys and dtypes.
+    """
+
+    def __init__(
+        self, schema: Schema, collate_fn: Callable[[Any], Any] = collate, every: int = 1
+    ) -> None:
+        if not isinstance(every, int) or every < 1:
+            raise ValueError(f"expected every to be a whole number from 1, got {every!r}.")
+        to_schema(schema)
+        self.schema, self.collate_fn, self.every = schema, collate_fn, every
+        self._calls = 0
+
+    def __call__(self, samples: Any) -> Any:
+        """Collate and validate."""
+        batch = self.collate_fn(samples)
+        run, config = _start(batch, self.schema, None), get_config_context()
+        is_due, self._calls = self._calls % self.every == 0, self._calls + 1
+        if not config.validation_enabled:
+            return batch
+        error = next(_errors(run, config.validation_depth) if is_due else run.parse(), None)
+        if error is not None:
+            raise error if get_worker_info() is None else WorkerSchemaError(str(error))
+        return run.td
+
+
+class WorkerSchemaError(SchemaError):
+    """A DataLoader rebuilds a worker's error from its text alone, which SchemaError refuses."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(None, None, message)  # type: ignore[no-untyped-call]
+
+
+class Backend(BaseSchemaBackend):
+    """What `schema.validate(td)` and `Model.validate(td)` reach."""
+
+    def validate(self, check_obj: Any, schema: Any, **options: Any) -> Any:
+        """Validate a container of either form."""
+        return validate(check_obj, schema, **options)
+
+    def failure_cases_metadata(
+        self, schema_name: str, schema_errors: list[SchemaError]
+    ) -> FailureCaseMetadata:
+        """The report of a SchemaErrors."""
+        handler = ErrorHandler()
+        handler.collect_errors(schema_errors)
+        summary = handler.summarize(schema_name)  # type: ignore[no-untyped-call]
+        return FailureCaseMetadata(
+            failure_cases=[error.failure_cases for error in schema_errors],
+            message={level: dict(reasons) for level, reasons in summary.items()},
+            error_counts=dict(collections.Counter(e.reason_code.name for e in schema_errors)),
+        )
+
+
+def _start(td: Any, schema: Schema, strict: Strict) -> Run:
+    if not isinstance(td, TensorCollection):
+        raise TypeError(
+            f"expected a tdinterop container, got {type(td).__name__}. Make a TensorDict of it."
+        )
+    return Run(td, to_schema(schema), strict)
+
+
+def _errors(run: Run, depth: ValidationDepth | None) -> Iterator[SchemaError]:
+    yield from run.parse()
+    if depth != ValidationDepth.DATA_ONLY:
+        yield from run.structure()
+    if depth != ValidationDepth.SCHEMA_ONLY:
+        yield from run.values()
+
+
+def _raise_all(run: Run, errors: list[SchemaError]) -> None:
+    if errors:
+        # SchemaErrors looks the back end up by the schema's exact class, which may be a subclass.
+        type(run.schema).register_backend(TensorCollection, Backend)
+        raise SchemaErrors(run.schema, errors, run.source)
+
+
+TensorDictSchema.register_backend(TensorCollection, Backend)
