@@ -56,6 +56,25 @@ def test_schemas_and_models_take_both_forms(form):
                 schema.validate(bad)
 
 
+def test_a_single_row_with_no_batch_dims():
+    td = TensorDict(x=RAGGED, s=["a", None, "c"], w=torch.ones(3).requires_grad_(), batch_size=[3])
+    schema = schema_of(
+        x=pa.Tensor(torch.float32, (None,), Check.ge(0), coerce=True),
+        s=pa.Tensor(checks=Check.str_length(1)),
+        w=pa.Tensor(torch.float64, (), Check.ge(0), coerce=True),
+    )
+    assert [invalid_rows(row, schema).item() for row in td.unbind(0)] == [False, True, True]
+    assert schema.validate(td[0])["w"].requires_grad
+
+
+def test_a_null_struct_and_a_ragged_entry_under_more_batch_dims():
+    inner = TensorDict(x=[[1], [2, -1], [], [3]], batch_size=[4]).reshape(2, 2)
+    td = TensorDict(batch_size=[2]).set("a", inner, valid=tensor([[True, True], [True, False]]))
+    part = pa.Tensor(shape=(None, 2, None), checks=Check.ge(0), nullable=True)
+    assert invalid_rows(td, pa.TensorDictSchema({("a", "x"): part})).tolist() == [True, False]
+    assert invalid_rows(td, schema_of(a=pa.Tensor())).tolist() == [False, True]
+
+
 def test_lazy_reports_everything():
     td = TensorDict(a={"b": tensor([1, -1])}, c=torch.ones(2), batch_size=[2])
     keys = {("a", "b"): pa.Tensor(checks=Check.ge(0)), "c": pa.Tensor(torch.int64)}
@@ -85,6 +104,8 @@ CASES = [
     (one(tensor([1, 2, 3])), Check.notin([2, 2.5]), [1]),
     (one(tensor([1, 2, 3])), Check.in_range(1, 2.5, include_min=False), [0, 2]),
     (one(tensor([0.1, 0.2])), Check.le(0.1), [1]),
+    (one(tensor([0.1, 0.2])), Check.gt(0.1), [0]),
+    (one(tensor([1.0, float("inf")]).half()), Check.le(1e6), [1]),
     (one(tensor([0.1, 0.2]).double()), Check.isin([tensor(0.2).item()]), [0]),
     (one(tensor([44, 200], dtype=torch.uint8)), Check.eq(300), [0, 1]),
     (one(tensor([44, 200], dtype=torch.uint8)), Check.in_range(-1, 300), []),

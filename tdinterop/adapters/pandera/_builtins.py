@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime as dt
-import functools
 import math
 import operator
 import re
@@ -41,6 +40,8 @@ def run_builtin(column: Column, name: str, given: Mapping[str, Any]) -> Tensor |
         compare, argument = _COMPARISONS[name]
         return _compare(column, [(compare, given[argument])])
     if name == "isin":
+        if _spans(column, given["allowed_values"]):
+            return True
         return _among(column, given["allowed_values"])
     if name == "notin":
         return ~_among(column, given["forbidden_values"])
@@ -108,11 +109,21 @@ def _compare(column: Column, bounds: list[tuple[Compare, Any]]) -> Tensor | bool
     numbers = column.comparable
     if not (numbers.is_floating_point() or numbers.is_complex()):
         bounds = [(compare, _stored(column, bound)) for compare, bound in bounds]
-    if is_range and column.extremes is not None and all(np.isscalar(b) for _, b in bounds):
-        low, high = column.extremes.tolist()
+    elif numbers.is_floating_point():
+        bounds = [(compare, _rounded(bound, numbers.dtype)) for compare, bound in bounds]
+    if is_range and column.extremes and not any(isinstance(b, Tensor) for _, b in bounds):
+        low, high = column.extremes
         if all(compare(low, bound) and compare(high, bound) for compare, bound in bounds):
             return True
-    return functools.reduce(operator.and_, [_compare_numbers(numbers, *pair) for pair in bounds])
+    masks: list[Tensor] = [_compare_numbers(numbers, *pair) for pair in bounds]
+    return masks[0] & masks[1] if masks[1:] else masks[0]
+
+
+def _rounded(bound: Any, dtype: torch.dtype) -> Any:
+    """The bound as the dtype holds it, so that a float32 0.1 is neither above nor below 0.1."""
+    if isinstance(bound, Tensor | str) or abs(bound) > torch.finfo(dtype).max:
+        return bound
+    return torch.scalar_tensor(float(bound), dtype=dtype).item()
 
 
 def _compare_numbers(numbers: Tensor, compare: Compare, bound: Any) -> Any:
@@ -121,7 +132,8 @@ def _compare_numbers(numbers: Tensor, compare: Compare, bound: Any) -> Any:
     if numbers.is_floating_point() or numbers.is_complex():
         if isinstance(bound, str):
             raise TypeError(f"it holds numbers, and {bound!r} is none")
-        return compare(numbers, bound)
+        is_beyond = abs(bound) > torch.finfo(numbers.dtype).max and not numbers.is_complex()
+        return compare(numbers.double() if is_beyond else numbers, bound)
     # torch would wrap a bound that the dtype cannot hold, and round integers to meet a float.
     limits = torch.iinfo(numbers.dtype)
     is_equality = compare in (operator.eq, operator.ne)
@@ -129,6 +141,14 @@ def _compare_numbers(numbers: Tensor, compare: Compare, bound: Any) -> Any:
         return torch.full_like(numbers, compare(0, bound), dtype=torch.bool)
     whole = math.ceil(bound) if compare in (operator.ge, operator.lt) else math.floor(bound)
     return compare(numbers, whole)
+
+
+def _spans(column: Column, allowed: Any) -> bool:
+    """Whether every integer between the extremes is allowed, as class ids usually are."""
+    if column.logical is not None or column.numbers is None or column.numbers.dtype != torch.int64:
+        return False
+    low, high = column.extremes or (0, -1)
+    return all(number in allowed for number in range(low, high + 1))
 
 
 def _among(column: Column, values: Any) -> Tensor:

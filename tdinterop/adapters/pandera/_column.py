@@ -60,10 +60,19 @@ def either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first | second.to(first.device)
 
 
+def _false(valid: Tensor) -> Tensor | None:
+    # Counting is much quicker than all().
+    return None if torch.count_nonzero(valid).item() == valid.numel() else ~valid
+
+
 class Column:
     """An entry as checks see it. It holds `numbers`, or `objects`, or is a nested container."""
 
-    def __init__(self, td: TensorCollection, key: Any) -> None:
+    def __init__(
+        self, td: TensorCollection, key: Any, shared: dict[Path, Tensor | None] | None = None
+    ) -> None:
+        # The null rows at each path. Columns of one container share what they find.
+        self._null_at = {} if shared is None else shared
         self.td, self.key, self.path = td, key, to_path(key)
         self.entry = entry = td.get(key)
         self.spec = Methods.spec(td, key)
@@ -116,38 +125,41 @@ class Column:
         return numbers.float() if numbers.is_floating_point() and numbers.itemsize == 1 else numbers
 
     @cached_property
-    def extremes(self) -> Tensor | None:
+    def extremes(self) -> tuple[Any, Any] | None:
         """The least and greatest number. One pass then answers for NaN and for every bound."""
         if self.numbers is None or self.numbers.is_complex() or not self.numbers.numel():
             return None
-        return torch.stack(torch.aminmax(self.comparable))
+        low, high = torch.aminmax(self.comparable)
+        return low.item(), high.item()
 
     @cached_property
     def null_rows(self) -> Tensor | None:
         """The rows that a mask makes null, its own or that of a container around it."""
         found = None
         for depth in range(len(self.path) + 1) if self.has_rows else ():
-            valid = Methods.valid(self.td, self.path[:depth] or None, per="row")
-            if not valid.all():
-                found = either(found, spread(~valid.cpu(), self.batch))
+            path = self.path[:depth]
+            if path not in self._null_at:
+                self._null_at[path] = _false(Methods.valid(self.td, path or None, per="row"))
+            if (null := self._null_at[path]) is not None:
+                found = either(found, spread(null.cpu(), self.batch))
         return found
 
     @cached_property
     def nulls(self) -> Tensor | None:
         """Which values are null, by a mask, NaN or None. None if there are none."""
-        found, rows, numbers = None, self.null_rows, self.numbers
+        found, numbers = None, self.numbers
         if numbers is not None:
             found = self._masked_items()
             if numbers.is_complex() or (
                 numbers.is_floating_point()
                 and self.extremes is not None
-                and math.isnan(self.extremes.tolist()[0])
+                and math.isnan(self.extremes[0])
             ):
                 found = either(found, self.comparable.isnan())
         elif self.objects is not None and not {str}.issuperset(map(type, self.objects)):
             flags = [x is None or (isinstance(x, float) and x != x) for x in self.objects]
             found = torch.tensor(flags, dtype=torch.bool).reshape(self.shape)
-        if rows is not None:
+        if (rows := self.null_rows) is not None:
             rows = rows if self.counts is None else rows.flatten().repeat_interleave(self.counts)
             found = either(found, spread(rows, self.shape))
         if found is None or not found.any():
@@ -162,7 +174,10 @@ class Column:
         valid = Methods.valid(self.td, self.key, per=None if is_simple else "item")
         if isinstance(valid, RaggedTensor):
             valid = self._joined(valid) if self.is_flat else valid.values()
-        return None if valid.all() else spread(~valid, self.shape)
+        null = _false(valid)
+        if null is None and is_simple and valid.numel():
+            self._null_at[self.path] = None
+        return None if null is None else spread(null, self.shape)
 
     def _rows(self, ragged: RaggedTensor) -> list[Tensor]:
         rows: list[Any] = [ragged]

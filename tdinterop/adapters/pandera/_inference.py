@@ -38,7 +38,7 @@ def _shape(column: Column) -> tuple[int | None, ...]:
     shape: list[int | None] = []
     for dim, size in enumerate(column.sizes()):
         if isinstance(size, torch.Tensor):
-            seen = size[size >= 0].unique().tolist()
+            seen = list(set(size[size >= 0].tolist()))
             shape.append(seen[0] if len(seen) == 1 and dim > len(column.batch) else None)
         else:
             shape.append(None if column.has_rows and dim < column.td.ndim else size)
@@ -57,4 +57,5 @@ def _checks(column: Column) -> list[Check]:
         return []
     offset = 2**63 if column.numbers.dtype == torch.uint64 else 0
     low, high = (end.item() + offset for end in torch.aminmax(numbers))
-    return [make(end) for make, end in [(Check.ge, low), (Check.le, high)] if math.isfinite(end)]
+    checks = [Check.ge(low)] if math.isfinite(low) else []
+    return [*checks, Check.le(high)] if math.isfinite(high) else checks

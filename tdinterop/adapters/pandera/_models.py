@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import re
 from typing import Any
 
@@ -16,7 +17,7 @@ from pandera.api.dataframe.model_components import (
 )
 from pandera.api.tensordict.model_config import BaseConfig
 from pandera.errors import SchemaInitError
-from pandera.tensordict import TensorDictModel, TensorDictSchema
+from pandera.tensordict import Tensor, TensorDictModel, TensorDictSchema
 
 _UNSUPPORTED = ("add_missing_columns", "drop_invalid_rows", "ordered", "unique")
 
@@ -34,7 +35,21 @@ def to_schema(schema: Any) -> TensorDictSchema:
 
 @functools.lru_cache(maxsize=128)
 def _from_model(model: Any) -> TensorDictSchema:
-    schema: TensorDictSchema = copy.copy(model.build_schema_())
+    schema: TensorDictSchema = model.build_schema_()
+    fields, parts = {}, {}
+    for key, (_, own) in model.__fields__.items():
+        field = _declared(model, own.original_name)
+        fields[field.name] = field
+        parts[field.name] = Tensor(
+            dtype=schema.keys[key].dtype,
+            shape=field.shape,
+            checks=field.checks,
+            nullable=field.nullable,
+            coerce=field.coerce,
+            name=field.name,
+            required=field.required,
+        )
+    schema.keys = parts
     members, options = {}, {}
     for base in reversed(model.__mro__):
         members.update(vars(base))
@@ -42,10 +57,10 @@ def _from_model(model: Any) -> TensorDictSchema:
             if config not in BaseConfig.__mro__:
                 options.update({n: v for n, v in vars(config).items() if n[0] != "_"})
     refused = [f"Config.{name}" for name in _UNSUPPORTED if options.get(name)]
-    for key, (_, field) in model.__fields__.items():
+    for key, field in fields.items():
         if field.regex or field.default is not None:
             refused.append(f"regex= or default= on {key!r}")
-    unique = [key for key, (_, field) in model.__fields__.items() if field.unique]
+    unique = [key for key, field in fields.items() if field.unique]
     schema.checks = [_registered(n, v) for n, v in options.items() if not hasattr(BaseConfig, n)]
     for name, member in members.items():
         if hasattr(member, PARSER_KEY) or hasattr(member, DATAFRAME_PARSER_KEY):
@@ -66,6 +81,18 @@ def _from_model(model: Any) -> TensorDictSchema:
     schema.coerce = options.get("coerce", False)
     schema.metadata = {"strict": options.get("strict", False), "unique": unique}
     return schema
+
+
+def _declared(model: Any, name: str) -> Any:
+    """A field as the user wrote it. Pandera hides each inherited one behind a blank field."""
+    for base in model.__mro__:
+        if (field := vars(base).get(name)) is None:
+            continue
+        flags = [field.checks, field.nullable, field.unique, field.coerce, field.regex, field.alias]
+        is_set = any(flags) or field.shape is not None or not field.required
+        if is_set or name in inspect.get_annotations(base):
+            return field
+    return inspect.getattr_static(model, name)
 
 
 def _bound(info: Any, model: Any) -> Any:

@@ -23,6 +23,7 @@ from tdinterop.adapters.pandera._coercion import cast_entry, lost_values
 from tdinterop.adapters.pandera._column import (
     Column,
     Methods,
+    Path,
     any_within,
     either,
     leaves,
@@ -43,7 +44,8 @@ class Run:
         self.strict = self.options.get("strict", False) if strict is None else strict
         if self.strict not in (True, False, "filter"):
             raise ValueError(f"expected strict=True, False or 'filter', got {self.strict!r}.")
-        self.columns = {key: Column(td, key) for key in schema.keys if key in td}
+        shared: dict[Path, Tensor | None] = {}
+        self.columns = {key: Column(td, key, shared) for key in schema.keys if key in td}
         self.dtypes = {
             key: part.dtype.type  # type: ignore[attr-defined,unused-ignore]
             for key, part in schema.keys.items()
