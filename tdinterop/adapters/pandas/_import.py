@@ -1,0 +1,206 @@
+"""A frame as a container: its keys, groups, index and attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import copy as copying
+import itertools
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.tseries.frequencies import to_offset
+
+from tdinterop import Spec, TensorCollection, TensorDict
+from tdinterop.adapters.pandas._notes import blaming, noted, to_plain, type_note
+from tdinterop.adapters.pandas._reading import Column, read, recode, rows_of
+
+
+def from_pandas(
+    df: pd.DataFrame | pd.Series[Any],
+    *,
+    columns: Iterable[Hashable] | None = None,
+    index: bool = True,
+    groups: Mapping[str, Iterable[Hashable]] | None = None,
+    categories: TensorCollection | None = None,
+    copy: bool = True,
+) -> TensorDict:
+    """A container with a row for each row of `df`, and an entry for each column.
+
+    Args:
+        df: A DataFrame or a Series. It is not changed.
+        columns: The labels of the columns to take, in order. Those in `groups` are taken too.
+        index: Whether to keep the index, as entries under its names or "index".
+        groups: For each key, the numeric columns to pack into one matrix.
+        categories: A container whose categorical entries give the codes for the same keys here.
+        copy: If false, numbers share the frame's memory where they can.
+    """
+    if not isinstance(df, (pd.DataFrame, pd.Series)):
+        raise TypeError(f"expected a DataFrame or a Series, got {type(df).__name__}.")
+    if categories is not None and not isinstance(categories, TensorCollection):
+        raise TypeError(
+            f"expected a container for categories=, got {type(categories).__name__}. "
+            "Pass what from_pandas gave for the other table."
+        )
+    found: list[Any] = [(df.name, df)] if isinstance(df, pd.Series) else list(df.items())
+    labels = [label for label, _ in found]
+    members = {key: _find(labels, part, f"groups[{key!r}]") for key, part in (groups or {}).items()}
+    group_of = {place: key for key, places in members.items() for place in places}
+    chosen = list(range(len(found))) if columns is None else _find(labels, columns, "columns")
+    chosen += sorted(group_of.keys() - chosen)
+    own = {labels[p] for p in chosen if p not in group_of and isinstance(labels[p], str)}
+    _check_groups(members, labels, own)
+    keys, td = _Keys(own, set(members)), TensorDict(batch_size=[len(df)])
+
+    def put(key: str, label: Any, column: Column) -> None:
+        if not (isinstance(label, str) and label == key):
+            column.spec = noted(column.spec, key=key).replace(label=to_plain(label))
+        td.set(key, column.data, spec=column.spec, valid=column.valid)
+
+    def convert(key: str, values: Any) -> Column:
+        if categories is not None and key in categories:
+            model = TensorCollection.spec(categories, key)
+            if model is not None and model.logical == "categorical":
+                return recode(values, model)
+        return read(values, copy)
+
+    for place in chosen:
+        label, values = found[place]
+        if place not in group_of:
+            key = keys.for_column(label)
+            with blaming(f"column {label!r}"):
+                put(key, label, convert(key, values))
+        elif (key := group_of[place]) not in td:
+            put(key, key, _pack(key, [(chosen.index(p), *found[p]) for p in members[key]]))
+    for level, name in enumerate(df.index.names if index else []):
+        key = keys.free(name, "index" if df.index.nlevels == 1 else f"index_{level}")
+        with blaming(f"index {key!r}"):
+            values, rows = _level(df.index, level)
+            # An index is shared between frames, and cached on the promise that it never changes.
+            column = convert(key, values if copy else values.copy(deep=True))
+            column.rows = column.rows if rows is None else rows
+            column.spec = noted(column.spec, level=level).replace(role="index")
+            put(key, name, column)
+    with blaming("the frame's column labels or attrs"):
+        return td.set_spec(_frame_spec(df, index))
+
+
+class _Keys:
+    """Gives each label a string of its own. A column whose label is one has first claim to it."""
+
+    def __init__(self, claimed: set[str], used: set[str]) -> None:
+        self.claimed, self.used = claimed, used
+
+    def for_column(self, label: Any) -> str:
+        if isinstance(label, str) and label not in self.used:
+            self.used.add(label)
+            return str(label)
+        return self.free(label, "values")
+
+    def free(self, label: Any, unnamed: str) -> str:
+        parts = label if isinstance(label, tuple) else (label,)
+        stem = unnamed if label is None else ".".join(map(str, parts))
+        options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1)))
+        key = next(key for key in options if key not in self.used and key not in self.claimed)
+        self.used.add(key)
+        return key
+
+
+def _find(labels: list[Any], wanted: Iterable[Hashable], argument: str) -> list[int]:
+    if isinstance(wanted, str):
+        raise TypeError(f"expected a list of labels for {argument}. Pass [{wanted!r}].")
+    places: dict[Any, list[int]] = {}
+    for place, label in enumerate(labels):
+        places.setdefault(label, []).append(place)
+    wanted = list(dict.fromkeys(wanted))
+    if unknown := [label for label in wanted if label not in places]:
+        raise KeyError(f"{argument} names {unknown}, but the columns are {labels!r:.400}.")
+    return [place for label in wanted for place in places[label]]
+
+
+def _check_groups(members: dict[str, list[int]], labels: list[Any], own: set[str]) -> None:
+    seen: set[int] = set()
+    for key, places in members.items():
+        if not isinstance(key, str) or key in own:
+            raise ValueError(
+                f"group {key!r}: expected a string that no other column has. Rename it."
+            )
+        if not places:
+            raise ValueError(f"group {key!r}: expected some columns. Name them, or leave it out.")
+        if twice := [labels[place] for place in places if place in seen]:
+            raise ValueError(f"group {key!r}: {twice} are in another group too. Keep them in one.")
+        seen.update(places)
+
+
+def _pack(key: str, members: list[tuple[Any, ...]]) -> Column:
+    """Columns as one matrix, of the dtype that NumPy promotes them to."""
+    parts = []
+    for _, label, values in members:
+        with blaming(f"column {label!r}"):
+            part = read(values, False)
+            is_flat = isinstance(part.data, torch.Tensor) and part.data.ndim == 1
+            if not is_flat or (part.spec is not None and part.spec.logical is not None):
+                raise TypeError(
+                    f"the group {key!r} takes numbers, not {values.dtype}. Convert it with "
+                    "astype(), or leave it out of the group."
+                )
+        parts.append(part)
+    arrays = [part.data.numpy() for part in parts]
+    matrix = np.empty((len(arrays[0]), len(arrays)), np.result_type(*{a.dtype for a in arrays}))
+    notes = []
+    for i, (array, (place, label, values)) in enumerate(zip(arrays, members, strict=True)):
+        matrix[:, i] = array
+        if array.dtype.kind in "iu" and matrix.dtype.kind in "fc":
+            rounded = matrix[:, i].real
+            with np.errstate(invalid="ignore"):
+                lost = (rounded.astype(array.dtype) != array) | (
+                    rounded >= np.float64(np.iinfo(array.dtype).max + 1)
+                )
+            if lost.any():
+                raise ValueError(
+                    f"column {label!r}: the group {key!r} is {matrix.dtype}, which cannot hold "
+                    f"{array[lost][0]} exactly. Leave it out of the group, or use astype()."
+                )
+        notes.append((place, to_plain(label), str(array.dtype), type_note(values.dtype)))
+    spec = noted(Spec(dims=["column"]), group=tuple(notes), packed=str(matrix.dtype))
+    column = Column(torch.from_numpy(matrix), spec)
+    if any(part.rows is not None for part in parts):
+        full = torch.ones(len(matrix), dtype=torch.bool, device="cpu")
+        column.items = torch.stack([full if p.rows is None else p.rows for p in parts], 1)
+    return column
+
+
+def _level(index: Any, level: int) -> tuple[Any, torch.Tensor | None]:
+    if isinstance(index, pd.MultiIndex):
+        values, codes = index.levels[level], np.asarray(index.codes[level])
+        # pandas would make floats of integers with a gap, and round them.
+        if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biu" and len(values):
+            return values.take(codes), rows_of(codes < 0)
+    return index.get_level_values(level), None
+
+
+def _frame_spec(df: Any, index: bool) -> Spec | None:
+    """None for an ordinary frame, which then joins with any other."""
+    notes: dict[str, Any] = {}
+    if isinstance(df, pd.Series):
+        notes["series"] = True
+    else:
+        labels = df.columns
+        is_multi = isinstance(labels, pd.MultiIndex)
+        if is_multi or labels.name is not None or labels.dtype != pd.Index(["a"]).dtype:
+            types = [type_note(level.dtype) for level in (labels.levels if is_multi else [labels])]
+            notes["columns"] = (is_multi, to_plain(list(labels.names)), types)
+    if index and isinstance(df.index, pd.MultiIndex) and df.index.nlevels == 1:
+        notes["multi_index"] = True
+    if index and isinstance(df.index, (pd.DatetimeIndex, pd.TimedeltaIndex)):
+        with contextlib.suppress(ValueError):  # Not every offset has a name.
+            if df.index.freq is not None and to_offset(df.index.freq.freqstr) == df.index.freq:
+                notes["freq"] = df.index.freq.freqstr
+    if not df.flags.allows_duplicate_labels:
+        notes["unique"] = True
+    if not (notes or df.attrs):
+        return None
+    attrs = to_plain(copying.deepcopy(dict(df.attrs)))
+    return Spec(attrs=attrs, source={"pandas": notes} if notes else {})
