@@ -1,0 +1,85 @@
+"""A shuffled, padded epoch over a wrapped Dataset, against its torch format."""
+
+import tracemalloc
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import torch
+from harness import Case, Figure, measure
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from tdinterop import Collator
+from tdinterop.adapters.datasets import from_dataset, wrap_dataset
+
+ROWS = 8192
+
+
+def make(rows):
+    rng = np.random.default_rng(0)
+    ends = np.concatenate([[0], rng.integers(8, 129, rows).cumsum()]).astype(np.int32)
+    features = datasets.Features(
+        input_ids=datasets.List(datasets.Value("int64")),
+        floats=datasets.List(datasets.Value("float32"), length=32),
+        label=datasets.ClassLabel(names=["a", "b", "c"]),
+        text=datasets.Value("string"),
+    )
+    columns = [
+        pa.ListArray.from_arrays(ends, rng.integers(1, 30000, ends[-1])),
+        pa.FixedSizeListArray.from_arrays(rng.random(rows * 32, np.float32), 32),
+        rng.integers(0, 3, rows),
+        [f"row {n}" for n in range(rows)],
+    ]
+    return datasets.Dataset(pa.table(columns, schema=features.arrow_schema))
+
+
+def pad(samples):
+    return {
+        "input_ids": pad_sequence([s["input_ids"] for s in samples], batch_first=True),
+        "floats": torch.stack([s["floats"] for s in samples]),
+        "label": torch.stack([s["label"] for s in samples]),
+        "text": [s["text"] for s in samples],
+    }
+
+
+def epoch(dataset, collate_fn):
+    def run():
+        order = torch.Generator().manual_seed(0)
+        return list(DataLoader(dataset, 64, shuffle=True, generator=order, collate_fn=collate_fn))
+
+    return run
+
+
+def ours(ds):
+    return epoch(wrap_dataset(ds), Collator(pad={"input_ids": 0}))
+
+
+def same(batches, dicts):
+    for batch, expected in zip(batches, dicts, strict=True):
+        assert batch["text"] == expected.pop("text")
+        torch.testing.assert_close({key: batch[key] for key in expected}, expected)
+
+
+def peak(fn):
+    """Imports copy through NumPy, whose memory tracemalloc sees."""
+    tracemalloc.start()
+    fn()
+    size = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return size
+
+
+def datasets_epoch():
+    """Batches of 64 rows: 8 to 128 token ids, 32 floats, a label and a string."""
+    small, large = make(ROWS), make(10 * ROWS)
+    stock = {"the torch format": epoch(small.with_format("torch"), pad)}
+    yield Case("an epoch of 8,192 rows", ours(small), stock, {"the torch format": 1 / 6}, same, 3)
+    works = {"epoch": ours, "from_dataset": lambda ds: lambda: from_dataset(ds)}
+    for name, work in works.items():
+        seconds = measure(Case(name, work(large), {"small": work(small)}, rounds=3))
+        yield Figure(f"{name}, 10x rows: time", seconds["ours"] / seconds["small"], "x", 15)
+        yield Figure(f"{name}, 10x rows: memory", peak(work(large)) / peak(work(small)), "x", 12)
+
+
+GROUPS = {"datasets": datasets_epoch}

@@ -1,0 +1,6 @@
+"""Arrow tables and streams, and so Polars, DuckDB and Parquet."""
+
+from tdinterop.adapters.arrow._sources import from_arrow, iter_arrow
+from tdinterop.adapters.arrow._writing import to_arrow
+
+__all__ = ["from_arrow", "iter_arrow", "to_arrow"]

@@ -1,0 +1,220 @@
+"""Arrow's buffers, types and metadata, as both directions need them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tdinterop import Spec
+from tdinterop.adapters._extras import needs_extra
+
+with needs_extra("arrow"):
+    import pyarrow as pa
+
+NAT = -(2**63)
+ENUM_KEY = b"_PL_ENUM_VALUES2"
+_VIEWS = (pa.ListViewType, pa.LargeListViewType)
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
+
+
+@contextlib.contextmanager
+def naming(operation: str, path: Sequence[str]) -> Iterator[None]:
+    """Say which column an error is about. The innermost block knows best."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+        if hasattr(error, "column"):
+            raise
+        key = path[0] if len(path) == 1 else tuple(path)
+        fix = " Cast the column, or leave it out." * (type(error) not in (TypeError, ValueError))
+        kind = TypeError if isinstance(error, (TypeError, NotImplementedError)) else ValueError
+        named = kind(f"{operation}: column {key!r}: {str(error).rstrip('.')}.{fix}")
+        vars(named)["column"] = key
+        raise named from error
+
+
+def is_list(kind: Any) -> bool:
+    """Whether a type is one of the lists. A map is not."""
+    return isinstance(kind, LISTS) and not isinstance(kind, pa.MapType)
+
+
+def has_dictionary(kind: Any) -> bool:
+    """Whether there is a dictionary at any level of a type."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return has_dictionary(kind.storage_type)
+    inner = (kind.field(i).type for i in range(kind.num_fields))
+    return pa.types.is_dictionary(kind) or any(map(has_dictionary, inner))
+
+
+def bare_type(kind: Any) -> Any:
+    """The type of the values under extensions and run-end encoding."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return bare_type(kind.storage_type)
+    return bare_type(kind.value_type) if isinstance(kind, pa.RunEndEncodedType) else kind
+
+
+def bare(array: Any) -> Any:
+    """An array of the `bare_type`."""
+    if isinstance(array, pa.ExtensionArray):
+        return bare(array.storage)
+    if isinstance(array, pa.RunEndEncodedArray):
+        return bare(_compute().run_end_decode(array))
+    return array
+
+
+def dressed(array: Any, kind: Any) -> Any:
+    """The reverse of `bare`, if the array still has the type that lay under `kind`."""
+    if isinstance(kind, pa.BaseExtensionType):
+        storage = dressed(array, kind.storage_type)
+        fits = storage.type == kind.storage_type
+        return pa.ExtensionArray.from_storage(kind, storage) if fits else array
+    if isinstance(kind, pa.RunEndEncodedType) and array.type == kind.value_type:
+        return _compute().run_end_encode(array, run_end_type=kind.run_end_type)
+    return array
+
+
+def _compute() -> Any:
+    import pyarrow.compute  # Slow to import, and seldom needed.
+
+    return pyarrow.compute
+
+
+def _bits(buffer: Any, start: int, count: int) -> Any:
+    data = np.frombuffer(buffer, np.uint8)[start // 8 : (start + count + 7) // 8]
+    return np.unpackbits(data, bitorder="little")[start % 8 :][:count].view(bool)
+
+
+def validity(array: Any) -> Any:
+    """A new bool for each slot, or None if none is null."""
+    if not array.null_count:
+        return None
+    if pa.types.is_null(array.type):
+        return np.zeros(len(array), bool)
+    return _bits(array.buffers()[0], array.offset, len(array))
+
+
+def numbers(array: Any) -> Any:
+    """What a fixed-width array stores, as a view if possible. Null slots hold anything."""
+    kind = array.type
+    if pa.types.is_boolean(kind):
+        return (
+            _bits(array.buffers()[1], array.offset, len(array)) if len(array) else np.ones(0, "?")
+        )
+    code = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    width = min(kind.byte_width, 8)
+    if not len(array):
+        return np.empty(0, f"{code}{width}")
+    step = kind.byte_width // width  # The digits of a small decimal are in its first word.
+    data = np.frombuffer(array.buffers()[1], f"{code}{width}", (array.offset + len(array)) * step)
+    return data[array.offset * step :: step]
+
+
+def _bitmap(valid: Any) -> Any:
+    if valid is None or valid.all():
+        return None
+    return pa.py_buffer(np.packbits(valid, bitorder="little"))
+
+
+def from_numbers(values: Any, kind: Any, valid: Any = None) -> Any:
+    """The reverse of `numbers`, as a copy."""
+    if pa.types.is_boolean(kind):
+        data = np.packbits(values, bitorder="little")
+    elif kind.byte_width > 8:
+        data = np.repeat(values[:, None] >> 63, kind.byte_width // 8, axis=1)
+        data[:, 0] = values
+    else:
+        data = values.astype(f"{values.dtype.kind}{kind.byte_width}", order="C")
+        narrowed = data.itemsize < values.itemsize
+        if narrowed and ((data != values) & (True if valid is None else valid)).any():
+            raise ValueError(f"has values that do not fit {kind}. Give it a spec that holds them.")
+    return pa.Array.from_buffers(kind, len(values), [_bitmap(valid), pa.py_buffer(data)])
+
+
+def split_list(array: Any) -> tuple[Any, Any]:
+    """Each list's length, and all their items in order. A null list of no fixed size has none."""
+    if isinstance(array, pa.FixedSizeListArray):
+        size = array.type.list_size
+        return np.full(len(array), size), array.values.slice(array.offset * size, len(array) * size)
+    if not len(array):
+        return np.empty(0, np.int64), array.values.slice(0, 0)
+    if isinstance(array, pa.MapArray):
+        array = array.view(pa.list_(array.type.field(0)))
+    is_view = isinstance(array.type, _VIEWS)
+    lengths = numbers(array.sizes) if is_view else np.diff(numbers(array.offsets))
+    valid = validity(array)
+    return lengths.astype(np.int64) * (1 if valid is None else valid), array.flatten()
+
+
+def join_list(items: Any, lengths: Any, kind: Any, valid: Any = None) -> Any:
+    """The reverse of `split_list`."""
+    buffers = [_bitmap(valid)]
+    if not isinstance(kind, pa.FixedSizeListType):
+        is_large = isinstance(kind, (pa.LargeListType, pa.LargeListViewType))
+        dtype = np.int64 if is_large else np.int32
+        buffers.append(pa.py_buffer(np.concatenate([[0], np.cumsum(lengths)]).astype(dtype)))
+        if isinstance(kind, _VIEWS):
+            buffers.append(pa.py_buffer(np.array(lengths, dtype)))
+    return pa.Array.from_buffers(kind, len(lengths), buffers, children=[items])
+
+
+def join_struct(columns: Sequence[tuple[Any, Any]], count: int, valid: Any = None) -> Any:
+    """A struct array from fields and their arrays."""
+    kind, children = pa.struct([field for field, _ in columns]), [array for _, array in columns]
+    return pa.Array.from_buffers(kind, count, [_bitmap(valid)], children=children)
+
+
+def enum_labels(field: Any) -> list[str] | None:
+    """The labels of a Polars Enum, each of which is stored as its size, ';' and its text."""
+    text, labels, start = (field.metadata or {}).get(ENUM_KEY), [], 0
+    while text is not None and start < len(text):
+        first = text.index(b";", start) + 1
+        start = first + int(text[start : first - 1])
+        labels.append(text[first:start].decode())
+    return None if text is None else labels
+
+
+def enum_text(labels: Sequence[str]) -> bytes:
+    """The reverse of `enum_labels`."""
+    return b"".join(b"%d;%s" % (len(text), text) for text in map(str.encode, labels))
+
+
+def to_attrs(metadata: Mapping[bytes, bytes] | None) -> dict[Any, Any]:
+    """Metadata as attributes: strings, or bytes where they are no text."""
+
+    def text(data: bytes) -> str | bytes:
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return data
+
+    return {text(key): text(value) for key, value in (metadata or {}).items()}
+
+
+def to_metadata(attrs: Mapping[Any, Any]) -> dict[bytes, bytes]:
+    """Attributes as metadata. What is no string becomes JSON."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    def data(value: Any) -> bytes:
+        if isinstance(value, bytes):
+            return value
+        return (value if isinstance(value, str) else json.dumps(value, default=plain)).encode()
+
+    return {data(key): data(value) for key, value in attrs.items()}
+
+
+def note(field: Any) -> dict[str, Any]:
+    """A spec's `source` for a field, in objects that a file holds. The key gives the name."""
+    schema = pa.schema([field.with_name("")])
+    return {"arrow": {"type": str(field.type), "field": schema.serialize().to_pybytes()}}
+
+
+def noted(spec: Spec | None) -> Any:
+    """The field that an entry came from, or None."""
+    data = None if spec is None else spec.source.get("arrow", {}).get("field")
+    return None if data is None else pa.ipc.read_schema(pa.py_buffer(data)).field(0)

@@ -1,0 +1,158 @@
+"""Columns that no tensor can hold, as Python objects that a file holds without pickle."""
+
+from __future__ import annotations
+
+import datetime as dt
+import itertools
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters.arrow import _arrays as arrays
+
+with needs_extra("arrow"):
+    import pyarrow as pa
+
+
+def check_objects(field: Any) -> None:
+    """Refuse a type that would lose something as objects."""
+    kind = arrays.bare_type(field.type)
+    if pa.types.is_union(kind):
+        raise TypeError(f"{kind} mixes types. Split it into a column for each, or leave it out.")
+    if pa.types.is_dictionary(kind) and kind.ordered and arrays.enum_labels(field) is None:
+        raise TypeError(
+            "an ordered dictionary this deep in lists would lose its order. Cast it to its "
+            "values' type, or make it a list column of its own."
+        )
+    for i in range(kind.num_fields):
+        check_objects(kind.field(i))
+
+
+def to_objects(array: Any) -> list[Any]:
+    """Like `to_pylist`, but exact, and the same whether or not pandas is installed."""
+    array = arrays.bare(array)
+    kind = array.type
+    values: list[Any]
+    if isinstance(kind, arrays.LISTS):
+        lengths, items = arrays.split_list(array)
+        flat = to_objects(items)
+        if isinstance(kind, pa.MapType):
+            flat = [tuple(pair.values()) for pair in flat]
+        ends = [0, *np.cumsum(lengths).tolist()]
+        values = [flat[start:end] for start, end in itertools.pairwise(ends)]
+    elif pa.types.is_struct(kind):
+        names = [field.name for field in kind]
+        if len(set(names)) < len(names):
+            raise ValueError(f"expected fields whose names differ, got {names}. Rename them.")
+        columns = dict(zip(names, map(to_objects, array.flatten()), strict=True))
+        values = [{name: column[i] for name, column in columns.items()} for i in range(len(array))]
+    elif pa.types.is_dictionary(kind):
+        labels = to_objects(array.dictionary)
+        return [None if code is None else labels[code] for code in array.indices.to_pylist()]
+    elif getattr(kind, "unit", None) == "ns":
+        values = list(arrays.numbers(array).view("M8[ns]" if _is_instant(kind) else "m8[ns]"))
+    elif _is_instant(kind) and kind.tz is not None:
+        naive = array.view(pa.timestamp(kind.unit)).to_pylist()
+        return [value and value.replace(tzinfo=dt.UTC) for value in naive]
+    elif pa.types.is_interval(kind):
+        return [value and tuple(value) for value in array.to_pylist()]
+    else:
+        return array.to_pylist()  # type: ignore[no-any-return]
+    valid = arrays.validity(array)
+    return values if valid is None else masked(values, valid)
+
+
+def masked(values: Sequence[Any], valid: Any) -> list[Any]:
+    """The values, with None where they are not valid."""
+    return [value if ok else None for value, ok in zip(values, valid.tolist(), strict=True)]
+
+
+def _is_instant(kind: Any) -> bool:
+    return bool(pa.types.is_timestamp(kind))
+
+
+def from_objects(values: Sequence[Any], field: Any) -> Any:
+    """An array of the field's type if the objects still fit it, else of the type that they have."""
+    if field is not None:
+        try:
+            return _typed(values, field)
+        except (TypeError, ValueError, OverflowError):
+            pass
+    plain = list(values) if set(map(type, values)) <= {str} else [_plain(v) for v in values]
+    _check_alike(plain)
+    return pa.array(plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.tolist()
+    if isinstance(value, np.ndarray):
+        return [_plain(item) for item in value] if value.ndim else value[()]
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
+
+
+def _check_alike(values: Sequence[Any]) -> None:
+    """Arrow would turn strings among bytes into bytes, and datetimes among dates into dates."""
+    types = set(map(type, values)) - {type(None)}
+    kinds = {
+        str if issubclass(t, str) else Real if t is not bool and issubclass(t, Real) else t
+        for t in types
+    }
+    if len(kinds) > 1:
+        raise TypeError(
+            f"expected objects of one type, got {sorted(t.__name__ for t in types)}. Convert "
+            "them to one type, or exclude() the entry."
+        )
+    if kinds == {list}:
+        _check_alike([item for value in values for item in value or ()])
+    elif kinds == {dict}:
+        for name in {name for value in values for name in value or ()}:
+            _check_alike([value.get(name) for value in values if value])
+
+
+def _typed(values: Sequence[Any], field: Any) -> Any:
+    kind, present = arrays.bare_type(field.type), [value for value in values if value is not None]
+    valid = np.array([v is not None for v in values]) if len(present) < len(values) else None
+    if isinstance(kind, arrays.LISTS):
+        size = getattr(kind, "list_size", None)
+        _expect(all(isinstance(v, list) and size in (None, len(v)) for v in present))
+        rows = [[None] * (size or 0) if value is None else value for value in values]
+        flat: list[Any] = list(itertools.chain.from_iterable(rows))
+        inner = kind.field(0)
+        if isinstance(kind, pa.MapType):
+            _expect(all(isinstance(pair, tuple) and pair[0] is not None for pair in flat))
+            flat = [dict(zip((f.name for f in inner.type), pair, strict=True)) for pair in flat]
+        array = arrays.join_list(_typed(flat, inner), list(map(len, rows)), kind, valid)
+    elif pa.types.is_struct(kind):
+        names = {inner.name for inner in kind}
+        _expect(all(isinstance(value, dict) and value.keys() <= names for value in present))
+        columns = [(f, _typed([v.get(f.name) if v else None for v in values], f)) for f in kind]
+        array = arrays.join_struct(columns, len(values), valid)
+    elif pa.types.is_dictionary(kind):
+        codes = {label: i for i, label in enumerate(arrays.enum_labels(field) or ())}
+        found = [None if v is None else codes.setdefault(v, len(codes)) for v in values]
+        labels = _typed(list(codes), pa.field("", kind.value_type))
+        indices = pa.array(found, kind.index_type)
+        array = pa.DictionaryArray.from_arrays(indices, labels, ordered=kind.ordered)
+    elif getattr(kind, "unit", None) == "ns":
+        _expect(all(isinstance(value, (np.datetime64, np.timedelta64)) for value in present))
+        counts = np.array(values, "M8[ns]" if _is_instant(kind) else "m8[ns]").view(np.int64)
+        array = arrays.from_numbers(counts, kind, valid)
+    else:
+        array = pa.array(values, kind)
+        # Arrow rounds and re-encodes what does not quite fit.
+        if not (set(map(type, present)) <= {str} and "string" in str(kind)):
+            pairs = zip(values, to_objects(array), strict=True)
+            _expect(all(old == new or old != old for old, new in pairs))
+    return arrays.dressed(array, field.type)
+
+
+def _expect(fits: bool) -> None:
+    if not fits:
+        raise TypeError("the objects do not fit the type.")

@@ -1,0 +1,270 @@
+"""From entries to Arrow. The field that an entry came from is followed as far as it still fits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdinterop import (
+    NonTensorData,
+    NonTensorStack,
+    RaggedTensor,
+    Spec,
+    TensorCollection,
+    UnbatchedTensor,
+)
+from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters.arrow import _arrays as arrays
+from tdinterop.adapters.arrow._objects import from_objects, masked
+
+with needs_extra("arrow"):
+    import pyarrow as pa
+
+_NO_SPEC = Spec()
+_CALENDARS = (None, "proleptic_gregorian")
+_OF_THE_TYPE = (b"ARROW:extension:", b"_PL_")  # Metadata that is wrong once the type has changed.
+
+
+def to_arrow(td: TensorCollection) -> Any:
+    """A `pyarrow.Table` that holds a copy of the container. Its batch dims are flattened."""
+    rows = flat_rows(td, "to_arrow")
+    columns = [write_column(rows, key, "to_arrow") for key in keys_of(rows)]
+    metadata = arrays.to_metadata((td.spec() or _NO_SPEC).attrs) or None
+    return to_table(columns, len(rows)).replace_schema_metadata(metadata)
+
+
+def flat_rows(td: TensorCollection, operation: str) -> TensorCollection:
+    """The container with one batch dim."""
+    if not isinstance(td, TensorCollection):
+        raise TypeError(f"{operation}: expected a container, got {type(td).__name__}.")
+    # Called through the class here and below, since a TensorClass's field may hide a method.
+    rows = td if td.batch_dims == 1 else TensorCollection.reshape(td, td.batch_size.numel())
+    rows = TensorCollection.to_tensordict(rows)
+    if not rows.valid().all():
+        raise ValueError(f"{operation}: a table has no null rows. Drop them: td[td.valid()].")
+    return rows
+
+
+def keys_of(td: TensorCollection) -> list[Any]:
+    """The keys of the first level."""
+    return list(td.keys())
+
+
+def to_table(columns: list[tuple[Any, Any]], count: int) -> Any:
+    """A table of fields and their arrays, which has its rows even with no column."""
+    if not columns:
+        return pa.table({"rows": pa.nulls(count)}).select([])
+    schema = pa.schema([field for field, _ in columns])
+    return pa.Table.from_arrays([array for _, array in columns], schema=schema)
+
+
+def write_column(
+    td: TensorCollection, key: str, operation: str, path: tuple[str, ...] = (), shown: Any = None
+) -> tuple[Any, Any]:
+    """The field and array for an entry of a container with one batch dim.
+
+    `shown` is false where the struct around the entry is null.
+    """
+    with arrays.naming(operation, (*path, key)):
+        entry, spec = td.get(key), td.spec(key) or _NO_SPEC
+        hint = arrays.noted(spec)
+        if isinstance(entry, TensorCollection):
+            array = _struct(entry, hint, operation, (*path, key), shown)
+        elif isinstance(entry, (NonTensorStack, NonTensorData)):
+            array = _objects(td, key, hint)
+        else:
+            array = _tensors(td, key, spec, hint)
+        return _field(key, array, spec, hint, shown), array
+
+
+def _field(name: str, array: Any, spec: Spec, hint: Any, shown: Any = None) -> Any:
+    metadata, nullable = {}, True
+    if hint is not None:
+        metadata = dict(hint.metadata or {})
+        if array.type != hint.type and not pa.types.is_struct(array.type):
+            metadata = {k: v for k, v in metadata.items() if not k.startswith(_OF_THE_TYPE)}
+        if arrays.ENUM_KEY in metadata and spec.logical == "categorical":
+            metadata[arrays.ENUM_KEY] = arrays.enum_text(spec.labels)
+        valid = None if hint.nullable else arrays.validity(array)
+        has_nulls = valid is not None and not (valid if shown is None else valid[shown]).all()
+        nullable = hint.nullable or has_nulls
+    if spec.logical in ("period", "prng_key") or spec.calendar not in _CALENDARS:
+        # Arrow has no such types, so the integers go with a word on what they are.
+        meaning = {n: getattr(spec, n) for n in ("logical", "unit", "calendar", "impl")}
+        metadata |= arrays.to_metadata({n: v for n, v in meaning.items() if v is not None})
+    return pa.field(name, array.type, nullable, metadata | arrays.to_metadata(spec.attrs) or None)
+
+
+def _struct(
+    entry: TensorCollection, hint: Any, operation: str, path: tuple[str, ...], shown: Any
+) -> Any:
+    td, sizes = TensorCollection.to_tensordict(entry), entry.batch_size
+    td = td.reshape(sizes.numel()) if sizes[1:] else td
+    valid = _flat(td.valid())
+    inner = valid if shown is None else valid & np.repeat(shown, sizes[1:].numel())
+    columns = [write_column(td, key, operation, path, inner) for key in keys_of(td)]
+    array = _nested(arrays.join_struct(columns, len(td), valid), sizes)
+    return array if hint is None else arrays.dressed(array, hint.type)
+
+
+def _nested(array: Any, sizes: torch.Size) -> Any:
+    """Lists of fixed sizes for the batch dims that an entry has beyond its container's."""
+    for dim in range(len(sizes) - 1, 0, -1):
+        lengths = np.full(sizes[:dim].numel(), sizes[dim])
+        array = arrays.join_list(array, lengths, pa.list_(array.type, sizes[dim]))
+    return array
+
+
+def _objects(td: TensorCollection, key: str, hint: Any) -> Any:
+    entry = td.get(key)
+    if isinstance(entry, NonTensorData):
+        return from_objects([entry.data], hint).take(pa.array(np.zeros(len(td), np.int64)))
+    valid = _flat(td.valid(key, per="row"))
+    return from_objects(entry.tolist() if valid.all() else masked(entry.tolist(), valid), hint)
+
+
+def _tensors(td: TensorCollection, key: str, spec: Spec, hint: Any) -> Any:
+    entry, count = td.get(key), len(td)
+    items, rows = td.valid(key, per="item"), _flat(td.valid(key, per="row"))
+    if isinstance(entry, UnbatchedTensor):
+        entry, items = (t.expand(count, *t.shape) for t in (entry.data, items))
+    # For each level of lists, their lengths, and their size if it is the same by nature.
+    levels: list[tuple[Any, int | None]]
+    if isinstance(entry, RaggedTensor):
+        values, levels = _ragged(entry)
+        items, shape = _ragged(items)[0], [*entry.batch_size[1:], None]
+        shape += [size for _, size in levels[1:]]
+        levels = _even(entry.batch_size) + levels
+    else:
+        values, shape, levels = entry, list(entry.shape[1:]), _even(entry.shape)
+    hints = [hint]
+    if hint is not None:
+        expected = getattr(hint.type, "shape", None)
+        if expected is not None and count and not _fits(shape, expected):
+            hints = [hint.with_type(hint.type.storage_type)]
+        elif isinstance(hint.type, pa.FixedShapeTensorType) and _fits(shape, expected):
+            levels = _even(torch.Size([count, math.prod(hint.type.shape)]))
+        while arrays.is_list(kind := arrays.bare_type(hints[-1].type)):
+            hints.append(kind.value_field)
+    if len(hints) != len(levels) + 1:
+        hints = [None] * len(levels) + hints[-1:]
+    valid = _flat(items)
+    if levels and not rows.all():
+        # The row says that it is null. Its items need not, and their field may forbid it.
+        hidden = ~rows
+        for lengths, _ in levels:
+            hidden = np.repeat(hidden, lengths)
+        valid = valid | hidden if spec.logical != "categorical" or spec.labels else valid
+    array = _leaf(values, valid, spec, hints[-1])
+    for level in reversed(range(len(levels))):
+        model = None if hints[level] is None else arrays.bare_type(hints[level].type)
+        inner = "item" if model is None else model.value_field.name
+        is_last = level == len(levels) - 1
+        meaning = Spec("categorical", labels=spec.labels) if is_last and spec.labels else _NO_SPEC
+        child = _field(inner, array, meaning, None if model is None else hints[level + 1])
+        kind = _list_type(child, *levels[level], model, len(array))
+        array = arrays.join_list(array, levels[level][0], kind, None if level else rows)
+        array = array if model is None else arrays.dressed(array, hints[level].type)
+    return array
+
+
+def _fits(shape: list[Any], expected: Any) -> bool:
+    pairs = zip(shape, expected, strict=False)
+    return len(shape) == len(expected) and all(size in (None, own) for own, size in pairs)
+
+
+def _even(sizes: torch.Size) -> list[tuple[Any, int | None]]:
+    return [(np.full(sizes[:d].numel(), sizes[d]), sizes[d]) for d in range(1, len(sizes))]
+
+
+def _ragged(entry: RaggedTensor) -> tuple[Tensor, list[tuple[Any, int | None]]]:
+    lengths = _flat(entry.lengths)
+    try:
+        values = entry.values()
+        return values, [(lengths, None), *_even(values.shape)]
+    except RuntimeError:  # The rows differ in more than their first dim.
+        rows: list[Any] = [entry]
+        for _ in entry.batch_size:
+            rows = [row for part in rows for row in part.unbind()]
+    sizes = np.array([row.shape for row in rows])
+    levels = [np.repeat(sizes[:, d], sizes[:, :d].prod(1)) for d in range(sizes.shape[1])]
+    flat = torch.cat([row.as_subclass(Tensor).reshape(-1) for row in rows])
+    return flat, [(level, None) for level in levels]
+
+
+def _list_type(child: Any, lengths: Any, size: int | None, model: Any, items: int) -> Any:
+    if isinstance(model, pa.FixedSizeListType):
+        if (lengths == model.list_size).all() and size in (None, 0, model.list_size):
+            size = model.list_size
+    elif isinstance(model, pa.LargeListViewType):
+        return pa.large_list_view(child)
+    elif isinstance(model, pa.ListViewType) and items < 2**31:
+        return pa.list_view(child)
+    elif model is not None:
+        size = None
+    if size is not None:
+        return pa.list_(child, size)
+    is_large = isinstance(model, pa.LargeListType) or items >= 2**31
+    return pa.large_list(child) if is_large else pa.list_(child)
+
+
+def _flat(tensor: Tensor) -> Any:
+    if tensor.is_meta:
+        raise ValueError("is on the meta device, so it has no values. Use exclude() first.")
+    tensor = tensor.detach().as_subclass(Tensor)
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
+        tensor = tensor.float()  # Arrow has neither bfloat16 nor float8, and this is exact.
+    return tensor.numpy(force=True).reshape(-1)
+
+
+def _leaf(tensor: Tensor, valid: Any, spec: Spec, hint: Any) -> Any:
+    values, model = _flat(tensor), pa.null() if hint is None else arrays.bare_type(hint.type)
+    if spec.logical == "categorical":
+        array = _dictionary(values, valid, spec, model)
+    elif values.dtype.kind == "c":
+        kind = pa.from_numpy_dtype(values.real.dtype)
+        parts = [(n, arrays.from_numbers(getattr(values, n), kind)) for n in ("real", "imag")]
+        array = arrays.join_struct([(pa.field(n, kind), a) for n, a in parts], len(values), valid)
+    else:
+        if spec.logical == "duration" and spec.unit == "D":
+            values, spec = values * 86400, spec.replace(unit="s")
+        array = arrays.from_numbers(values, _leaf_type(values, spec, model), valid)
+    return array if hint is None else arrays.dressed(array, hint.type)
+
+
+def _leaf_type(values: Any, spec: Spec, model: Any) -> Any:
+    if spec.logical == "datetime" and spec.calendar in _CALENDARS:
+        if spec.unit == "D":
+            return pa.date32()
+        if pa.types.is_date64(model) and (spec.unit, spec.zone) == ("ms", None):
+            return model
+        is_offset = spec.zone is not None and spec.zone.startswith(("UTC+", "UTC-"))
+        return pa.timestamp(spec.unit, str(spec.zone)[3:] if is_offset else spec.zone)
+    if spec.logical == "duration":
+        is_time = pa.types.is_time(model) and model.unit == spec.unit
+        return model if is_time else pa.duration(spec.unit)
+    if spec.logical == "decimal":
+        digits = spec.precision or 19, spec.scale
+        if pa.types.is_decimal(model) and (model.precision, model.scale) == digits:
+            return model
+        return (pa.decimal128 if digits[0] <= 38 else pa.decimal256)(*digits)
+    return pa.from_numpy_dtype(values.dtype)
+
+
+def _dictionary(codes: Any, valid: Any, spec: Spec, model: Any) -> Any:
+    index, hint = pa.int32(), None
+    if isinstance(model, pa.DictionaryType):
+        hint = pa.field("", model.value_type)
+        room = 2 ** (model.index_type.bit_width - pa.types.is_signed_integer(model.index_type))
+        index = model.index_type if len(spec.labels) <= room else index
+    labels = from_objects(spec.labels, hint) if spec.labels or hint else pa.array([], pa.string())
+    if codes.size and not -1 <= codes.min() <= codes.max() < len(labels):
+        raise ValueError(f"expected codes from -1 to {len(labels) - 1}. Add labels to the spec.")
+    unsigned = codes.clip(0).astype(np.uint64)
+    indices = arrays.from_numbers(unsigned, index, valid)
+    return pa.DictionaryArray.from_arrays(indices, labels, ordered=spec.ordered)

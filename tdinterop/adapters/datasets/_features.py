@@ -1,0 +1,136 @@
+"""The plan for each feature. Arrow's types say most of it; labels and images need more."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdinterop import RaggedTensor, Spec
+from tdinterop.adapters._extras import needs_extra
+
+with needs_extra("datasets"):
+    import datasets
+
+from tdinterop.adapters.arrow import _arrays as arrays
+from tdinterop.adapters.arrow._objects import to_objects
+from tdinterop.adapters.arrow._reading import (
+    Column,
+    Fields,
+    Leaf,
+    Numbers,
+    Objects,
+    Path,
+    plan_column,
+    plan_struct,
+)
+
+_LISTS = (datasets.List, datasets.LargeList)
+_WIDE_MODES = {"I": "int32", "I;16": "uint16", "F": "float32"}
+_BYTE_MODES = ("L", "P", "LA", "RGB", "RGBA")
+
+
+def plan_features(features: Any, operation: str) -> Fields:
+    """The plan for tables that have these features."""
+
+    def plan(field: Any, path: Path) -> Column:
+        feature = features
+        for key in path:
+            feature = feature[key]
+        if isinstance(feature, dict):
+            return plan_struct(field, path, plan, operation)
+        if isinstance(feature, datasets.Image) and feature.decode:
+            return _Images(feature)
+        return _column(field, feature, path, operation)
+
+    return Fields(list(features.arrow_schema), plan, operation, ())
+
+
+def _column(field: Any, feature: Any, path: Path, operation: str) -> Column:
+    column = plan_column(field, path, operation)
+    inner = _innermost(feature)
+    if isinstance(inner, datasets.Value):
+        return column
+    source = arrays.note(field) | _note(feature)
+    if isinstance(column, Numbers):
+        if isinstance(inner, datasets.ClassLabel):
+            # The names are the spec's labels alone, or a join could not unite them.
+            column.leaf = _Labels(inner.names)
+        else:
+            column.notes = column.notes | {"source": source}
+    elif isinstance(column, (Objects, Fields)):
+        column.spec = Spec(source=source)
+    return column
+
+
+def _innermost(feature: Any) -> Any:
+    return _innermost(feature.feature) if isinstance(feature, _LISTS) else feature
+
+
+def _note(feature: Any) -> dict[str, str]:
+    return {"datasets": json.dumps(datasets.Features(feature=feature).to_dict())}
+
+
+def noted_feature(spec: Spec | None) -> Any:
+    """The feature that an entry came from, if its Arrow type does not tell."""
+    text = None if spec is None else spec.source.get("datasets")
+    return None if text is None else datasets.Features.from_dict(json.loads(text))["feature"]
+
+
+class _Labels(Leaf):
+    """Both -1 and None are null. Only None is masked, so that each can be given back."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(logical="categorical", labels=tuple(names))
+        Spec(**self.meaning)  # Names that repeat are refused now, while the column is known.
+
+    def read(self, array: Any) -> tuple[Any, Any]:
+        codes, valid = arrays.numbers(array), arrays.validity(array)
+        codes = codes if valid is None else np.where(valid, codes, -1)
+        count = len(self.meaning["labels"])
+        if codes.size and not -1 <= codes.min() <= codes.max() < count:
+            raise ValueError(
+                f"expected labels from -1 to {count - 1}, got some from {codes.min()} to "
+                f"{codes.max()}. Cast the column to plain integers."
+            )
+        return codes, valid
+
+
+def image_dtype(feature: Any) -> torch.dtype:
+    """The dtype of the feature's pixels."""
+    return getattr(torch, _WIDE_MODES.get(feature.mode, "uint8"))  # type: ignore[no-any-return]
+
+
+class _Images:
+    """Pixels with the channels first. They are ragged, since no feature fixes their size."""
+
+    def __init__(self, feature: Any) -> None:
+        self._feature, self._spec = feature, Spec(source=_note(feature))
+
+    def read(self, array: Any, copy: bool) -> tuple[Any, Spec | None, Any]:
+        blank = torch.empty(0, 0, 0, dtype=image_dtype(self._feature), device="cpu")
+        rows = [blank if file is None else self._pixels(file) for file in to_objects(array)]
+        valid = arrays.validity(array)
+        images = RaggedTensor.from_list(rows) if rows else RaggedTensor.from_list([blank])[:0]
+        return images, self._spec, None if valid is None else torch.from_numpy(valid)
+
+    def _pixels(self, file: dict[str, Any]) -> Tensor:
+        try:
+            image = self._feature.decode_example(file)
+        except OSError as error:
+            raise ValueError(
+                f"cannot decode an image ({error}). Filter it out, or cast the column to "
+                "Image(decode=False)."
+            ) from error
+        if self._feature.mode is None and image.mode not in _BYTE_MODES:
+            if image.mode.startswith(tuple(_WIDE_MODES)):
+                raise ValueError(
+                    f"has an image of mode {image.mode}, which uint8 cannot hold. Cast the "
+                    f"column to Image(mode={image.mode[:4]!r})."
+                )
+            image = image.convert("L" if image.mode == "1" else "RGB")
+        pixels = torch.from_numpy(np.atleast_3d(np.array(image)))
+        return pixels.permute(2, 0, 1).to(image_dtype(self._feature))

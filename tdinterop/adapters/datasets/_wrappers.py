@@ -1,0 +1,201 @@
+"""Reading data sets, whole or a batch at a time."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch.utils.data
+
+from tdinterop import TensorClass, TensorCollection, TensorDict, cat
+from tdinterop.adapters._extras import needs_extra
+
+with needs_extra("datasets"):
+    import datasets
+    import pyarrow as pa
+
+from tdinterop.adapters.arrow._arrays import naming
+from tdinterop.adapters.arrow._reading import chosen
+from tdinterop.adapters.datasets._features import plan_features
+
+_BLOCK = 256  # The rows that a stream converts at a time.
+
+
+def from_dataset(ds: Any, columns: Sequence[str] | None = None) -> TensorDict:
+    """A copy of all the rows of a Dataset or IterableDataset, with kinds by its features."""
+    wrapped = _wrap(ds, columns, None, "from_dataset")
+    return wrapped.whole()  # type: ignore[return-value]
+
+
+def wrap_dataset(
+    ds: Any, columns: Sequence[str] | None = None, into: type[TensorClass] | None = None
+) -> MapDataset | StreamDataset:
+    """A picklable torch dataset that gives containers, map-style or streaming as `ds` is.
+
+    Args:
+        ds: A Dataset or an IterableDataset.
+        columns: The columns to read, in this order. By default, all that its format shows.
+        into: A TensorClass for the rows and batches.
+    """
+    if into is not None and not (isinstance(into, type) and issubclass(into, TensorClass)):
+        raise TypeError(f"wrap_dataset: expected a TensorClass as into, got {into!r}.")
+    return _wrap(ds, columns, into, "wrap_dataset")
+
+
+def _wrap(
+    ds: Any, columns: Sequence[str] | None, into: type[TensorClass] | None, operation: str
+) -> MapDataset | StreamDataset:
+    if isinstance(ds, datasets.IterableDataset):
+        return StreamDataset(ds, columns, into, operation)
+    if isinstance(ds, datasets.Dataset):
+        return MapDataset(ds, columns, into, operation)
+    fix = f" Choose one of its splits: {list(ds)}." if isinstance(ds, dict) else ""
+    raise TypeError(
+        f"{operation}: expected a Dataset or IterableDataset, got {type(ds).__name__}.{fix}"
+    )
+
+
+class _Converter:
+    """Turns the tables of one data set into containers."""
+
+    def __init__(
+        self,
+        features: Any,
+        columns: Sequence[str] | None,
+        into: type[TensorClass] | None,
+        operation: str,
+    ) -> None:
+        names = chosen(list(features), columns, operation)
+        self.names = list(features if names is None else dict.fromkeys(names))
+        features = datasets.Features({name: features[name] for name in self.names})
+        self.schema, self.operation = features.arrow_schema, operation
+        self._plan, self._into = plan_features(features, operation), into
+
+    def __call__(self, table: Any) -> TensorCollection:
+        td = self._plan.read_table(table.select(self.names))
+        return td if self._into is None else self._into.from_tensordict(td)
+
+    def empty(self) -> TensorCollection:
+        return self(pa.Table.from_batches([], self.schema))
+
+
+class MapDataset(torch.utils.data.Dataset[Any]):
+    """A DataLoader reads each batch from this in one step."""
+
+    def __init__(
+        self, ds: Any, columns: Sequence[str] | None, into: type[TensorClass] | None, operation: str
+    ) -> None:
+        if ds.format["type"] == "custom":
+            raise ValueError(
+                f"{operation}: the data set has a transform, which would not be run. Apply it "
+                "with map() or in the collate function, and drop it with with_format(None)."
+            )
+        if columns is None and not ds.format["output_all_columns"]:
+            columns = ds.format["columns"]
+        self._convert = _Converter(ds.features, columns, into, operation)
+        if self._convert.names and self._convert.names != ds.column_names:
+            ds = ds.select_columns(self._convert.names)
+        # Not `ds.data`, which knows nothing of `shuffle` and `select`.
+        self._ds = ds.with_format("arrow")
+
+    def __len__(self) -> int:
+        return len(self._ds)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.__getitems__(range(len(self))[index])
+        if hasattr(index, "tolist"):
+            index = index.tolist()
+        if isinstance(index, int):
+            return self.__getitems__([index])[0]
+        if isinstance(index, str) or any(type(i) is bool for i in index):
+            raise TypeError("expected row numbers. For a column or a mask, use from_dataset().")
+        return self.__getitems__(index)
+
+    def __getitems__(self, indices: Sequence[int]) -> TensorCollection:
+        if not len(indices):
+            return self._convert.empty()
+        rows = indices if isinstance(indices, range) else list(map(int, indices))
+        count, low, high = len(self), min(rows), max(rows)
+        if low < -count or high >= count:
+            raise IndexError(f"expected rows below {count}, got some from {low} to {high}.")
+        return self._convert(self._ds[rows if low >= 0 else [row % count for row in rows]])
+
+    def whole(self) -> TensorCollection:
+        """All the rows in one container."""
+        return self.__getitems__(range(len(self)))
+
+
+class StreamDataset(torch.utils.data.IterableDataset[Any]):
+    """Gives the rows of blocks that are converted whole. Workers share out the shards."""
+
+    def __init__(
+        self, ds: Any, columns: Sequence[str] | None, into: type[TensorClass] | None, operation: str
+    ) -> None:
+        self._ds = ds
+        self._batch_size: int | None = None
+        features = ds.features
+        if features is None:
+            first = next(iter(ds.with_format("arrow").iter(_BLOCK)), pa.table({}))
+            features = datasets.Features.from_arrow_schema(first.schema)
+        self._convert = _Converter(features, columns, into, operation)
+        self._takes_all = columns is None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Reshuffle the stream, as its own `set_epoch` does."""
+        self._ds.set_epoch(epoch)
+
+    def batched(self, batch_size: int) -> Self:
+        """The same stream in whole batches, for a DataLoader with `batch_size=None`."""
+        if batch_size < 1:
+            raise ValueError(f"batched: expected a positive batch_size, got {batch_size!r}.")
+        other = copy.copy(self)
+        other._batch_size = batch_size
+        return other
+
+    def whole(self) -> TensorCollection:
+        """All the rows in one container."""
+        return cat([self._convert.empty(), *self._blocks(self._ds, _BLOCK)])
+
+    def __iter__(self) -> Iterator[TensorCollection]:
+        ds, worker = self._ds, torch.utils.data.get_worker_info()
+        if worker is not None:
+            # Unlike `__iter__`, the stream's `iter` would give every worker every row.
+            count = min(worker.num_workers, ds.num_shards)
+            if worker.id >= count:
+                return
+            ds = ds.shard(count, worker.id, contiguous=False) if count > 1 else ds
+        for block in self._blocks(ds, self._batch_size or _BLOCK):
+            yield from [block] if self._batch_size else block.unbind(0)
+
+    def _blocks(self, ds: Any, size: int) -> Iterator[TensorCollection]:
+        ds = ds.with_format("arrow")
+        ds.set_epoch(self._ds.epoch)  # A derived stream starts from 0 again.
+        return (self._convert(self._conformed(table)) for table in ds.iter(size))
+
+    def _conformed(self, table: Any) -> Any:
+        """The table with the planned types. A stream with no features infers them each time."""
+        schema, columns = self._convert.schema, []
+        for name in set(table.column_names) - set(schema.names) if self._takes_all else ():
+            with naming(self._convert.operation, [name]):
+                raise ValueError("was not in the first rows. Give the stream features.")
+        for field in schema:
+            with naming(self._convert.operation, [field.name]):
+                is_there = field.name in table.column_names
+                column = table[field.name] if is_there else pa.nulls(table.num_rows)
+                columns.append(column if column.type == field.type else _widened(column, field))
+        return pa.Table.from_arrays(columns, schema=schema) if columns else table
+
+
+def _widened(column: Any, field: Any) -> Any:
+    schemas = [pa.schema([field]), pa.schema([field.with_type(column.type)])]
+    try:
+        if pa.unify_schemas(schemas, promote_options="permissive") == schemas[0]:
+            return column.cast(field.type)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        pass
+    raise TypeError(
+        f"expected {field.type}, as in the first rows, got {column.type}. Give the stream "
+        "features, as with map(..., features=...)."
+    )
