@@ -10,10 +10,13 @@ import torch
 import travel
 import with_accelerate
 import with_lightning
+import with_pandas
+import with_pandera
 import with_transformers
 from harness import report
 
 MODULES = [core, travel, with_lightning, with_accelerate, with_transformers]
+MODULES += [with_pandas, with_pandera]
 GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
 
 if __name__ == "__main__":

@@ -45,7 +45,10 @@ def to_entry(value: Any, batch: Size) -> Any:
 
 def is_mapping(value: Any) -> bool:
     """Whether a value becomes a nested container. An xarray Dataset is a mapping, but does not."""
-    return type(value) is dict or (isinstance(value, Mapping) and not is_array_like(value))
+    cls = type(value)
+    if cls is dict or cls is list:
+        return cls is dict
+    return isinstance(value, Mapping) and not is_array_like(value)
 
 
 def is_array_like(value: Any) -> bool:
@@ -59,12 +62,12 @@ def is_array_like(value: Any) -> bool:
 
 
 def _convert(value: Any, batch: Size) -> Any:
+    if isinstance(value, list):
+        return _from_list(value, batch)
     if isinstance(value, Tensor):
         return _from_nested(value) if value.is_nested else value
     if isinstance(value, Entry):
         return value
-    if isinstance(value, list):
-        return _from_list(value, batch)
     if isinstance(value, tuple) and batch and _looks_like_rows(value, batch):
         raise BatchError(
             "got a tuple, which would be one object for the whole batch and not follow the rows. "

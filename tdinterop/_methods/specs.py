@@ -9,7 +9,14 @@ from torch import Size
 from tdinterop._entries.spec import Spec
 from tdinterop._errors import ArgumentError, EntryTypeError, blame, require_path
 from tdinterop._keys import Key, Path
-from tdinterop._tree.describing import decoded, described_like, notes_of, set_own_spec, validity
+from tdinterop._tree.describing import (
+    decoded,
+    described_like,
+    holds_nulls,
+    notes_of,
+    set_own_spec,
+    validity,
+)
 from tdinterop._tree.node import Node, find
 
 
@@ -36,6 +43,10 @@ class SpecMethods(Node):
         if per not in (None, "row", "item"):
             raise ArgumentError(f"expected per='row' or 'item', got {per!r}.")
         return _blamed(validity, *_find(self, key), per)
+
+    def has_nulls(self, key: Key | None = None) -> bool:
+        """Whether `valid` is false anywhere. It costs nothing for an entry with no mask."""
+        return holds_nulls(_find(self, key)[1])
 
     def decode(self, key: Key | None = None) -> Any:
         """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls."""

@@ -119,7 +119,7 @@ def find_dims(dims: Dim | Sequence[Dim], rank: int, names: Names) -> tuple[int, 
 
 def check_rows(shape: Sequence[int], batch: Size) -> None:
     """Refuse a shape that does not start with the batch size."""
-    if shape[: len(batch)] != batch:
+    if shape != batch and shape[: len(batch)] != batch:
         raise BatchError(
             f"expected a shape that starts with the batch size {list(batch)}, got {list(shape)}. "
             "Correct the batch_size; a value for the whole batch goes in UnbatchedTensor or "

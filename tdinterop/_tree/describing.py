@@ -113,6 +113,17 @@ def validity(entry: Any, batch: Size, per: str | None) -> Any:
     return rows
 
 
+def holds_nulls(entry: Any) -> bool:
+    """Whether a mask, a code or a time says that anything is null."""
+    if type(entry) is Tensor or (isinstance(entry, Node) and entry._notes is None):
+        return False
+    notes = notes_of(entry)
+    if nulls.has_null(notes.rows) or nulls.has_null(notes.items):
+        return True
+    null = null_of(notes.spec)
+    return null is not None and bool((nulls.flat(notes.data) == null).any())
+
+
 def decoded(entry: Any, batch: Size) -> Any:
     """Python values in nested lists, with None for nulls; a container gives a dict a row."""
     notes = notes_of(entry)

@@ -79,12 +79,14 @@ def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> No
     entries, batch = node._entries, node._batch_size
     # The usual case: any key will do, nothing has to move, and one size is to be checked.
     usual = node._root is node._plain and node._device is None and len(batch) == 1
+    rows = batch[0] if usual else 0
     for key, value in source.items() if type(source) is dict else pairs(source):
         if type(key) is not str or key in entries:
             with Journal() as journal:
                 merge(node, {key: value}, journal, depth)
-        elif usual and type(value) is Tensor and not value.is_nested and value.ndim:
-            if value.shape[0] == batch[0]:
+        elif usual and type(value) is Tensor and not value.is_nested:
+            shape = value.shape
+            if shape and shape[0] == rows:
                 entries[key] = value
             else:
                 _store(node, key, value, depth, top)

@@ -101,6 +101,7 @@ def test_the_entry_stays_a_plain_tensor_and_masks_are_no_keys():
     assert td[:4].valid("colour").tolist() == [True, True, True, False]
     assert (td.valid("point").shape, td.valid("point", per="row").shape) == ((7, 2), (7,))
     assert td.valid("tokens", per="item")[5].tolist() == [True, True]
+    assert (td[:3].has_nulls("colour"), td[:4].has_nulls("colour")) == (False, True)
     assert "categorical i64[]" in repr(td)
     assert "count: i64[]?" in repr(td)
     assert td.to("meta").valid("count").is_meta

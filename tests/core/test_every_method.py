@@ -437,14 +437,16 @@ def state(s):
         s.check(td, UNEVEN + 1)
 
 
-@row("spec", "set_spec", "valid", "decode", "like")
+@row("spec", "set_spec", "valid", "has_nulls", "decode", "like")
 def describing(s):
     td, spec = s.make(), Spec(attrs={"unit": "m"})
     assert (td.spec(s.kind), td.valid(s.kind).all()) == (None, True)
+    assert not td.has_nulls(s.kind)
     has_rows = s.kind not in ("whole", "unbatched")
     valid = MASK[..., None].expand(2, 3, 3) if s.kind == "nested" else MASK
     td.set(s.kind, td.get(s.kind), spec=spec, valid=valid if has_rows else None).set_spec(spec)
     assert td.spec() is td.spec(s.kind) is s.make().like(td).spec(s.kind) is spec
+    assert td.has_nulls(s.kind) == has_rows
     if has_rows:
         assert torch.equal(td.valid(s.kind), valid)
         assert td.decode(s.kind)[0][1] == ([None] * 3 if s.kind == "nested" else None)

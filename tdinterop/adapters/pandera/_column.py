@@ -139,7 +139,9 @@ class Column:
         for depth in range(len(self.path) + 1) if self.has_rows else ():
             path = self.path[:depth]
             if path not in self._null_at:
-                self._null_at[path] = _false(Methods.valid(self.td, path or None, per="row"))
+                self._null_at[path] = None
+                if Methods.has_nulls(self.td, path or None):
+                    self._null_at[path] = _false(Methods.valid(self.td, path or None, per="row"))
             if (null := self._null_at[path]) is not None:
                 found = either(found, spread(null.cpu(), self.batch))
         return found
@@ -167,7 +169,7 @@ class Column:
         return found if numbers is None else found.to(numbers.device)
 
     def _masked_items(self) -> Tensor | None:
-        if not self.has_rows and self.logical is None:
+        if not Methods.has_nulls(self.td, self.key):
             return None
         # Asking for items costs a tensor of the entry's size, which plain dense data can avoid.
         is_simple = self.counts is None and self.logical is None
@@ -175,8 +177,6 @@ class Column:
         if isinstance(valid, RaggedTensor):
             valid = self._joined(valid) if self.is_flat else valid.values()
         null = _false(valid)
-        if null is None and is_simple and valid.numel():
-            self._null_at[self.path] = None
         return None if null is None else spread(null, self.shape)
 
     def _rows(self, ragged: RaggedTensor) -> list[Tensor]:
