@@ -43,16 +43,22 @@ def pad(samples):
     }
 
 
-def epoch(dataset, collate_fn):
-    def run():
-        order = torch.Generator().manual_seed(0)
-        return list(DataLoader(dataset, 64, shuffle=True, generator=order, collate_fn=collate_fn))
-
-    return run
+def loader(dataset, collate_fn):
+    order = torch.Generator().manual_seed(0)
+    return DataLoader(dataset, 64, shuffle=True, generator=order, collate_fn=collate_fn)
 
 
 def ours(ds):
-    return epoch(wrap_dataset(ds), Collator(pad={"input_ids": 0}))
+    return loader(wrap_dataset(ds), Collator(pad={"input_ids": 0}))
+
+
+def stock(ds):
+    return loader(ds.with_format("torch"), pad)
+
+
+def epoch(make_loader, ds):
+    """Making the loader is timed too, since wrapping converts a data set of this size."""
+    return lambda: sum(1 for _ in make_loader(ds))
 
 
 def same(batches, dicts):
@@ -73,9 +79,14 @@ def peak(fn):
 def datasets_epoch():
     """Batches of 64 rows: 8 to 128 token ids, 32 floats, a label and a string."""
     small, large = make(ROWS), make(10 * ROWS)
-    stock = {"the torch format": epoch(small.with_format("torch"), pad)}
-    yield Case("an epoch of 8,192 rows", ours(small), stock, {"the torch format": 1 / 6}, same, 3)
-    works = {"epoch": ours, "from_dataset": lambda ds: lambda: from_dataset(ds)}
+    same(ours(small), stock(small))
+    others = {"the torch format": epoch(stock, small)}
+    targets = dict.fromkeys(others, 1 / 6)
+    yield Case("an epoch of 8,192 rows", epoch(ours, small), others, targets, rounds=7)
+    works = {
+        "epoch": lambda ds: epoch(ours, ds),
+        "from_dataset": lambda ds: lambda: from_dataset(ds),
+    }
     for name, work in works.items():
         seconds = measure(Case(name, work(large), {"small": work(small)}, rounds=3))
         yield Figure(f"{name}, 10x rows: time", seconds["ours"] / seconds["small"], "x", 15)

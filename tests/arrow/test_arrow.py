@@ -247,6 +247,7 @@ def test_any_container_exports():
     assert table.field("days").metadata == {b"range": b"[0, 1]"}
     assert table.field("month").metadata == {b"logical": b"period", b"unit": b"M"}
     assert to_arrow(td[1, 0]).to_pylist()[0]["name"] == "b"
+    assert from_arrow(to_arrow(td.empty())).batch_size == (2,)
 
 
 def test_a_tensorclass_exports():

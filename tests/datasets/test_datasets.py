@@ -44,6 +44,11 @@ POOLS = {
 FEATURES = Features({name: feature for name, (feature, _) in POOLS.items()})
 
 
+class Row(TensorClass):
+    input_ids: Tensor
+    name: str
+
+
 def make(count, seed=0):
     choose, schema = random.Random(seed).choice, FEATURES.arrow_schema
     rows = {
@@ -90,7 +95,10 @@ def test_the_law(tmp_path_factory, count, seed):
     check(torch.cat(td.split([cut, count - cut])[::-1]), turned)
     if count:
         check(tdinterop.collate(td.unbind(0)), ds)
-        check(torch.cat(list(DataLoader(wrap_dataset(ds), 2))), ds)
+        # With no lists of objects or files, the wrapper converts all rows at once.
+        for source in (ds, ds.remove_columns(["spans", "pair", "file"])):
+            batches = DataLoader(wrap_dataset(source), 2, sampler=[n - count for n in order])
+            check(torch.cat(list(batches)), source.select(order))
     file = tmp_path_factory.mktemp("law") / "file"
     td.save(file)
     check(tdinterop.load(file), ds)
@@ -159,10 +167,6 @@ def test_joined_labels_are_exported_as_they_are_now():
 
 
 def test_a_wrapper_follows_selections_formats_and_concatenation():
-    class Row(TensorClass):
-        input_ids: Tensor
-        name: str
-
     ds = numbered().select([7, 2, 5])
     wrapped = wrap_dataset(ds, ["input_ids", "name"], into=Row)
     (batch,) = DataLoader(wrapped, 3, collate_fn=Collator(pad={"input_ids": 0}))
@@ -174,6 +178,9 @@ def test_a_wrapper_follows_selections_formats_and_concatenation():
     assert (wrapped[-1].name, names([wrapped[::-2]])) == ("5", [5, 7])
     assert names(DataLoader(ConcatDataset([wrapped, wrapped]), 4)) == [7, 2, 5] * 2
     assert list(from_dataset(ds.with_format("torch", ["label"])).keys()) == ["label"]
+    wrapped[0].input_ids.zero_()
+    for each in (wrapped, pickle.loads(pickle.dumps(wrapped))):
+        assert each[0].input_ids.tolist() == [2] * 4
     assert ds.format["type"] is None
     with pytest.raises(IndexError):
         wrapped[3]

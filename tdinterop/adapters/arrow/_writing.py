@@ -34,7 +34,7 @@ def to_arrow(td: TensorCollection) -> Any:
     rows = flat_rows(td, "to_arrow")
     columns = [write_column(rows, key, "to_arrow") for key in keys_of(rows)]
     metadata = arrays.to_metadata((td.spec() or _NO_SPEC).attrs) or None
-    return to_table(columns, len(rows)).replace_schema_metadata(metadata)
+    return to_table(columns, len(rows), metadata)
 
 
 def flat_rows(td: TensorCollection, operation: str) -> TensorCollection:
@@ -54,11 +54,11 @@ def keys_of(td: TensorCollection) -> list[Any]:
     return list(td.keys())
 
 
-def to_table(columns: list[tuple[Any, Any]], count: int) -> Any:
+def to_table(columns: list[tuple[Any, Any]], count: int, metadata: Any = None) -> Any:
     """A table of fields and their arrays, which has its rows even with no column."""
     if not columns:
-        return pa.table({"rows": pa.nulls(count)}).select([])
-    schema = pa.schema([field for field, _ in columns])
+        return pa.table({"rows": pa.nulls(count)}, metadata=metadata).select([])
+    schema = pa.schema([field for field, _ in columns], metadata)
     return pa.Table.from_arrays([array for _, array in columns], schema=schema)
 
 

@@ -29,6 +29,7 @@ from tdinterop.adapters.arrow._reading import (
 )
 
 _LISTS = (datasets.List, datasets.LargeList)
+_ARRAYS = (datasets.Array2D, datasets.Array3D, datasets.Array4D, datasets.Array5D)
 _WIDE_MODES = {"I": "int32", "I;16": "uint16", "F": "float32"}
 _BYTE_MODES = ("L", "P", "LA", "RGB", "RGBA")
 
@@ -68,6 +69,17 @@ def _column(field: Any, feature: Any, path: Path, operation: str) -> Column:
 
 def _innermost(feature: Any) -> Any:
     return _innermost(feature.feature) if isinstance(feature, _LISTS) else feature
+
+
+def is_compact(feature: Any) -> bool:
+    """Whether a feature takes about as much memory in a container as it does in Arrow."""
+    if isinstance(feature, dict):
+        return all(map(is_compact, feature.values()))
+    if isinstance(feature, datasets.Value):
+        return True
+    if not isinstance(_innermost(feature), (datasets.Value, datasets.ClassLabel, *_ARRAYS)):
+        return False
+    return isinstance(plan_column(datasets.Features(x=feature).type[0], ("x",), ""), Numbers)
 
 
 def _note(feature: Any) -> dict[str, str]:

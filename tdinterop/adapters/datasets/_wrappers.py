@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch.utils.data
 
 from tdinterop import TensorClass, TensorCollection, TensorDict, cat
@@ -17,15 +19,17 @@ with needs_extra("datasets"):
 
 from tdinterop.adapters.arrow._arrays import naming
 from tdinterop.adapters.arrow._reading import chosen
-from tdinterop.adapters.datasets._features import plan_features
+from tdinterop.adapters.datasets._features import is_compact, plan_features
 
 _BLOCK = 256  # The rows that a stream converts at a time.
+_HELD_BYTES = 2**27  # Up to this size, a data set is converted once and not at each read.
+_WHOLE_BLOCK = 2**14
 
 
 def from_dataset(ds: Any, columns: Sequence[str] | None = None) -> TensorDict:
     """A copy of all the rows of a Dataset or IterableDataset, with kinds by its features."""
     wrapped = _wrap(ds, columns, None, "from_dataset")
-    return wrapped.whole()  # type: ignore[return-value]
+    return wrapped._whole()  # type: ignore[return-value]
 
 
 def wrap_dataset(
@@ -40,7 +44,10 @@ def wrap_dataset(
     """
     if into is not None and not (isinstance(into, type) and issubclass(into, TensorClass)):
         raise TypeError(f"wrap_dataset: expected a TensorClass as into, got {into!r}.")
-    return _wrap(ds, columns, into, "wrap_dataset")
+    wrapped = _wrap(ds, columns, into, "wrap_dataset")
+    if isinstance(wrapped, MapDataset):
+        wrapped._hold()  # Now, so that forked workers share the result.
+    return wrapped
 
 
 def _wrap(
@@ -98,6 +105,17 @@ class MapDataset(torch.utils.data.Dataset[Any]):
             ds = ds.select_columns(self._convert.names)
         # Not `ds.data`, which knows nothing of `shuffle` and `select`.
         self._ds = ds.with_format("arrow")
+        self._held: TensorCollection | None = None
+        self._is_small = ds.data.nbytes <= _HELD_BYTES and is_compact(ds.features)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None}
+
+    def _hold(self) -> TensorCollection | None:
+        # Datasets gathers a batch one slice a row, which costs far more than indexing tensors.
+        if self._held is None and self._is_small:
+            self._held = self._whole()
+        return self._held
 
     def __len__(self) -> int:
         return len(self._ds)
@@ -116,15 +134,21 @@ class MapDataset(torch.utils.data.Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> TensorCollection:
         if not len(indices):
             return self._convert.empty()
-        rows = indices if isinstance(indices, range) else list(map(int, indices))
+        rows = list(map(operator.index, indices))
         count, low, high = len(self), min(rows), max(rows)
         if low < -count or high >= count:
             raise IndexError(f"expected rows below {count}, got some from {low} to {high}.")
+        if (held := self._hold()) is not None:
+            return held[torch.from_numpy(np.array(rows))]
         return self._convert(self._ds[rows if low >= 0 else [row % count for row in rows]])
 
-    def whole(self) -> TensorCollection:
+    def _whole(self) -> TensorCollection:
         """All the rows in one container."""
-        return self.__getitems__(range(len(self)))
+        # A shuffled data set comes as one chunk for each row, so it is read in blocks.
+        is_scattered = len(self._ds[:2].to_batches()) > 1
+        size = _WHOLE_BLOCK if is_scattered else max(len(self), 1)
+        parts = [self._convert(self._ds[n : n + size]) for n in range(0, len(self), size)]
+        return parts[0] if len(parts) == 1 else cat([self._convert.empty(), *parts])
 
 
 class StreamDataset(torch.utils.data.IterableDataset[Any]):
@@ -154,7 +178,7 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
         other._batch_size = batch_size
         return other
 
-    def whole(self) -> TensorCollection:
+    def _whole(self) -> TensorCollection:
         """All the rows in one container."""
         return cat([self._convert.empty(), *self._blocks(self._ds, _BLOCK)])
 
