@@ -9,6 +9,7 @@ import tensordict
 import torch
 import travel
 import with_accelerate
+import with_datasets
 import with_lightning
 import with_pandas
 import with_pandera
@@ -16,7 +17,7 @@ import with_transformers
 from harness import report
 
 MODULES = [core, travel, with_lightning, with_accelerate, with_transformers]
-MODULES += [with_pandas, with_pandera]
+MODULES += [with_pandas, with_datasets, with_pandera]
 GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
 
 if __name__ == "__main__":

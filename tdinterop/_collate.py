@@ -158,7 +158,7 @@ class Collator:
         return rows._padded(fill, self._side, shape)
 
     def _shortened(self, rows: RaggedTensor) -> RaggedTensor:
-        longest = rows._longest()[0]
+        longest = 0 if self._max_length is None else rows._longest()[0]
         if self._max_length is None or longest <= self._max_length:
             return rows
         if not self._truncate:

@@ -18,6 +18,7 @@ __all__ = [
     "base_of",
     "default_collate_fn_map",
     "has_storage",
+    "in_transform",
     "is_readable",
     "is_transformed",
     "is_untracked_view",
@@ -56,6 +57,11 @@ def owner(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running, and would wrap every result."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -6,14 +6,17 @@ start in the buffer, the number of its flavor, and its sizes.
 
 from __future__ import annotations
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tdinterop._entries.flavors import Flavor
-from tdinterop._torch_private import is_readable, is_transformed
+from tdinterop._plans.indexing import USUAL_DTYPES
+from tdinterop._torch_private import in_transform, is_readable
 
 START, FLAVOR, SIZES = 0, 1, 2
 _LONG_ROW = 512  # From this mean size, copying row by row beats an index for every value.
@@ -97,13 +100,19 @@ def _mode_of(values: Tensor) -> AbstractContextManager[object]:
     return torch.inference_mode(False) if leave else nullcontext()
 
 
+def _quick(table: Tensor) -> Any:
+    """A NumPy view where one can be had: on small tables it is several times faster than torch."""
+    return table.numpy() if is_readable(table) and not in_transform() else table
+
+
 def make_layout(sizes: Tensor, flavors: Tensor | int = 0) -> Tensor:
     """The layout of rows of the given `sizes` that follow each other with no gap."""
     layout = sizes.new_empty((*sizes.shape[:-1], SIZES + sizes.shape[-1]))
-    numels = sizes.prod(-1).reshape(-1)
-    layout[..., START] = (numels.cumsum(0) - numels).view(sizes.shape[:-1])
-    layout[..., FLAVOR] = flavors
-    layout[..., SIZES:] = sizes
+    table, given = _quick(layout), _quick(sizes)
+    numels = given.prod(-1).reshape(-1)
+    table[..., START] = (numels.cumsum(0) - numels).reshape(given.shape[:-1])
+    table[..., FLAVOR] = _quick(flavors) if isinstance(flavors, Tensor) else flavors
+    table[..., SIZES:] = given
     return layout
 
 
@@ -127,29 +136,37 @@ def counts(layout: Tensor) -> Tensor:
     return layout[..., SIZES:].prod(-1).reshape(-1)
 
 
+def _spans(layout: Tensor) -> tuple[Any, Any]:
+    """The start and the number of values of each row."""
+    table = _quick(layout)
+    return table[..., START].reshape(-1), table[..., SIZES:].prod(-1).reshape(-1)
+
+
 def positions(layout: Tensor) -> Tensor:
     """Where each value of each row lies."""
-    numels = counts(layout)
-    shifts = layout[..., START].reshape(-1) - (numels.cumsum(0) - numels)
-    if is_readable(shifts) and not is_transformed(shifts):
-        # Faster, and torch's would start threads for any size, which hangs a forked process.
-        array = np.repeat(shifts.numpy(), numels.numpy())
+    starts, numels = _spans(layout)
+    shifts = starts - (numels.cumsum(0) - numels)
+    if isinstance(shifts, np.ndarray):
+        # torch's own would start threads for any size, which hangs a forked process.
+        array = np.repeat(shifts, numels)
         return torch.from_numpy(np.add(array, np.arange(len(array)), out=array))
-    spread = shifts.repeat_interleave(numels)
+    spread: Tensor = shifts.repeat_interleave(numels)
     return spread.add_(torch.arange(spread.shape[0], device="cpu"))
 
 
 def gather(values: Tensor, layout: Tensor, *, copy: bool = False) -> Tensor:
     """The rows' values in order. Unless `copy`, it is a view where they lie so already."""
-    starts, numels = layout[..., START].reshape(-1), counts(layout)
+    starts, numels = _spans(layout)
     rows, total = starts.shape[0], int(numels.sum())
-    if not total or torch.equal(starts[1:], (starts + numels)[:-1]):
+    if not total or (starts[1:] == (starts + numels)[:-1]).all():
         first = int(starts[0]) if total else 0
         run = values if total == values.shape[0] else values[first : first + total]
         return run.clone() if copy else run
     if total >= _LONG_ROW * rows and not values.requires_grad:
         spans = zip(starts.tolist(), numels.tolist(), strict=True)
         return torch.cat([values[start : start + count] for start, count in spans])
+    if values.is_cpu and values.dtype in USUAL_DTYPES:
+        return values.index_select(0, positions(layout))
     return values[positions(layout)]
 
 
@@ -157,9 +174,9 @@ def padding_mask(sizes: Tensor, shape: list[int], side: str, device: torch.devic
     """Which cells of a block of `shape` each row fills, for its first `len(shape)` dims."""
     batch, ndim = sizes.shape[:-1], len(shape)
     sizes = sizes.to(device)
-    mask = torch.ones((), dtype=torch.bool, device=device)
+    masks = []
     for dim, length in enumerate(shape):
         steps = torch.arange(length, device=device)
         steps = (steps.flip(0) if side == "left" else steps).view(length, *[1] * (ndim - dim - 1))
-        mask = mask & (steps < sizes[..., dim].view(*batch, *[1] * ndim))
-    return mask
+        masks.append(steps < sizes[..., dim].view(*batch, *[1] * ndim))
+    return functools.reduce(torch.logical_and, masks)

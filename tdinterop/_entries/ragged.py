@@ -26,7 +26,7 @@ from tdinterop._entries.ragged_rows import RaggedRows
 from tdinterop._entries.writes import Writes, assign, cast_exactly, check_writable, scalar_like
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, LockedError
 from tdinterop._plans.dims import SizeLike, check_rows, find_dim, to_size
-from tdinterop._plans.indexing import Index, plan_index, plan_region
+from tdinterop._plans.indexing import USUAL_DTYPES, Index, plan_index, plan_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
 from tdinterop._plans.shapes import plan_unbind
 from tdinterop._torch_private import is_transformed, is_view, outside_transforms, owner
@@ -153,7 +153,9 @@ class RaggedTensor(RaggedRows):
         values, flavor = self._values(), self._common_flavor()
         mask = self._mask(side, shape)
         block = scalar_like(fill, values).expand(mask.shape).clone()
-        if not block.is_meta:
+        if block.is_cpu and block.dtype in USUAL_DTYPES:
+            block.masked_scatter_(mask, values)
+        elif not block.is_meta:
             assign(block, (mask,), values)
         return dress(block, None if flavor is None or flavor.is_point_set else flavor)
 

@@ -22,7 +22,7 @@ _Part: TypeAlias = (
 )
 Index: TypeAlias = "_Part | tuple[_Part, ...]"
 
-_USUAL_DTYPES = (torch.int64, torch.float32, torch.float64)
+USUAL_DTYPES = (torch.int64, torch.float32, torch.float64)
 _FEW = 100  # Up to this many positions, Python checks them faster than torch.
 
 
@@ -255,7 +255,7 @@ def _plan_take(batch: Size, rows: Tensor) -> RowOp:
     def take(tensor: Tensor) -> Tensor:
         # index_select is faster, but slow on strided input and short of dtypes in one dim.
         usual = checked and tensor.is_cpu and tensor.is_contiguous()
-        if usual and (tensor.ndim > 1 or tensor.dtype in _USUAL_DTYPES):
+        if usual and (tensor.ndim > 1 or tensor.dtype in USUAL_DTYPES):
             return tensor.index_select(0, rows)
         return tensor[rows if rows.is_cpu else rows.to(tensor.device)]
 
