@@ -150,6 +150,10 @@ class Entry:
         """Join `parts`, among which this entry has the highest precedence."""
         raise self._undefined("joining")
 
+    def _relabels(self, new: Any) -> bool:
+        """Whether this is an index, and `new` is one that names other rows."""
+        return False
+
     def _partner(self, entry: Any) -> Any:
         """`entry` in the form that it needs to take this one as an operand, or to be written."""
         return entry

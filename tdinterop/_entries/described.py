@@ -14,9 +14,17 @@ from tdinterop._entries import nulls
 from tdinterop._entries.base import Entry
 from tdinterop._entries.coding import Encoder
 from tdinterop._entries.dense import join_entries, kind
-from tdinterop._entries.equality import same_tensor
+from tdinterop._entries.equality import same_object, same_tensor
 from tdinterop._entries.leaves import Placeholder
-from tdinterop._entries.spec import Spec, check_meaning, codes_in, is_exact, to_fields, unite
+from tdinterop._entries.spec import (
+    Spec,
+    check_columns,
+    check_meaning,
+    codes_in,
+    is_exact,
+    to_fields,
+    unite,
+)
 from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError, listing
 from tdinterop._plans.dims import check_rows
@@ -164,6 +172,14 @@ class Described(Entry):
             Described(d, self.spec, rows, items) for d, rows, items in zip(*columns, strict=True)
         ]
 
+    def _relabels(self, new: Any) -> bool:
+        specs = [entry.spec for entry in (self, new) if isinstance(entry, Described)]
+        if [spec and spec.role for spec in specs] != ["index", "index"]:
+            return False
+        if not (self._tensors() and new._tensors()):
+            return not same_object(self._item(), new._item())
+        return not same_tensor(nulls.flat(self.data), nulls.flat(new.data))
+
     def _partner(self, entry: Any) -> Any:
         return entry if isinstance(entry, Described) else Described(entry)
 
@@ -175,6 +191,9 @@ class Described(Entry):
         if not self._numeric and not (op.view and op.elementwise and op.carry is None):
             data = kind(self.data)._map_values(carry, ())
             return self._with(data, lambda mask: mask._map_values(carry, ()))
+        for other in others:
+            if self.spec is not None and other.spec is not None and op.elementwise:
+                check_columns(self.spec, other.spec)
         data = kind(self.data)._map_values(op, [other.data for other in others])
         if data is None or not (self._masks() or any(other._masks() for other in others)):
             return None if data is None else Described(data, self._spec_for(data, op))

@@ -28,7 +28,7 @@ _NULLS = {
 }
 _ROLES = ("data", "coordinate", "index")
 _UNITS = ("D", "s", "ms", "us", "ns")
-_MEANING = ("logical", "ordered", "unit", "zone", "calendar", "scale", "impl")
+_MEANING = ("logical", "ordered", "unit", "zone", "calendar", "scale", "impl", "columns")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +47,7 @@ class Spec:
         scale: How many of those come after the point.
         impl: The generator that a PRNG key is for.
         dims: Names for the dims after the batch dims.
+        columns: Names for the positions along the last dim, which must agree to be combined.
         role: "data", "coordinate" or "index". Casts and maths skip the last two.
         attrs: The user's own attributes, such as units.
         label: The name that it had in its source, if that was no string.
@@ -65,6 +66,7 @@ class Spec:
     scale: int | None = None
     impl: str | None = None
     dims: Sequence[Any] | None = None
+    columns: Sequence[Any] | None = None
     role: str = "data"
     attrs: Mapping[Any, Any] = field(default_factory=dict)
     label: Any = None
@@ -75,6 +77,7 @@ class Spec:
         frozen = {
             "labels": tuple(self.labels),
             "dims": None if self.dims is None else tuple(self.dims),
+            "columns": None if self.columns is None else tuple(self.columns),
             "attrs": MappingProxyType(dict(self.attrs)),
             "source": MappingProxyType(dict(self.source)),
         }
@@ -149,6 +152,12 @@ def check_meaning(spec: Spec, other: Spec) -> None:
     _refuse(spec, other, [n for n in differences(spec, other) if n in _MEANING])
     if spec.ordered and not same_object(spec.labels, other.labels):
         _refuse(spec, other, ["labels"])
+
+
+def check_columns(spec: Spec, other: Spec) -> None:
+    """Refuse maths that would pair one column with another."""
+    if None not in (spec.columns, other.columns) and not same_object(spec.columns, other.columns):
+        _refuse(spec, other, ["columns"])
 
 
 def unite(spec: Spec, other: Spec) -> Spec:

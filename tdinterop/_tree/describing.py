@@ -12,7 +12,7 @@ from tdinterop._entries.convert import to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
 from tdinterop._entries.objects import NonTensorData
-from tdinterop._entries.spec import Spec, null_of, to_python
+from tdinterop._entries.spec import Spec, check_meaning, null_of, to_python
 from tdinterop._errors import BatchError, EntryTypeError, blame
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
@@ -226,6 +226,9 @@ def _like(entry: Any, model: Any, node: Node) -> Any:
     if entry is ABSENT:
         return ABSENT if spec.role == "data" else model._map_values(ValueOp(torch.clone), ())
     own, rank = notes_of(entry), len(node._batch_size)
+    if own.spec is not None:  # Its numbers mean something already.
+        check_meaning(spec, own.spec)
+        own = own._recoded(spec)
     shape, expected = kind(own.data)._shape(), kind(model.data)._shape()
     if spec.dims is not None and shape and expected and shape[rank:] != expected[rank:]:
         raise BatchError(

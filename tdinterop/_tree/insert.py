@@ -9,6 +9,7 @@ from weakref import ref
 
 from torch import Tensor
 
+from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, EntryTypeError, blame, require_path
@@ -125,7 +126,8 @@ def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> N
 def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
     """Set many entries. Nested mappings are merged into the nested nodes that exist."""
     check_depth(depth)
-    for key, value in list(pairs(source)):
+    given = list(pairs(source))
+    for key, value in given:
         path = require_path(key, "NonTensorData keeps a mapping with other keys as one object.")
         old = find(node, path, required=False)
         if isinstance(old, Node) and is_mapping(value):
@@ -134,6 +136,12 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
             except Exception as error:
                 blame(error, *path)
                 raise
+        elif isinstance(old, Entry) and old._relabels(value) and node._entries.keys() - dict(given):
+            raise BatchError(
+                "the two containers' indexes differ, so their rows are not the same. Put them in "
+                "one order, or exclude() this key to pair the rows by position.",
+                path,
+            )
         else:
             put(node, path, value, journal)
 

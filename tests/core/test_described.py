@@ -263,3 +263,24 @@ def test_nulls_are_not_left_behind():
         tree_map(lambda t: t[:2], make(IDS).select("count"))
     with pytest.raises(RuntimeError, match=r"entry 'struct'.*null rows"):
         make(IDS).flatten_keys()
+
+
+def test_like_does_not_reinterpret_numbers_that_have_a_meaning():
+    assert categories([0], "b").like(categories([0], "ab")).decode("v") == ["b"]
+    with pytest.raises(RuntimeError, match="unit"):
+        column([1], TIME).like(column([1], TIME.replace(unit="ns")))
+
+
+def test_columns_in_another_order_are_refused():
+    first, second = (column([[1.0, 2.0]], Spec(columns=order)) for order in ("xy", "yx"))
+    for mix in (first.sub, first.like, first.update_):
+        with pytest.raises(RuntimeError, match="columns"):
+            mix(second)
+
+
+def test_an_update_does_not_put_another_index_on_the_rows():
+    td = make(IDS)
+    with pytest.raises(RuntimeError, match=r"entry 'time'.*indexes differ"):
+        td.update(make(IDS.flip(0)).select("count", "time"))
+    check(td.update(make(IDS).select("time")), IDS)
+    check(td.update(make(IDS + 1)), IDS + 1)

@@ -243,3 +243,17 @@ def test_what_is_no_table_or_has_no_place_in_one_is_refused():
 @pytest.mark.filterwarnings("error")
 def test_the_manual_runs(tmp_path):
     assert run_page(ROOT / "docs" / "adapters" / "pandas.md", tmp_path) == []
+
+
+def test_groups_in_another_order_are_not_mixed_up():
+    df = pd.DataFrame({"x": [1.0], "y": [2.0]})
+    first, second = (from_pandas(df, groups={"f": list(order)}) for order in ("xy", "yx"))
+    with pytest.raises(RuntimeError, match="columns"):
+        first[0] = second[0]
+
+
+@pytest.mark.parametrize("reference", [{"c": ["a", "b"]}, {"other": pd.Categorical(["a"])}])
+def test_categories_that_cannot_give_the_codes_are_refused(reference):
+    train = from_pandas(pd.DataFrame(reference))
+    with pytest.raises(ValueError, match="categories="):
+        from_pandas(pd.DataFrame({"c": pd.Categorical(["b"])}), categories=train)

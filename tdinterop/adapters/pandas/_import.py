@@ -54,6 +54,8 @@ def from_pandas(
     _check_groups(members, labels, own)
     keys, td = _Keys(own, set(members)), TensorDict(batch_size=[len(df)])
 
+    matched: list[str] = []
+
     def put(key: str, label: Any, column: Column) -> None:
         if not (isinstance(label, str) and label == key):
             column.spec = noted(column.spec, key=key).replace(label=to_plain(label))
@@ -63,7 +65,13 @@ def from_pandas(
         if categories is not None and key in categories:
             model = TensorCollection.spec(categories, key)
             if model is not None and model.logical == "categorical":
+                matched.append(key)
                 return recode(values, model)
+            if isinstance(values.dtype, pd.CategoricalDtype):
+                raise ValueError(
+                    "is categorical, but its entry in categories= is not, so the codes would not "
+                    "agree. Give both tables' columns the category dtype."
+                )
         return read(values, copy)
 
     for place in chosen:
@@ -83,6 +91,13 @@ def from_pandas(
             column.rows = column.rows if rows is None else rows
             column.spec = noted(column.spec, level=level).replace(role="index")
             put(key, name, column)
+    if categories is not None and not matched:
+        own_codes = [key for key in td.keys() if getattr(td.spec(key), "labels", ())]  # noqa: SIM118
+        if own_codes:
+            raise ValueError(
+                f"categories= has no categorical entry for any of {own_codes}, only the keys "
+                f"{list(categories.keys())}. Pass the container that holds them at its top level."
+            )
     with blaming("the frame's column labels or attrs"):
         return td.set_spec(_frame_spec(df, index))
 
@@ -164,7 +179,11 @@ def _pack(key: str, members: list[tuple[Any, ...]]) -> Column:
                     f"{array[lost][0]} exactly. Leave it out of the group, or use astype()."
                 )
         notes.append((place, to_plain(label), str(array.dtype), type_note(values.dtype)))
-    spec = noted(Spec(dims=["column"]), group=tuple(notes), packed=str(matrix.dtype))
+    spec = noted(
+        Spec(dims=["column"], columns=[note[1] for note in notes]),
+        group=tuple(notes),
+        packed=str(matrix.dtype),
+    )
     column = Column(torch.from_numpy(matrix), spec)
     if any(part.rows is not None for part in parts):
         full = torch.ones(len(matrix), dtype=torch.bool, device="cpu")
