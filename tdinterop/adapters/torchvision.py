@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ from tdinterop.adapters._extras import needs_extra
 from tdinterop.adapters._values import replace_values
 
 with needs_extra("torchvision"):
+    import PIL.Image
     from torchvision import tv_tensors
     from torchvision.transforms import v2
 
@@ -22,6 +25,7 @@ _C = TypeVar("_C", bound=TensorCollection)
 _Key = str | tuple[str, ...]
 _Path = tuple[str, ...]
 _PIXELS = (tv_tensors.Image, tv_tensors.Video)
+_CHANNELS = (1, 3, 4)
 
 
 class PerSample(nn.Module):
@@ -60,13 +64,14 @@ class PerSample(nn.Module):
         for key, ndim in plain.items():
             pixels = row[key][None] if ndim == 2 else row[key]
             replace_values(row, key, pixels.as_subclass(tv_tensors.Image))
-        if not any(isinstance(value, _PIXELS) for value in _leaves(row).values()):
+        marks = _marks(row)
+        if not marks:
             raise TypeError(
                 f"PerSample: expected an Image or a Video among {_keys(_leaves(row))}, or "
                 "torchvision would take the first tensor for one. Name the image with image=, "
                 "or wrap it in tv_tensors.Image."
             )
-        result: _C = self.transform(row)
+        result: _C = _guarded(self.transform, marks)(row)
         _check_container("PerSample's transform", result)
         for path, value in _leaves(result).items():
             is_map = isinstance(value, tv_tensors.Mask) and value.ndim == 2
@@ -87,6 +92,40 @@ def _steps(transform: Any) -> Iterator[Any]:
         yield transform
 
 
+def _marks(row: TensorCollection) -> dict[_Path, Any]:
+    return {path: type(value) for path, value in _leaves(row).items() if isinstance(value, _PIXELS)}
+
+
+def _guarded(transform: Any, marks: dict[_Path, Any]) -> Callable[[Any], Any]:
+    """`transform`, with the images marked again before each of its steps."""
+    if type(transform) is nn.Sequential and len(transform):
+        transform = v2.Compose(list(transform))
+    if not isinstance(getattr(transform, "transforms", None), (list, tuple, nn.ModuleList)):
+        return functools.partial(_run_step, transform, marks)
+    # A copy makes its own random choices of steps, and the caller's object stays as it is.
+    guarded: Callable[[Any], Any] = copy.copy(transform)
+    vars(guarded)["transforms"] = [_guarded(step, marks) for step in transform.transforms]
+    return guarded
+
+
+def _run_step(step: Callable[[Any], Any], marks: dict[_Path, Any], row: Any) -> Any:
+    # With no marked image, torchvision takes the first plain tensor for one.
+    if isinstance(row, TensorCollection):
+        marks.update(_marks(row))
+        leaves = _leaves(row)
+        for path, cls in marks.items():
+            if type(value := leaves.get(path)) is Tensor:
+                replace_values(row, path, value.as_subclass(cls))
+        if not any(
+            isinstance(value, (*_PIXELS, PIL.Image.Image)) for value in _leaves(row).values()
+        ):
+            raise TypeError(
+                f"PerSample: expected an image in {_keys(marks)} before {type(step).__name__}, "
+                "which could take the labels for one. Let the step before it return an Image."
+            )
+    return step(row)
+
+
 def _is_plain_image(key: _Key, value: Any) -> bool:
     if isinstance(value, _PIXELS):
         return False
@@ -94,6 +133,12 @@ def _is_plain_image(key: _Key, value: Any) -> bool:
         raise TypeError(
             f"PerSample: entry {key!r}: expected an image of shape [..., H, W] in each row, got "
             f"{_describe(value)}. Give image= the key of the pixels."
+        )
+    if value.ndim > 2 and value.shape[-1] in _CHANNELS and value.shape[-3] not in _CHANNELS:
+        raise ValueError(
+            f"PerSample: entry {key!r}: expected [C, H, W] in each row, but {list(value.shape)} "
+            "looks like [H, W, C]. Use movedim(-1, -3); if the shape is right, wrap it in "
+            "tv_tensors.Image."
         )
     return True
 

@@ -257,3 +257,30 @@ def test_per_sample_keeps_specs_and_nulls():
         (ids > 0).tolist(),
     )
     described.check(out.exclude("image"), ids)
+
+
+@each_form
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor")
+@pytest.mark.parametrize("way", ["lambda", "pil"])
+@pytest.mark.parametrize("nest", [v2.Compose, lambda s: v2.RandomApply(nn.ModuleList(s), 1)])
+def test_a_step_that_unmarks_the_image_leaves_the_labels_alone(form, way, nest):
+    labels, image = torch.arange(32).view(2, 4, 4), (torch.rand(2, 3, 8, 8) > 0.5).float()
+    flip = v2.RandomHorizontalFlip(1)
+    steps = [v2.Lambda(lambda x: x * 1, Image), flip]
+    if way == "pil":
+        steps = [v2.ToPILImage(), flip, flip, v2.ToTensor(), flip]
+    batch = build(form, [2], labels=labels, image=Image(image))
+    out = PerSample(v2.Compose([nest(steps)]))(batch)
+    assert torch.equal(out["labels"], labels)
+    assert torch.equal(out["image"], image.flip(-1))
+
+
+def test_a_step_that_drops_the_image_is_refused():
+    steps = v2.Compose([lambda row: row.exclude("image"), v2.RandomHorizontalFlip()])
+    with pytest.raises(TypeError, match="could take the labels"):
+        PerSample(steps)(TensorDict(sample(0, 1)))
+
+
+def test_channels_last_is_refused():
+    with pytest.raises(ValueError, match=r"'image'.*movedim"):
+        PerSample(v2.Resize(4), image="image")(TensorDict(image=torch.zeros(8, 10, 3)))
