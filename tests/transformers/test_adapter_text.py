@@ -176,3 +176,37 @@ def test_what_cannot_be_padded_is_refused(loaded):
 
 def test_the_manual(tmp_path):
     assert run_page(ROOT / "docs" / "adapters" / "transformers.md", tmp_path) == []
+
+
+@pytest.mark.parametrize("multiple", [None, 8])
+def test_short_token_labels_are_padded_as_in_the_library(tokenizer, multiple):
+    rows = [{**tokenizer(text), "labels": [1] * (n + 1)} for n, text in enumerate(TEXTS)]
+    stock = transformers.DataCollatorForTokenClassification(tokenizer, pad_to_multiple_of=multiple)
+    ours = DataCollator(tokenizer, multiple, labels="token")(rows)
+    assert torch.equal(ours["labels"], stock(rows)["labels"])
+    assert DataCollator(tokenizer, labels="sequence")(rows)["labels"].shape == (3, 3)
+    with pytest.raises(RuntimeError, match="one shape"):
+        DataCollator(tokenizer, labels="fixed")(rows)
+
+
+def test_fixed_labels_as_wide_as_the_tokens_are_not_padded(loaded):
+    rows = [{**loaded("tiny"), "labels": [0, 1, 1]}] * 2
+    assert DataCollator(loaded, 8, labels="fixed")(rows)["labels"].tolist() == [[0, 1, 1]] * 2
+    with pytest.raises(RuntimeError, match="longer than its tokens"):
+        DataCollator(loaded, labels="token")([{**loaded("tiny"), "labels": [0] * 4}])
+    with pytest.raises(ValueError, match="'fixed'"):
+        DataCollator(loaded, labels="tokens")
+
+
+def test_even_segmentation_maps_are_dense():
+    maps = [np.zeros((4, 4), "int64")] * 2
+    td = from_encoding({"pixel_values": [np.zeros((3, 4, 4))] * 2, "labels": maps})
+    assert type(td["labels"]) is Tensor
+
+
+@pytest.mark.parametrize("convert", [torch.as_tensor, np.array, lambda x: list(np.array(x))])
+def test_flat_patches_are_split_by_image(convert):
+    patches, grid = torch.rand(12, 5), [[1, 2, 2], [1, 2, 4]]
+    td = from_encoding({"pixel_values": convert(patches.numpy()), "image_grid_thw": convert(grid)})
+    assert td["pixel_values"].lengths.tolist() == [4, 8]
+    assert torch.equal(td[1]["pixel_values"], patches[4:])

@@ -11,7 +11,7 @@ from batches import Batch, Stream, check, each_form, each_kind, each_ndim, make,
 from processes import Processes
 from torch import nn
 
-from tdinterop import Collator, RaggedTensor, TensorDict, UnbatchedTensor, cat, collate
+from tdinterop import Collator, RaggedTensor, TensorClass, TensorDict, UnbatchedTensor, cat, collate
 from tdinterop.adapters.transformers import DataCollator, Seq2SeqTrainer, Trainer, tokenize
 
 ROWS = 11
@@ -403,3 +403,40 @@ def test_specs_and_nulls_reach_the_model_and_the_predictions(pops, tmp_path):
     trainer = (Popping if pops else Trainer)(Model(), arguments(tmp_path), train_dataset=data)
     trainer.train()
     described.check(trainer.predict(data).predictions["batch"].exclude("ids", "spare"), ids)
+
+
+class Labelled(TensorClass):
+    input_ids: torch.Tensor
+    label: torch.Tensor
+    text: str
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(8, 2)
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        logits = self.table(input_ids).mean(1)
+        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+@pytest.mark.parametrize("form", [Labelled, TensorDict])
+@pytest.mark.parametrize("foreign", [False, True])
+def test_rows_with_a_label_and_a_string(tmp_path, form, foreign):
+    ids, label = torch.arange(8).view(4, 2), torch.tensor([0, 1, 1, 0])
+    data = form(input_ids=ids, label=label, text=list("abcd"), batch_size=[4])
+    collator = None
+    if foreign:
+        name = "sentence-transformers/all-MiniLM-L6-v2"
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        collator = transformers.DataCollatorWithPadding(tokenizer)
+
+    def metrics(result):
+        return {"labels": result.label_ids.tolist()}
+
+    trainer = Trainer(Classifier(), arguments(tmp_path), collator, data, compute_metrics=metrics)
+    trainer.train()
+    result = trainer.evaluate(data)
+    assert result["eval_labels"] == label.tolist()
+    assert result["eval_loss"] == pytest.approx(trainer.model(ids, labels=label)["loss"].item())

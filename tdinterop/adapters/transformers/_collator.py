@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ class DataCollator:
         tokenizer: Gives the fill values and the side.
         pad_to_multiple_of: Round padded lengths up to a multiple of this.
         max_length: A row with more tokens is an error. Rows are padded to the batch's longest.
+        labels: "token" pads them as far as the tokens, "sequence" to their own longest row, and
+            "fixed" not at all. "auto" is "sequence" for a batch whose labels are ragged, or are
+            integers as long as the tokens, and else "fixed".
     """
 
     def __init__(
@@ -28,7 +31,14 @@ class DataCollator:
         tokenizer: PreTrainedTokenizerBase,
         pad_to_multiple_of: int | None = None,
         max_length: int | None = None,
+        *,
+        labels: Literal["auto", "token", "sequence", "fixed"] = "auto",
     ) -> None:
+        if labels not in ("auto", "token", "sequence", "fixed"):
+            raise ValueError(
+                "DataCollator: expected 'auto', 'token', 'sequence' or 'fixed' for labels, got "
+                f"{labels!r}."
+            )
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise TypeError(
                 f"DataCollator: expected a tokenizer, got {type(tokenizer).__name__}. For a "
@@ -39,6 +49,7 @@ class DataCollator:
         self.tokenizer = tokenizer
         self.pad_to_multiple_of = pad_to_multiple_of
         self.max_length = max_length
+        self.labels = labels
 
     def __call__(self, samples: Any) -> Any:
         """Collate dicts or containers, or finish a batch that a container dataset has gathered."""
@@ -76,18 +87,48 @@ class DataCollator:
                     f"DataCollator: entry {key!r} must be as long as {main!r} in every row. "
                     "Tokenize again, or leave the entry out."
                 )
-        labels = batch.get("labels", None)
-        # Even labels are one for each class, unless they are integers as long as the tokens.
-        if isinstance(labels, RaggedTensor) or (
-            _same(_lengths(labels), lengths) and not labels.is_floating_point()
-        ):
-            pad["labels"] = _IGNORED
+        target = label_key(batch)
+        if target is not None and self._pads_labels(batch, target, lengths):
+            pad[target] = _IGNORED
         for key, fill in (("decoder_input_ids", pad[main]), ("decoder_attention_mask", 0)):
             if key in batch:
                 pad[key] = fill
-        return Collator(pad, side=tokenizer.padding_side, multiple_of=self.pad_to_multiple_of)(
-            batch
-        )
+        side = tokenizer.padding_side
+        padded = Collator(pad, side=side, multiple_of=self.pad_to_multiple_of)(batch)
+        if target is not None and self.labels == "token":
+            labels = padded[target]
+            if gap := padded[main].shape[1] - labels.shape[1]:
+                ends = (gap, 0) if side == "left" else (0, gap)
+                widths = (0, 0) * (labels.ndim - 2) + ends
+                padded[target] = torch.nn.functional.pad(labels, widths, value=_IGNORED)
+        return padded
+
+    def _pads_labels(self, batch: TensorCollection, key: str, tokens: Tensor) -> bool:
+        labels = batch.get(key)
+        lengths, is_ragged = _lengths(labels), isinstance(labels, RaggedTensor)
+        if self.labels == "auto":
+            return is_ragged or (_same(lengths, tokens) and not labels.is_floating_point())
+        if self.labels == "fixed":
+            if is_ragged and len(batch):
+                rows = batch.get(key, as_list=True)
+                if any(row.shape != rows[0].shape for row in rows):
+                    raise RuntimeError(
+                        f"DataCollator: entry {key!r} must have one shape in every row with "
+                        "labels='fixed'. To pad it, use 'token' or 'sequence'."
+                    )
+                batch[key] = torch.stack(rows)
+            return False
+        if lengths is None:
+            raise TypeError(
+                f"DataCollator: entry {key!r} must hold a sequence a row with "
+                f"labels={self.labels!r}. For one label a row, use 'fixed'."
+            )
+        if self.labels == "token" and (lengths > tokens).any():
+            raise RuntimeError(
+                f"DataCollator: entry {key!r} has a row that is longer than its tokens. Truncate "
+                "it with them, or use labels='sequence'."
+            )
+        return True
 
     def _checked_lengths(self, batch: TensorCollection, main: str) -> Tensor:
         lengths = _lengths(batch[main])
@@ -104,6 +145,11 @@ class DataCollator:
     def _add_mask(batch: TensorCollection, lengths: Tensor) -> None:
         ones = torch.ones(int(lengths.sum()), dtype=torch.int64)
         batch["attention_mask"] = RaggedTensor.from_list(ones.split_with_sizes(lengths.tolist()))
+
+
+def label_key(batch: TensorCollection) -> str | None:
+    """The first of the library's names for labels that the batch has."""
+    return next((key for key in ("labels", "label", "label_ids") if key in batch), None)
 
 
 def with_labels(batch: TensorCollection) -> TensorCollection:

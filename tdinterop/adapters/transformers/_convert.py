@@ -21,6 +21,7 @@ _PER_TOKEN = {
     "overflowing_tokens",
     "labels",
 }
+_GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 _CACHES = {"past_key_values", "cache", "cache_params", "mems", "past_buckets_states"}
 
 
@@ -67,19 +68,38 @@ def _from_encoding(encoding: Mapping[str, Any], padded: bool) -> TensorDict:
     values = {key: value for key, value in encoding.items() if value is not None}
     if not values:
         raise ValueError("from_encoding: expected at least one entry, to find the batch size.")
+    for key, grid in _GRIDS.items():
+        if key in values and grid in values:
+            values[key] = _split_patches(key, values[key], grid, values[grid])
     first = "input_ids" if "input_ids" in values else next(iter(values))
     rows = len(values[first])
     if first == "input_ids" and not (rows and _nested(values[first])):
         return TensorDict({k: _tokens(k, v) if k in _PER_TOKEN else v for k, v in values.items()})
     out = TensorDict(batch_size=[rows])
     for key, value in values.items():
-        if isinstance(value, (list, tuple, Tensor, np.ndarray)) and len(value) != rows:
+        has_rows = isinstance(value, (list, tuple, Tensor, np.ndarray, RaggedTensor))
+        if has_rows and len(value) != rows:
             raise RuntimeError(
                 f"from_encoding: entry {key!r} has {len(value)} rows, but {first!r} has {rows}. "
                 "Remove it from the encoding, and add it with one item a row."
             )
-        out[key] = _column(key, value, padded)
+        out[key] = _column(key, value, padded or first != "input_ids")
     return out
+
+
+def _split_patches(key: str, patches: Any, grid: str, shapes: Any) -> Any:
+    """The patches of all images in one table, as a ragged row for each image."""
+    if isinstance(patches, list) and patches and getattr(patches[0], "ndim", 0) == 1:
+        patches = torch.stack([torch.as_tensor(patch) for patch in patches])
+    if getattr(patches, "ndim", 0) != 2:
+        return patches
+    counts = [int(torch.as_tensor(shape).prod()) for shape in shapes]
+    if sum(counts) != len(patches):
+        raise RuntimeError(
+            f"from_encoding: entry {key!r} has {len(patches)} patches, but {grid!r} describes "
+            f"{sum(counts)}. Pass both as the processor returned them."
+        )
+    return RaggedTensor.from_list(torch.as_tensor(patches).split_with_sizes(counts))
 
 
 def _nested(ids: Any) -> bool:

@@ -21,7 +21,7 @@ from tdinterop import (
 )
 from tdinterop.adapters.accelerate import Accelerator
 from tdinterop.adapters.transformers._calls import Call
-from tdinterop.adapters.transformers._collator import DataCollator, with_labels
+from tdinterop.adapters.transformers._collator import DataCollator, label_key, with_labels
 from tdinterop.adapters.transformers._evaluation import Evaluation, is_plain, setting
 
 if TYPE_CHECKING:
@@ -97,6 +97,10 @@ class TrainerMixin(_Base):
             or (isinstance(collator, _DefaultCollator) and isinstance(dataset, TensorCollection))
         ):
             return setting(self.args, "remove_unused_columns", False)
+        if self.args.remove_unused_columns and not isinstance(collator, _DefaultCollator):
+            # The Trainer's filter passes over rows that are not dicts.
+            filtered = _NamedEntries(collator, self._call(), self.label_names)
+            return setting(self, "data_collator", filtered)
         return contextlib.nullcontext()
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -122,8 +126,9 @@ class TrainerMixin(_Base):
             )
         batch = _restored(inputs, self._training_batch)
         keywords = self._keywords(batch)
-        if "labels" in batch and (self.label_smoother or self.compute_loss_func):
-            keywords["labels"] = batch["labels"]  # The Trainer takes them out again.
+        key = self._label_key(batch)
+        if key in batch and (self.label_smoother or self.compute_loss_func):
+            keywords["labels"] = batch[key]  # The Trainer takes them out again.
         returned: list[TensorCollection] = []
 
         def as_dict(module: nn.Module, args: Any, output: Any) -> Any:
@@ -216,7 +221,7 @@ class TrainerMixin(_Base):
         self, model: nn.Module, batch: TensorCollection, options: dict[str, Any]
     ) -> tuple[Any, Any, Any]:
         forward, generate = self._call(), Call(self.model.generate)  # type: ignore[union-attr, arg-type]
-        keywords = forward.keywords(batch)
+        keywords = self._renamed(forward.keywords(batch), batch)
         if generate.takes_any and not forward.takes(batch) and not generate.takes(batch):
             return super().prediction_step(model, keywords, False, **options)
         # The Trainer gives both methods the same arguments, unless there are no labels.
@@ -240,6 +245,7 @@ class TrainerMixin(_Base):
         keywords = call.keywords(batch, everything=not self.args.remove_unused_columns)
         if call.takes_any and not call.takes(batch):
             keywords |= {name: batch[name] for name in self.label_names if name in batch}
+        keywords = self._renamed(keywords, batch)
         if not keywords:
             raise ValueError(
                 f"{type(self).__name__}: forward takes {sorted(call.names)}, but the batch has "
@@ -247,10 +253,26 @@ class TrainerMixin(_Base):
             )
         return keywords
 
+    def _label_key(self, batch: TensorCollection) -> str:
+        """The entry that stands for `labels`. A collator cannot rename a TensorClass's field."""
+        key = label_key(batch)
+        if key is None or key in self._call().names or key in self.label_names:
+            return "labels"
+        return key
+
+    def _renamed(self, keywords: dict[str, Any], batch: TensorCollection) -> dict[str, Any]:
+        key, call = self._label_key(batch), self._call()
+        if key != "labels":
+            asked = call.takes_any and not call.takes(batch) and "labels" in self.label_names
+            if keywords.pop(key, None) is not None or asked or "labels" in call.names:
+                keywords["labels"] = batch[key]
+        return keywords
+
     def _labels(self, batch: TensorCollection) -> Any:
         names = self.label_names
         if not names and self.args.label_names is None and self._call().takes(batch):
             names = ["labels"]
+        names = [self._label_key(batch) if name == "labels" else name for name in names]
         if not names or any(name not in batch for name in names):
             return None
         labels = tuple(batch.get(name) for name in names)
@@ -278,6 +300,22 @@ class _DefaultCollator:
     def __call__(self, samples: Any) -> Any:
         is_ours = isinstance(samples, TensorCollection) or isinstance(samples[0], TensorCollection)
         return (self._ours if is_ours else self._stock)(samples)
+
+
+class _NamedEntries:
+    """Gives another collator only the entries that `forward` names, and the labels."""
+
+    def __init__(self, collator: Callable[[Any], Any], call: Call, labels: list[str]) -> None:
+        self._collator, self._call = collator, call
+        self._names = {*call.names, *labels, "labels", "label", "label_ids"}
+
+    def __call__(self, samples: Any) -> Any:
+        return self._collator([self._filtered(sample) for sample in samples])
+
+    def _filtered(self, row: Any) -> Any:
+        if not isinstance(row, TensorCollection) or not self._call.names or self._call.takes(row):
+            return row
+        return row.select(*[key for key in list(row.keys()) if key in self._names])
 
 
 def _collate_with_labels(samples: Any) -> TensorCollection:
