@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from manual import ROOT, run_page
 from processes import Processes
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from tdinterop import TensorDict, UnbatchedTensor, cat, distributed
 from tdinterop.adapters.lightning import BatchHooks, DataModule, Fabric, predict
@@ -459,3 +459,12 @@ def keeps_specs_and_nulls(rank):
 
 def test_casts_and_all_gather_keep_specs_and_nulls(processes):
     processes.run(keeps_specs_and_nulls)
+
+
+def test_a_list_is_rows_or_datasets_and_never_a_guess():
+    data = TensorDict(x=torch.arange(4), batch_size=[4])
+    with pytest.raises(ValueError, match="pass a dict"):
+        DataModule(val=[data, data])
+    assert len(DataModule(val=list(data)).val_dataloader()) == 4
+    loaders = DataModule(val=(Subset(data, [0]), Subset(data, [1, 2]))).val_dataloader()
+    assert [[batch["x"].item() for batch in loader] for loader in loaders] == [[0], [1, 2]]

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     SequentialSampler,
@@ -72,11 +73,14 @@ class DataModule(LightningDataModule):
                     f"DataModule: expected rows in {split}=, got a container with no batch dims. "
                     "Give it a batch_size, or call auto_batch_size_(1)."
                 )
+            _is_several(split, data)
 
     def _loaders(self, split: str) -> Any:
         data = getattr(self, split)
         if isinstance(data, dict):
             return {name: self._loader(split, part) for name, part in data.items()}
+        if _is_several(split, data):
+            return [self._loader(split, part) for part in data]
         return self._loader(split, data)
 
     def _loader(self, split: str, data: Any) -> DataLoader[Any]:
@@ -100,6 +104,23 @@ class DataModule(LightningDataModule):
             return False
         watch(trainer).uneven_ranks = True
         return True
+
+
+def _is_several(split: str, data: Any) -> bool:
+    """Whether `data` lists datasets, and not rows. Raises if it could be either."""
+    if not isinstance(data, (list, tuple)) or not data:
+        return False
+    if all(isinstance(x, Dataset) and not isinstance(x, TensorCollection) for x in data):
+        return True
+    if any(
+        x.batch_dims if isinstance(x, TensorCollection) else isinstance(x, Dataset) for x in data
+    ):
+        raise ValueError(
+            f"DataModule: the items of {split}= could be rows or datasets. For several loaders, "
+            f"pass a dict, as in {split}={{'a': a, 'b': b}}. For rows that have batch dims, stack "
+            "them, or wrap the list in a Dataset."
+        )
+    return False
 
 
 class _Unpadded(BatchSampler):
