@@ -130,7 +130,7 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
     for key, value in given:
         path = require_path(key, "NonTensorData keeps a mapping with other keys as one object.")
         old = find(node, path, required=False)
-        if isinstance(old, Node) and is_mapping(value):
+        if isinstance(old, Node) and is_mapping(value) and not _replaces(value, old, path):
             try:
                 merge(old, value, journal, depth + len(path))
             except Exception as error:
@@ -144,6 +144,18 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
             )
         else:
             put(node, path, value, journal)
+
+
+def _replaces(new: Any, old: Node, path: Path) -> bool:
+    """Whether a nested container must go in whole, because a mask says which rows are null."""
+    masked = [n for n in (new, old) if isinstance(n, Node) and n._notes and n._notes._masks()]
+    if not masked or not isinstance(new, Node):
+        return False
+    if old._entries.keys() <= new._entries.keys():
+        return True
+    if masked[0] is new and (len(masked) == 1 or new._notes._difference(old._notes, None)):
+        raise BatchError("has other null rows, so it cannot be merged. Assign it whole.", path)
+    return False
 
 
 def remove(node: Node, path: Path, journal: Journal | None = None) -> Any:

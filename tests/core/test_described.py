@@ -284,3 +284,10 @@ def test_an_update_does_not_put_another_index_on_the_rows():
         td.update(make(IDS.flip(0)).select("count", "time"))
     check(td.update(make(IDS).select("time")), IDS)
     check(td.update(make(IDS + 1)), IDS + 1)
+
+
+def test_a_part_of_a_struct_with_other_null_rows_is_not_merged():
+    td = make(IDS).set(("struct", "more"), IDS)
+    with pytest.raises(RuntimeError, match=r"entry 'struct'.*null rows"):
+        td.update(make(IDS + 1).select("struct"))
+    assert td.update(make(IDS).select("struct")).decode("struct")[1] == {"inner": 1, "more": 1}
