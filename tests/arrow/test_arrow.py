@@ -309,3 +309,23 @@ def test_bad_arguments():
 
 def test_the_manual(tmp_path):
     assert run_page(ROOT / "docs/adapters/arrow.md", tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Spec("period", unit="M"),
+        Spec("datetime", unit="D", calendar="noleap"),
+        Spec("prng_key", impl="threefry2x32"),
+        Spec(role="coordinate"),
+    ],
+)
+def test_meaning_and_role_come_back(spec):
+    keys = torch.tensor([4, 5], dtype=torch.uint32 if spec.impl else torch.int64)
+    table = to_arrow(TensorDict(batch_size=[2]).set("x", keys, spec=spec))
+    back = from_arrow(table)
+    assert back.spec("x").replace(source={}) == spec
+    assert (back["x"].dtype, back["x"].tolist()) == (keys.dtype, [4, 5])
+    assert to_arrow(back).equals(table, check_metadata=True)
+    back.set("x", keys, spec=Spec(source=back.spec("x").source))
+    assert not to_arrow(back).field("x").metadata

@@ -6,6 +6,7 @@ import random
 
 import datasets
 import numpy as np
+import pandas as pd
 import PIL.Image
 import pyarrow as pa
 import pytest
@@ -22,6 +23,7 @@ import tdinterop
 from tdinterop import Collator, RaggedTensor, Spec, TensorClass, TensorDict
 from tdinterop.adapters.arrow import from_arrow
 from tdinterop.adapters.datasets import from_dataset, to_dataset, wrap_dataset
+from tdinterop.adapters.pandas import from_pandas
 from tdinterop.adapters.transformers import DataCollator, Trainer
 
 LABEL = ClassLabel(names=["no", "yes"])
@@ -257,3 +259,23 @@ def test_bad_input():
 
 def test_the_manual(tmp_path):
     assert run_page(ROOT / "docs/adapters/datasets.md", tmp_path) == []
+
+
+@pytest.mark.parametrize("values", [["a", "b", None], [[1], []]])
+def test_a_stream_with_no_features_may_hold_nulls_and_empty_lists(values):
+    stream = Dataset.from_dict({"s": values}).to_iterable_dataset().map(lambda row: {"y": 1})
+    assert from_dataset(stream).decode("s") == values
+
+
+def test_a_late_null_in_a_stream_with_no_features_asks_for_them():
+    ds = Dataset.from_dict({"s": ["a"] * 300 + [None]})
+    with pytest.raises(ValueError, match="features="):
+        from_dataset(ds.to_iterable_dataset().map(lambda row: {"y": 1}))
+
+
+def test_categories_of_intervals_and_zoned_times_are_exported_as_values():
+    times = pd.date_range("2020", periods=2, tz="Asia/Tokyo", unit="s")
+    frame = pd.DataFrame({"cut": pd.cut([1, 99], [0, 4, 10]), "t": pd.Categorical(times)})
+    ds = to_dataset(from_pandas(frame, index=False))
+    assert ds[:] == {"cut": [[0, 4], None], "t": list(times)}
+    assert ds.features["t"] == Value("timestamp[s, tz=Asia/Tokyo]")

@@ -1,5 +1,6 @@
 """Pandera's schemas and models on containers."""
 
+import collections
 import datetime as dt
 import pickle
 from decimal import Decimal
@@ -337,3 +338,15 @@ def test_validated_pickles():
 
 def test_the_manual(tmp_path):
     assert manual.run_page(manual.ROOT / "docs/adapters/pandera.md", tmp_path) == []
+
+
+def test_intervals_meet_labels_that_are_pairs_of_bounds():
+    interval = collections.namedtuple("Interval", "left right closed")  # pandas may be absent.
+    source = {"pandas": {"categories": ("interval", ("numpy", "int64"), "right")}}
+    spec = Spec("categorical", labels=[(0, 4), (4, 10)], ordered=True, source=source)
+    td, low = one(tensor([0, 1]), spec=spec), interval(0, 4, "right")
+    assert failing(td, checks=Check.isin([low])) == [1]
+    assert failing(td, checks=Check.notin([low])) == [0]
+    assert failing(td, checks=Check.gt(low)) == [0]
+    with pytest.raises(SchemaErrors, match="closed='right'"):
+        failing(td, checks=Check.eq(interval(0, 4, "left")))

@@ -16,7 +16,9 @@ with needs_extra("arrow"):
     import pyarrow as pa
 
 NAT = -(2**63)
+MEANING = ("logical", "unit", "zone", "calendar", "impl")
 ENUM_KEY = b"_PL_ENUM_VALUES2"
+ROLES = {b"index": "index", b"coordinate": "coordinate"}
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
 
@@ -206,6 +208,24 @@ def to_metadata(attrs: Mapping[Any, Any]) -> dict[bytes, bytes]:
         return (value if isinstance(value, str) else json.dumps(value, default=plain)).encode()
 
     return {data(key): data(value) for key, value in attrs.items()}
+
+
+def index_columns(metadata: Mapping[bytes, bytes] | None) -> list[str]:
+    """The columns that pandas has marked as its index. A range has no column."""
+    try:
+        names = json.loads((metadata or {})[b"pandas"])["index_columns"]
+        return [name for name in names if isinstance(name, str)]
+    except (KeyError, TypeError, ValueError):
+        return []
+
+
+def meaning_of(field: Any) -> dict[str, str]:
+    """What the export said of integers for which Arrow has no type."""
+    attrs = to_attrs(field.metadata)
+    needs = {"period": {"unit"}, "datetime": {"unit", "calendar"}, "prng_key": set()}
+    if attrs.get("logical") not in needs or not needs[attrs["logical"]] <= attrs.keys():
+        return {}
+    return {name: attrs[name] for name in MEANING if name in attrs}
 
 
 def note(field: Any) -> dict[str, Any]:

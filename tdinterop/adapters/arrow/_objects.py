@@ -24,6 +24,11 @@ def check_objects(field: Any) -> None:
     if pa.types.is_union(kind):
         raise TypeError(f"{kind} mixes types. Split it into a column for each, or leave it out.")
     if pa.types.is_dictionary(kind) and kind.ordered and arrays.enum_labels(field) is None:
+        if arrays.bare_type(kind.value_type).num_fields:
+            raise TypeError(
+                f"an ordered dictionary of {kind.value_type} has values that cannot be labels. "
+                "Decode it with dictionary_decode(), or read a frame with from_pandas()."
+            )
         raise TypeError(
             "an ordered dictionary this deep in lists would lose its order. Cast it to its "
             "values' type, or make it a list column of its own."
@@ -84,7 +89,28 @@ def from_objects(values: Sequence[Any], field: Any) -> Any:
             pass
     plain = list(values) if set(map(type, values)) <= {str} else [_plain(v) for v in values]
     _check_alike(plain)
-    return pa.array(plain)
+    array = pa.array(plain)
+    # Arrow infers microseconds even for pandas' times, which are finer.
+    if not any(name in str(array.type) for name in ("timestamp[us", "duration[us")):
+        return array
+    return pa.array(plain, _finer(array.type, plain))
+
+
+def _finer(kind: Any, values: Sequence[Any]) -> Any:
+    """The inferred type, in nanoseconds wherever a time has some."""
+    present = [value for value in values if value is not None]
+    if pa.types.is_list(kind):
+        return pa.list_(_finer(kind.value_type, [item for value in present for item in value]))
+    if pa.types.is_struct(kind):
+        return pa.struct([(f.name, _finer(f.type, [v.get(f.name) for v in present])) for f in kind])
+    if _is_instant(kind):
+        if len({getattr(value, "tzinfo", None) is None for value in present}) > 1:
+            raise TypeError("mixes times with a zone and without. Give them all one, or none.")
+        if any(getattr(value, "nanosecond", 0) for value in present):
+            return pa.timestamp("ns", kind.tz)
+    elif pa.types.is_duration(kind) and any(getattr(v, "nanoseconds", 0) for v in present):
+        return pa.duration("ns")
+    return kind
 
 
 def _plain(value: Any) -> Any:

@@ -39,10 +39,10 @@ class Leaf:
     def read(self, array: Any) -> tuple[Any, Any]:
         """The values, and their mask if they need one."""
         values, valid = arrays.numbers(array), arrays.validity(array)
-        if not self.meaning:
+        if not self.meaning or self.meaning["logical"] == "prng_key":
             return values, valid
         values = values.astype(np.int64, copy=False)
-        if self.meaning["logical"] not in ("datetime", "duration"):
+        if self.meaning["logical"] not in ("datetime", "duration", "period"):
             return values, valid
         if ((values == arrays.NAT) & (True if valid is None else valid)).any():
             raise ValueError("holds the least int64, which stands for a null. Cast it to int64.")
@@ -83,8 +83,10 @@ class Codes(Leaf):
         return np.array([*table, -1], np.int64)
 
 
-def _leaf(field: Any) -> Leaf | None:
+def _leaf(field: Any, meaning: dict[str, str]) -> Leaf | None:
     kind, types = arrays.bare_type(field.type), pa.types
+    if meaning and types.is_integer(kind):
+        return Leaf(**meaning)
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
         return Leaf()
     if types.is_timestamp(kind):
@@ -95,7 +97,7 @@ def _leaf(field: Any) -> Leaf | None:
         return Leaf(logical="duration", unit=kind.unit)
     if types.is_decimal(kind) and kind.precision <= _INT64_DIGITS:
         return Leaf(logical="decimal", precision=kind.precision, scale=kind.scale)
-    if types.is_dictionary(kind) and not kind.value_type.num_fields:
+    if types.is_dictionary(kind) and not arrays.bare_type(kind.value_type).num_fields:
         return Codes(field)
     return None
 
@@ -213,7 +215,10 @@ class Fields:
         self.spec: Spec | None = None
         self._operation, self._path = operation, path
         self._columns: dict[str, Column] = {}
+        self.roles: dict[str, str] = {}
         for field in fields:
+            if role := arrays.ROLES.get((field.metadata or {}).get(b"role", b"")):
+                self.roles[field.name] = role
             with arrays.naming(operation, (*path, field.name)):
                 if field.name in self._columns:
                     raise ValueError("there are two of that name. Rename one, or leave both out.")
@@ -249,6 +254,8 @@ class Fields:
             except Exception:
                 with arrays.naming(self._operation, (*self._path, name)):
                     raise
+            if name in self.roles:
+                spec = (spec or Spec()).replace(role=self.roles[name])
             td.set(name, value, spec=spec, valid=valid)
         return td
 
@@ -285,7 +292,7 @@ def plan_column(field: Any, path: Path, operation: str) -> Column:
     shape = getattr(field.type, "shape", ())
     if len(shape) == len(sizes) and not any(sizes) and None in sizes:
         sizes = list(shape)
-    leaf = _leaf(inner)
+    leaf = _leaf(inner, arrays.meaning_of(field))
     return Objects(field) if leaf is None or None in sizes[1:] else Numbers(field, sizes, leaf)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tdinterop import Spec, TensorDict
 from tdinterop.adapters._extras import needs_extra
-from tdinterop.adapters.arrow._arrays import to_attrs
+from tdinterop.adapters.arrow._arrays import index_columns, to_attrs
 from tdinterop.adapters.arrow._reading import Fields, chosen, plan_column
 
 with needs_extra("arrow"):
@@ -136,4 +136,5 @@ def _plan(schema: Any, operation: str) -> Fields:
     plan = Fields(list(schema), lambda f, path: plan_column(f, path, operation), operation, ())
     if schema.metadata:
         plan.spec = Spec(attrs=to_attrs(schema.metadata))
+        plan.roles |= dict.fromkeys(index_columns(schema.metadata), "index")
     return plan

@@ -34,7 +34,15 @@ def to_arrow(td: TensorCollection) -> Any:
     rows = flat_rows(td, "to_arrow")
     columns = [write_column(rows, key, "to_arrow") for key in keys_of(rows)]
     metadata = arrays.to_metadata((td.spec() or _NO_SPEC).attrs) or None
+    marked = arrays.index_columns(metadata)
+    columns = [(_unmarked(f) if f.name in marked else f, array) for f, array in columns]
     return to_table(columns, len(rows), metadata)
+
+
+def _unmarked(field: Any) -> Any:
+    """An index column as pandas wrote it, whose role the schema's metadata gives already."""
+    kept = {k: v for k, v in (field.metadata or {}).items() if (k, v) != (b"role", b"index")}
+    return field.with_metadata(kept) if kept else field.remove_metadata()
 
 
 def flat_rows(td: TensorCollection, operation: str) -> TensorCollection:
@@ -78,7 +86,7 @@ def write_column(
             array = _objects(td, key, hint)
         else:
             array = _tensors(td, key, spec, hint)
-        return _field(key, array, spec, hint, shown), array
+        return _described(_field(key, array, spec, hint, shown), spec), array
 
 
 def _field(name: str, array: Any, spec: Spec, hint: Any, shown: Any = None) -> Any:
@@ -92,11 +100,19 @@ def _field(name: str, array: Any, spec: Spec, hint: Any, shown: Any = None) -> A
         valid = None if hint.nullable else arrays.validity(array)
         has_nulls = valid is not None and not (valid if shown is None else valid[shown]).all()
         nullable = hint.nullable or has_nulls
+    return pa.field(name, array.type, nullable, metadata or None)
+
+
+def _described(field: Any, spec: Spec) -> Any:
+    """The field with what its type cannot say. The spec overrules what an earlier export said."""
+    stale = list(arrays.meaning_of(field))
+    stale += ["role"] * ((field.metadata or {}).get(b"role") in arrays.ROLES)
+    attrs = {k: v for k, v in arrays.to_attrs(field.metadata).items() if k not in stale}
+    own = {} if spec.role == "data" else {"role": spec.role}
     if spec.logical in ("period", "prng_key") or spec.calendar not in _CALENDARS:
-        # Arrow has no such types, so the integers go with a word on what they are.
-        meaning = {n: getattr(spec, n) for n in ("logical", "unit", "calendar", "impl")}
-        metadata |= arrays.to_metadata({n: v for n, v in meaning.items() if v is not None})
-    return pa.field(name, array.type, nullable, metadata | arrays.to_metadata(spec.attrs) or None)
+        own |= {n: getattr(spec, n) for n in arrays.MEANING if getattr(spec, n) is not None}
+    metadata = arrays.to_metadata(attrs) | arrays.to_metadata(spec.attrs) | arrays.to_metadata(own)
+    return pa.field(field.name, field.type, field.nullable, metadata or None)
 
 
 def _struct(
@@ -262,9 +278,28 @@ def _dictionary(codes: Any, valid: Any, spec: Spec, model: Any) -> Any:
         hint = pa.field("", model.value_type)
         room = 2 ** (model.index_type.bit_width - pa.types.is_signed_integer(model.index_type))
         index = model.index_type if len(spec.labels) <= room else index
-    labels = from_objects(spec.labels, hint) if spec.labels or hint else pa.array([], pa.string())
+    labels = _labels(spec.labels, hint, spec.source.get("pandas", {}).get("categories"))
     if codes.size and not -1 <= codes.min() <= codes.max() < len(labels):
         raise ValueError(f"expected codes from -1 to {len(labels) - 1}. Add labels to the spec.")
     unsigned = codes.clip(0).astype(np.uint64)
     indices = arrays.from_numbers(unsigned, index, valid)
+    if labels.type.num_fields:  # Few readers take a dictionary of lists.
+        return labels.take(indices)
     return pa.DictionaryArray.from_arrays(indices, labels, ordered=spec.ordered)
+
+
+def _labels(labels: Any, hint: Any, note: Any) -> Any:
+    """The labels' array. pandas' are plain values, and its `note` has the rest of their dtype."""
+    match note:
+        case ("zoned", unit, zone):
+            counts = np.array(labels, f"M8[{unit}]").view(np.int64)
+            return arrays.from_numbers(counts, pa.timestamp(unit, zone.removeprefix("dateutil/")))
+        case ("interval", inner, _):
+            bounds = _labels([bound for pair in labels for bound in pair], None, inner)
+            return arrays.join_list(bounds, [2] * len(labels), pa.list_(bounds.type, 2))
+        case ("period", name):
+            raise TypeError(
+                f"its labels are periods, which would become bare integers. Convert the column "
+                f"with astype({name!r}) before its import, or exclude() it."
+            )
+    return from_objects(labels, hint) if labels or hint else pa.array([], pa.string())

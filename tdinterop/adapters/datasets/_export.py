@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdinterop import RaggedTensor, Spec, TensorCollection, TensorDict
+from tdinterop import RaggedTensor, Spec, TensorCollection, TensorDict, UnbatchedTensor
 from tdinterop.adapters._extras import needs_extra
 
 with needs_extra("datasets"):
@@ -73,8 +73,27 @@ def _column(td: TensorCollection, key: str, path: Path) -> tuple[Any, Any]:
 
 def _with_spec(td: TensorCollection, key: str, spec: Spec) -> TensorCollection:
     """The entry alone, with its masks and another spec."""
-    model = TensorDict(batch_size=td.batch_size).set(key, td.get(key), spec=spec)
-    return td.select(key).like(model)
+    entry, alone = td.get(key), TensorDict(batch_size=td.batch_size)
+    if isinstance(entry, UnbatchedTensor) or not td.has_nulls(key):
+        return alone.set(key, entry, spec=spec)
+    # `valid` counts the null code as well. With the codes cleared, only the masks are left.
+    probe = td.select(key).clone()
+    _clear(probe.get(key))
+    rows, items = probe.valid(key, per="row"), probe.valid(key, per="item")
+    is_flat = isinstance(entry, Tensor) and entry.ndim == 1
+    codes = td.select(key).clone().get(key)
+    return alone.set(key, codes, spec=spec, valid=rows if is_flat else (rows, items))
+
+
+def _clear(entry: Any) -> None:
+    if isinstance(entry, Tensor):
+        entry.detach().zero_()
+        return
+    try:
+        _clear(entry.values())
+    except RuntimeError:  # The rows differ in more than their first dim.
+        for row in entry.unbind():
+            _clear(row)
 
 
 def _fits(feature: Any, array: Any) -> bool:

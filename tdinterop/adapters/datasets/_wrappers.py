@@ -16,6 +16,7 @@ from tdinterop.adapters._extras import needs_extra
 with needs_extra("datasets"):
     import datasets
     import pyarrow as pa
+    from datasets.features.features import cast_to_python_objects
 
 from tdinterop.adapters.arrow._arrays import naming
 from tdinterop.adapters.arrow._reading import chosen
@@ -159,9 +160,16 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
     ) -> None:
         self._ds = ds
         self._batch_size: int | None = None
+        self._operation = operation
+        self._format: str | None = "arrow"
         features = ds.features
         if features is None:
-            first = next(iter(ds.with_format("arrow").iter(_BLOCK)), pa.table({}))
+            try:
+                first = next(iter(ds.with_format("arrow").iter(_BLOCK)), pa.table({}))
+            except (pa.ArrowInvalid, pa.ArrowTypeError):
+                # Datasets may infer a type for each row, and one None then differs from the rest.
+                self._format = None
+                first = next(self._tables(ds, _BLOCK), pa.table({}))
             features = datasets.Features.from_arrow_schema(first.schema)
         self._convert = _Converter(features, columns, into, operation)
         self._takes_all = columns is None
@@ -194,9 +202,28 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
             yield from [block] if self._batch_size else block.unbind(0)
 
     def _blocks(self, ds: Any, size: int) -> Iterator[TensorCollection]:
-        ds = ds.with_format("arrow")
+        return (self._convert(self._conformed(table)) for table in self._tables(ds, size))
+
+    def _tables(self, ds: Any, size: int) -> Iterator[Any]:
+        ds = ds.with_format(self._format)
         ds.set_epoch(self._ds.epoch)  # A derived stream starts from 0 again.
-        return (self._convert(self._conformed(table)) for table in ds.iter(size))
+        try:
+            for batch in ds.iter(size):
+                yield batch if self._format else self._table(batch)
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            if ds.features is not None:
+                raise
+            raise ValueError(
+                f"{self._operation}: the stream has no features, and Datasets found no common "
+                f"types for its rows. Give it some, as with map(..., features=...). {error}"
+            ) from error
+
+    def _table(self, batch: dict[str, Any]) -> Any:
+        columns = {}
+        for name, values in batch.items():
+            with naming(self._operation, [name]):
+                columns[name] = pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))
+        return pa.table(columns)
 
     def _conformed(self, table: Any) -> Any:
         """The table with the planned types. A stream with no features infers them each time."""

@@ -7,6 +7,7 @@ since the entry may have been cast, or be a prediction that took its spec from `
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -113,6 +114,12 @@ def _logical(values: Any, valid: Any, spec: Spec, dtype: Any) -> Any:
     if spec.logical == "categorical":
         note = notes_of(spec).get("categories")
         categories = from_labels(spec.labels, note and to_dtype(note))
+        # The labels of an Arrow dictionary are in UTC, and its type has their zone.
+        kind = spec.source.get("arrow", {}).get("type", "")
+        if not note and (found := re.search(r"values=timestamp\[(\w+), tz=([^]]+)]", kind)):
+            categories = pd.to_datetime(categories, utc=True).astype(
+                pd.DatetimeTZDtype(found[1], found[2])  # type: ignore[arg-type]
+            )
         return pd.Categorical.from_codes(values, categories, ordered=spec.ordered)
     if spec.logical == "period":
         return pd.arrays.PeriodArray(values, dtype=pd.PeriodDtype(spec.unit))  # type: ignore[arg-type]

@@ -32,6 +32,13 @@ def run_builtin(column: Column, name: str, given: Mapping[str, Any]) -> Tensor |
     """Which values pass, or one answer for them all."""
     if column.numbers is None and column.objects is None:
         raise TypeError("it is a nested container. Put the check on one of its keys")
+    if column.spec is not None and (note := column.spec.source.get("pandas", {}).get("categories")):
+        given = {
+            key: [_as_label(note, item) for item in value]
+            if key.endswith("values")
+            else _as_label(note, value)
+            for key, value in given.items()
+        }
     if name == "in_range":
         low = operator.ge if given["include_min"] else operator.gt
         high = operator.le if given["include_max"] else operator.lt
@@ -52,6 +59,24 @@ def run_builtin(column: Column, name: str, given: Mapping[str, Any]) -> Tensor |
             raise TypeError("it holds no strings. Use a check for numbers")
         return _each(column, _string_test(name, given))
     raise TypeError(f"{name} has no meaning for a container. Use shape= or a function")
+
+
+def _as_label(note: Any, value: Any) -> Any:
+    """An operand in the plain form in which categories of pandas' dtype `note` are stored."""
+    match note:
+        case ("interval", inner, closed) if hasattr(value, "closed"):
+            if value.closed != closed:
+                raise ValueError(f"its intervals have closed={closed!r}. Give one that does too")
+            return _as_label(inner, value.left), _as_label(inner, value.right)
+        case ("period", name) if hasattr(value, "ordinal"):
+            if f"period[{value.freqstr}]" != name:
+                raise ValueError(f"its labels are of {name}. Give a period of that frequency")
+            return value.ordinal
+        case ("zoned", unit, zone) if isinstance(value, dt.datetime):
+            ticks = _ticks(value, "datetime", zone)
+            unit = "ns" if ticks % _NANOSECONDS[unit] else unit
+            return np.array(ticks // _NANOSECONDS[unit], f"M8[{unit}]")[()]
+    return value
 
 
 def present(column: Column) -> list[Any]:

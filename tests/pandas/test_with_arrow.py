@@ -1,0 +1,52 @@
+"""What comes in through one of the pandas and Arrow adapters, and leaves through the other."""
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from tdinterop.adapters.arrow import from_arrow, to_arrow
+from tdinterop.adapters.pandas import from_pandas, to_pandas
+
+
+def exported(column):
+    return to_arrow(from_pandas(pd.DataFrame({"x": column}), index=False))
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "+05:30"])
+def test_categories_keep_their_zone(unit, zone):
+    column = pd.Series(pd.date_range("2020", periods=2, tz=zone, unit=unit), dtype="category")
+    table = exported(column)
+    assert table["x"].type.value_type == pa.timestamp(unit, zone)
+    pd.testing.assert_series_equal(to_pandas(from_arrow(table))["x"], column.rename("x"))
+
+
+def test_objects_keep_their_nanoseconds():
+    time = pd.Timestamp("2020-01-01 00:00:00.000000001", tz="Asia/Tokyo")
+    for cell in (time, pd.Timedelta(1), [time], {"at": time}):
+        assert exported(pd.Series([cell, None], dtype=object))["x"].to_pylist() == [cell, None]
+    with pytest.raises(TypeError, match=r"'x'.*zone"):
+        exported(pd.Series([time, time.tz_localize(None)], dtype=object))
+
+
+def test_maths_leaves_an_index_alone():
+    df = pd.DataFrame({"x": [1.0, 2.0]}, index=pd.Index([7, 3], name="id"))
+    for td in (from_arrow(df), from_arrow(to_arrow(from_pandas(df)))):
+        pd.testing.assert_frame_equal(to_pandas(td * 2), df * 2)
+    assert to_arrow(from_arrow(df)).equals(pa.table(df), check_metadata=True)
+
+
+def test_periods_come_back():
+    column = pd.Series(["2020-01", None], dtype="period[M]", name="x")
+    pd.testing.assert_series_equal(to_pandas(from_arrow(exported(column)))["x"], column)
+    with pytest.raises(TypeError, match=r"'x'.*periods"):
+        exported(column.astype("category"))
+
+
+def test_bins_are_exported_as_their_bounds():
+    bins = pd.cut([5, 1, 99], [0, 4, 10])
+    assert from_arrow(exported(bins)).decode("x") == [[4, 10], [0, 4], None]
+    with pytest.raises(TypeError, match=r"'x'.*dictionary_decode"):
+        from_arrow(pd.DataFrame({"x": bins}))
+    unordered = pa.DictionaryArray.from_arrays([1, 0], pa.array([[1], [2, 3]]))
+    assert from_arrow(pa.table({"x": unordered})).decode("x") == [[2, 3], [1]]
