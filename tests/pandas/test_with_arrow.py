@@ -50,3 +50,9 @@ def test_bins_are_exported_as_their_bounds():
         from_arrow(pd.DataFrame({"x": bins}))
     unordered = pa.DictionaryArray.from_arrays([1, 0], pa.array([[1], [2, 3]]))
     assert from_arrow(pa.table({"x": unordered})).decode("x") == [[2, 3], [1]]
+
+
+def test_objects_keep_their_instant_when_arrow_is_told_to_ignore_zones(monkeypatch):
+    monkeypatch.setenv("PYARROW_IGNORE_TIMEZONE", "1")
+    time = pd.Timestamp("2020-01-01", tz="Asia/Tokyo")
+    assert exported(pd.Series([time], dtype=object))["x"].to_pylist() == [time]

@@ -93,7 +93,20 @@ def from_objects(values: Sequence[Any], field: Any) -> Any:
     # Arrow infers microseconds even for pandas' times, which are finer.
     if not any(name in str(array.type) for name in ("timestamp[us", "duration[us")):
         return array
-    return pa.array(plain, _finer(array.type, plain))
+    return _array(plain, _finer(array.type, plain))
+
+
+def _array(values: Sequence[Any], kind: Any) -> Any:
+    # Under PYARROW_IGNORE_TIMEZONE, which Pandera sets, Arrow takes every wall clock for UTC.
+    return pa.array(_in_utc(list(values)) if "tz=" in str(kind) else values, kind)
+
+
+def _in_utc(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_in_utc, value))
+    if isinstance(value, dict):
+        return {key: _in_utc(item) for key, item in value.items()}
+    return value.astimezone(dt.UTC) if isinstance(value, dt.datetime) and value.tzinfo else value
 
 
 def _finer(kind: Any, values: Sequence[Any]) -> Any:
@@ -171,7 +184,7 @@ def _typed(values: Sequence[Any], field: Any) -> Any:
         counts = np.array(values, "M8[ns]" if _is_instant(kind) else "m8[ns]").view(np.int64)
         array = arrays.from_numbers(counts, kind, valid)
     else:
-        array = pa.array(values, kind)
+        array = _array(values, kind)
         # Arrow rounds and re-encodes what does not quite fit.
         if not (set(map(type, present)) <= {str} and "string" in str(kind)):
             pairs = zip(values, to_objects(array), strict=True)
