@@ -88,23 +88,22 @@ def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
     tables, notes = [], None
     for node in nodes:
         tables.append(node._entries)
-        if len(node._entries) != count:
-            raise _different_keys(tables)
-        notes = node._notes or notes
-        if node._names is not names:
+        if node._names is not names or node._device is not device or node._notes is not None:
             names = merge_names(node._names, names, len(node._batch_size))
-        if device is not None and node._device != device:
-            device = None
+            device = device if node._device == device else None
+            notes = node._notes or notes
+    # A table that lacks one of the first's keys fails below, so only extra keys are left to find.
+    if sum(map(len, tables)) != count * len(tables):
+        raise _different_keys(tables)
     entries: dict[str, Any] = {}
     out = first._make(entries, batch, names and carry_names(names, op.sources, op.rank), device)
     if notes is not None:
         out._notes = notes._join([node._notes or notes.data for node in nodes], op, batch)
-    fn = op.fn
+    fn, is_pair = op.fn, len(tables) == 2
     for key, example in tables[0].items():
-        column = []
         try:
-            for table in tables:  # No comprehension: on Python 3.11 that costs a call.
-                column.append(table[key])
+            # For a pair, the comprehension would cost more than it does work.
+            column = [example, tables[1][key]] if is_pair else [table[key] for table in tables]
         except KeyError:
             raise _different_keys(tables) from None
         if type(example) is Tensor and not has_torch_function(column):
