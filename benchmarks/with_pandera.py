@@ -54,11 +54,23 @@ def growth(name, work):
     return Figure(f"{name}, 10 times the rows", seconds["ours"] / seconds["small"], "x", 20)
 
 
+def allocated(work, rows):
+    """The bytes that torch allocates in one call."""
+    td = table(TensorDict, rows)
+    td["weight"][::100] = -1 if work is invalid_rows else 1
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work(td, SCHEMA)
+    return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+
 def pandera_validate():
     for rows in (64, 8192, ROWS):
         yield against_tensordict(rows)
-    yield growth("validate", lambda td, schema: schema.validate(td))
-    yield growth("invalid_rows", invalid_rows)
+    works = {"validate": lambda td, schema: schema.validate(td), "invalid_rows": invalid_rows}
+    for name, work in works.items():
+        yield growth(name, work)
+        ratio = allocated(work, 10 * ROWS) / allocated(work, ROWS)
+        yield Figure(f"{name}, bytes allocated", ratio, "x", 11)
 
 
 GROUPS = {fn.__name__: fn for fn in (pandera_validate,)}

@@ -56,3 +56,19 @@ def test_objects_keep_their_instant_when_arrow_is_told_to_ignore_zones(monkeypat
     monkeypatch.setenv("PYARROW_IGNORE_TIMEZONE", "1")
     time = pd.Timestamp("2020-01-01", tz="Asia/Tokyo")
     assert exported(pd.Series([time], dtype=object))["x"].to_pylist() == [time]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda times: times.dictionary_encode(),
+        lambda times: pa.ListArray.from_arrays([0, 1, 3], times),
+        lambda times: pa.StructArray.from_arrays([times], ["t"]),
+    ],
+    ids=["dictionary", "list", "struct"],
+)
+def test_zoned_times_come_back_when_pyarrow_is_told_to_ignore_zones(wrap, monkeypatch):
+    monkeypatch.setenv("PYARROW_IGNORE_TIMEZONE", "1")  # Importing Pandera does this.
+    array = wrap(pa.array([0, None, 5]).cast(pa.timestamp("us", "Asia/Tokyo")))
+    back = to_pandas(from_pandas(pd.DataFrame({"c": pd.arrays.ArrowExtensionArray(array)})))
+    assert pa.array(back["c"]).equals(array)

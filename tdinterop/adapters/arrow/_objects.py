@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters._times import for_arrow
 from tdinterop.adapters.arrow import _arrays as arrays
 
 with needs_extra("arrow"):
@@ -97,16 +98,7 @@ def from_objects(values: Sequence[Any], field: Any) -> Any:
 
 
 def _array(values: Sequence[Any], kind: Any) -> Any:
-    # Under PYARROW_IGNORE_TIMEZONE, which Pandera sets, Arrow takes every wall clock for UTC.
-    return pa.array(_in_utc(list(values)) if "tz=" in str(kind) else values, kind)
-
-
-def _in_utc(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_in_utc, value))
-    if isinstance(value, dict):
-        return {key: _in_utc(item) for key, item in value.items()}
-    return value.astimezone(dt.UTC) if isinstance(value, dt.datetime) and value.tzinfo else value
+    return pa.array(for_arrow(values, kind), kind)
 
 
 def _finer(kind: Any, values: Sequence[Any]) -> Any:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tdinterop import NonTensorStack, RaggedTensor, Spec
+from tdinterop.adapters._times import for_arrow
 from tdinterop.adapters.pandas._notes import (
     from_labels,
     noted,
@@ -244,7 +245,7 @@ def _arrow(array: Any) -> Column:
     cells = array.to_pylist()
     # Tables compare NaN as unequal, so the text of the values is the second opinion.
     if types.is_nested(kind) or types.is_temporal(kind):
-        again = pa.array(cells, kind)
+        again = pa.array(for_arrow(cells, kind), kind)
         if not again.equals(array) and _arrow_text(again) != _arrow_text(array):
             raise TypeError(
                 f"Python's objects cannot hold these {kind} exactly. Use tdinterop.adapters.arrow."

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from tdinterop import NonTensorData, NonTensorStack, RaggedTensor, Spec, TensorDict, UnbatchedTensor
+from tdinterop.adapters._times import for_arrow
 from tdinterop.adapters.pandas._notes import (
     MASKED,
     from_labels,
@@ -139,7 +140,7 @@ def _arrow(values: Any, valid: Any, spec: Spec, kind: Any) -> Any:
     counts = pa.array(values, mask=~valid)
     if spec.logical != "categorical":
         return counts.cast(pa.int32() if spec.unit == "D" else pa.int64()).view(kind)
-    labels = pa.array(from_plain(list(spec.labels)), kind.value_type)
+    labels = pa.array(for_arrow(from_plain(list(spec.labels)), kind), kind.value_type)
     codes = counts.cast(kind.index_type)
     return pa.DictionaryArray.from_arrays(codes, labels, ordered=spec.ordered)
 
@@ -185,7 +186,8 @@ def _objects(cells: list[Any], valid: Any, dtype: Any, notes: dict[str, Any]) ->
     if isinstance(dtype, pd.ArrowDtype):
         pa = pyarrow()
         try:
-            return pd.arrays.ArrowExtensionArray(pa.array(array.tolist(), dtype.pyarrow_dtype))
+            kind = dtype.pyarrow_dtype
+            return pd.arrays.ArrowExtensionArray(pa.array(for_arrow(array.tolist(), kind), kind))
         except (pa.ArrowInvalid, pa.ArrowTypeError):
             return array  # Objects of another type were written into it.
     if dtype is None or isinstance(dtype, pd.StringDtype):
