@@ -2,11 +2,9 @@
 
 import os
 import pickle
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import safetensors.torch
@@ -15,6 +13,7 @@ import torch
 import torch.distributed as dist
 from core import ROWS, nested_dict, same_tensors
 from harness import Case, Figure, measure
+from ranks import on_two_ranks
 from torch.utils.data import DataLoader
 
 import tdinterop
@@ -65,9 +64,7 @@ def pickles():
     )
 
 
-def gather_on_rank(rank, folder, results):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", Path(folder, "rendezvous").as_uri(), rank=rank, world_size=2)
+def gatherers():
     data = columns(32, 64)
     td = tdinterop.TensorDict(data, [64])
 
@@ -81,27 +78,11 @@ def gather_on_rank(rank, folder, results):
 
     contenders = [lambda: tdinterop.distributed.all_gather(td), key_by_key]
     same_tensors(*[fn() for fn in contenders])
-    seconds = [[], []]
-    for _ in range(40):  # A fixed count, since the ranks must make the same calls.
-        for number, fn in enumerate(contenders):
-            start = time.perf_counter()
-            for _ in range(10):
-                fn()
-            seconds[number].append((time.perf_counter() - start) / 10)
-    if rank == 0:
-        results.put(seconds)
-    dist.destroy_process_group()
+    return contenders
 
 
 def collectives():
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(gather_on_rank, (folder, results), nprocs=2)
-    ours, theirs = results.get()
-    for label, pick in [("best", min), ("median", statistics.median)]:
-        yield Figure(f"all_gather of 32 keys, {label}", pick(ours) * 1e3, "ms")
-        yield Figure("  its time over one collective a key", pick(ours) / pick(theirs), "", 1 / 5)
+    return on_two_ranks(gatherers, "all_gather of 32 keys", "one collective a key", 1 / 5)
 
 
 def save_durably(data, path):

@@ -1,16 +1,9 @@
 """A training step and gather_for_metrics under Accelerate, against plain dicts."""
 
-import os
-import statistics
-import sys
-import tempfile
-import time
-from pathlib import Path
-
 import accelerate
 import torch
-import torch.distributed as dist
-from harness import Case, Figure
+from harness import Case
+from ranks import on_two_ranks
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -65,11 +58,7 @@ def accelerate_step():
         )
 
 
-def gather_on_rank(rank, folder, results):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", Path(folder, "rendezvous").as_uri(), rank=rank, world_size=2)
+def gatherers():
     ours, stock = Accelerator(cpu=True), accelerate.Accelerator(cpu=True)
     data = {f"k{i}": torch.randn(ROWS, 16) for i in range(32)}
     td = TensorDict(data, [ROWS])
@@ -77,27 +66,11 @@ def gather_on_rank(rank, folder, results):
     gathered, expected = (fn() for fn in contenders)
     assert len(gathered) == 2 * ROWS
     torch.testing.assert_close(gathered.to_dict(), expected, rtol=0, atol=0)
-    seconds = [[], []]
-    for _ in range(20):  # A fixed count, since the ranks must make the same calls.
-        for number, fn in enumerate(contenders):
-            start = time.perf_counter()
-            for _ in range(5):
-                fn()
-            seconds[number].append((time.perf_counter() - start) / 5)
-    if rank == 0:
-        results.put(seconds)
-    dist.destroy_process_group()
+    return contenders
 
 
 def accelerate_gather():
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(gather_on_rank, (folder, results), nprocs=2)
-    ours, theirs = results.get()
-    for label, pick in [("best", min), ("median", statistics.median)]:
-        yield Figure(f"gather_for_metrics, 32 keys, {label}", pick(ours) * 1e3, "ms")
-        yield Figure("  its time over the stock call's", pick(ours) / pick(theirs), "", 1 / 3)
+    return on_two_ranks(gatherers, "gather_for_metrics, 32 keys", "the stock call's", 1 / 3)
 
 
 GROUPS = {fn.__name__: fn for fn in (accelerate_step, accelerate_gather)}

@@ -1,6 +1,7 @@
 """A shuffled, padded epoch over a wrapped Dataset, against its torch format."""
 
 import tracemalloc
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from tdinterop import Collator
-from tdinterop.adapters.datasets import from_dataset, wrap_dataset
+from tdinterop.adapters.datasets import _wrappers, from_dataset, wrap_dataset
 
 ROWS = 8192
 
@@ -52,6 +53,12 @@ def ours(ds):
     return loader(wrap_dataset(ds), Collator(pad={"input_ids": 0}))
 
 
+def ours_unheld(ds):
+    """The path that a data set over 128 MiB takes."""
+    with mock.patch.object(_wrappers, "_HELD_BYTES", 0):
+        return ours(ds)
+
+
 def stock(ds):
     return loader(ds.with_format("torch"), pad)
 
@@ -83,6 +90,8 @@ def datasets_epoch():
     others = {"the torch format": epoch(stock, small)}
     targets = dict.fromkeys(others, 1 / 6)
     yield Case("an epoch of 8,192 rows", epoch(ours, small), others, targets, rounds=7)
+    same(ours_unheld(small), stock(small))
+    yield Case("  read batch by batch", epoch(ours_unheld, small), others, targets, rounds=7)
     works = {
         "epoch": lambda ds: epoch(ours, ds),
         "from_dataset": lambda ds: lambda: from_dataset(ds),
