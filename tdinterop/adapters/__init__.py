@@ -9,11 +9,14 @@ _NAMES = (
     "accelerate",
     "arrow",
     "datasets",
+    "jax",
     "lightning",
     "pandas",
     "pandera",
+    "tensordict",
     "torchvision",
     "transformers",
+    "xarray",
 )
 
 
