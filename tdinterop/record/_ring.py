@@ -1,0 +1,304 @@
+"""The slots of a record and its pointer: allocating, resizing, rotating and clearing."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Size, Tensor, nn
+
+from tdinterop._collection import TensorCollection
+from tdinterop.record._layout import Layout, Value, layout_of
+from tdinterop.record._shaped import ShapedTensor, kept_options
+from tdinterop.record._storage import is_ignored
+
+
+class Ring(ShapedTensor):
+    """The part of RecordTensor that does not depend on how an entry is found."""
+
+    class LinkedAttributes(NamedTuple):  # type: ignore[override,unused-ignore]
+        """The names of the attributes on the owner."""
+
+        data: str
+        constraints: str
+        dt: str
+        duration: str
+        inclusive: str
+        pointer: str
+
+    _LEAD: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        name: str,
+        step_time: float,
+        duration: float,
+        value: Value | None,
+        constraints: Mapping[int, int] | None = None,
+        persist_data: bool = True,
+        persist_constraints: bool = False,
+        persist_temporal: bool = False,
+        strict: bool = True,
+        live: bool = False,
+        inclusive: bool = False,
+    ) -> None:
+        self._slots = self._slots_for(step_time, duration, inclusive)
+        super().__init__(
+            owner, name, value, constraints, persist_data, persist_constraints, strict, live
+        )
+        self._persist["temporal"] = persist_temporal
+        self._pointer_name = f"_{name}_pointer"
+        self._set_timing(step_time, duration, inclusive)
+        self._point(0)
+
+    @property
+    def dt(self) -> float:
+        """The time between two entries. Assigning it resizes, and does not resample."""
+        return self._dt
+
+    @dt.setter
+    def dt(self, value: float) -> None:
+        self._retime(value, self._duration, self._inclusive)
+
+    @property
+    def duration(self) -> float:
+        """The time covered. Assigning it keeps the newest entries, with zeros at the old end."""
+        return self._duration
+
+    @duration.setter
+    def duration(self, value: float) -> None:
+        self._retime(self._dt, value, self._inclusive)
+
+    @property
+    def inclusive(self) -> bool:
+        """Whether there is one more slot, for the entry whose age is the whole duration."""
+        return self._inclusive
+
+    @inclusive.setter
+    def inclusive(self, value: bool) -> None:
+        self._retime(self._dt, self._duration, value)
+
+    @property
+    def recordsz(self) -> int:
+        """The number of slots: `max(ceil(duration / dt) + inclusive, 1)`."""
+        return self._slots
+
+    @property
+    def pointer(self) -> int:
+        """The slot that is written next."""
+        return self._pointer
+
+    @property
+    def shape(self) -> Size | None:
+        """One observation's shape, or its batch size; None while uninitialised."""
+        return None if self.ignored else self._size()[1:]
+
+    def incr(self, pos: int = 1) -> int:
+        """Move the pointer forward, and return it."""
+        self._tensors()
+        return self._point(self._pointer + operator.index(pos))
+
+    def decr(self, pos: int = 1) -> int:
+        """Move the pointer back, and return it."""
+        return self.incr(-pos)
+
+    def align(self, index: int = 0) -> None:
+        """Rotate the storage so that the oldest entry and the pointer are at `index`."""
+        tensors = self._tensors()
+        if not -self._slots <= operator.index(index) < self._slots:
+            raise ValueError(f"expected an index among {self._slots} slots, got {index}.")
+        shift = (index - self._pointer) % self._slots
+        if shift:
+            self._storage.replace([tensor.roll(shift, 0) for tensor in tensors])
+        self._point(index)
+
+    def reset(self, fill: complex | Value | None = 0, where: Tensor | None = None) -> None:
+        """Fill every slot, drop the graph and set the pointer to 0.
+
+        Args:
+            fill: A number, for which category codes and times get their null, or one
+                observation. None keeps the entries, and only aligns them.
+            where: A bool mask over the first dims of an observation. Only those rows are
+                filled; the other rows, their graph and the pointer stay.
+        """
+        if fill is None and where is not None:
+            raise ValueError("where= needs something to fill with. Give a number or observation.")
+        if self.ignored:
+            return
+        if fill is None:
+            self.align()
+            return
+        tensors, shape = self._tensors(), self._size()[1:]
+        if isinstance(fill, TensorCollection) or (isinstance(fill, Tensor) and fill.ndim):
+            values = self._storage.layout.split(fill, shape)
+        else:
+            pairs = zip(tensors, self._storage.layout.leaves, strict=True)
+            values = [t.new_empty(()).fill_(leaf.blank(fill)) for t, leaf in pairs]  # type: ignore[arg-type]
+        if where is None:
+            self._storage.replace([t.detach().clone() if t.grad_fn else t for t in tensors])
+            self._write(self._tensors(), values, _fill, cast=True)
+            self._point(0)
+            return
+        where = torch.as_tensor(where)
+        if where.dtype != torch.bool or where.shape != shape[: where.ndim]:
+            raise ValueError(
+                f"expected a bool mask over the first dims of {list(shape)}, got {where.dtype} "
+                f"of shape {list(where.shape)}."
+            )
+
+        def fill_rows(tensor: Tensor, value: Tensor) -> None:
+            rows = where.to(tensor.device)
+            tensor[:, rows] = value[rows] if value.ndim else value
+
+        self._write(tensors, values, fill_rows, cast=True)
+
+    def initialize(
+        self,
+        shape: Sequence[int],
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        fill: complex = 0,
+    ) -> Any:
+        """Allocate storage for observations of `shape`, and return it.
+
+        The device, dtype and `requires_grad` stay unless given. A record of containers keeps its
+        entries, `shape` is their batch size, and `dtype` is for their floats.
+        """
+        storage = self._storage
+        self._check_live(shape)
+        tensors = []
+        for old, leaf in zip(storage.tensors(), storage.layout.leaves, strict=True):
+            options = kept_options(old) | ({} if device is None else {"device": device})
+            if dtype is not None and leaf.is_smooth(old):
+                options["dtype"] = dtype
+            options.setdefault("dtype", torch.get_default_dtype())
+            size = (self._slots, *shape, *leaf.shape)
+            tensors.append(torch.full(size, leaf.blank(fill), **options))
+        storage.replace(tensors)
+        self._point(0)
+        return self.value
+
+    def deinitialize(self, use_uninitialized: bool = False) -> Any:
+        """Empty the storage, keeping its device, dtype and `requires_grad`, and return it.
+
+        It gets the shape (0,), or with `use_uninitialized` is an uninitialised buffer or parameter.
+        """
+        self._empty(use_uninitialized)
+        return self.value
+
+    def _tensors(self) -> list[Tensor]:
+        """The storage, if it can be used as a ring."""
+        tensors = self._storage.tensors()
+        first = tensors[0]
+        if (type(first) is not Tensor and is_ignored(first)) or first.shape[:1] != (self._slots,):
+            raise RuntimeError(
+                f"{self._name} is uninitialised. Use push() or initialize() first."
+                if self.ignored
+                else f"{self._name} expected storage with {self._slots} slots, and was given the "
+                f"shape {list(self._size())}. Assign its value again, or use initialize()."
+            )
+        return tensors
+
+    def _write(
+        self,
+        tensors: list[Tensor],
+        values: Sequence[Any],
+        write: Callable[[Tensor, Tensor], object],
+        inplace: bool = False,
+        cast: bool = False,
+    ) -> None:
+        """Call `write(tensor, value)` for each leaf: on a copy only if autograd or a dtype asks."""
+        recording = torch.is_grad_enabled()
+        for key, tensor, value in zip(self._storage.keys, tensors, values, strict=True):
+            if tensor.requires_grad or value.requires_grad or value.dtype != tensor.dtype:
+                is_fixed = key in self._storage.parameters or (inplace and tensor.grad_fn is None)
+                dtype = tensor.dtype
+                if not (is_fixed or inplace or cast):
+                    dtype = torch.promote_types(dtype, value.dtype)
+                value = (value.detach() if inplace or is_fixed or not recording else value).to(
+                    dtype
+                )
+                if is_fixed:
+                    tensor = tensor.detach()
+                elif tensor.requires_grad or value.requires_grad or dtype != tensor.dtype:
+                    # Also in place: the gradient must not reach what a slot held before.
+                    tensor = tensor.to(dtype, copy=True)
+                    write(tensor, value.to(tensor.device))
+                    self._storage.put(key, tensor)
+                    continue
+            write(tensor, value if value.device == tensor.device else value.to(tensor.device))
+
+    def _allocate_for(self, obs: Any) -> None:
+        storage, layout = self._storage, layout_of(obs)
+        self._check_live(obs.shape)
+        tensors = []
+        parts = zip(layout.keys(storage.stem), layout.split(obs, obs.shape), strict=True)
+        for (key, value), leaf in zip(parts, layout.leaves, strict=True):
+            kept = kept_options(storage.get(key) if leaf.is_smooth(value) else None)
+            options = {"dtype": value.dtype, **kept, "device": value.device}
+            tensors.append(torch.full((self._slots, *value.shape), leaf.blank(), **options))
+        storage.replace(tensors, layout)
+        self._point(0)
+
+    def _check_live(self, shape: Sequence[int]) -> None:
+        if self.live and not self._accepts((self._slots, *shape)):
+            raise ValueError(self._misfit(shape))
+
+    def _point(self, pointer: int) -> int:
+        self._pointer = pointer = pointer % self._slots
+        self._storage.show(self._pointer_name, pointer)
+        return pointer
+
+    @staticmethod
+    def _slots_for(dt: float, duration: float, inclusive: bool) -> int:
+        if not (0 < dt < math.inf and 0 <= duration < math.inf):
+            raise ValueError(
+                f"expected a finite step time above 0 and duration of 0 or more, got {dt} and "
+                f"{duration}."
+            )
+        # 0.07 / 0.01 is a hair above 7.
+        return max(math.ceil(float(duration) / float(dt) * (1 - 1e-12)) + bool(inclusive), 1)
+
+    def _set_timing(self, dt: float, duration: float, inclusive: bool) -> None:
+        self._slots = self._slots_for(dt, duration, inclusive)
+        self._dt, self._duration, self._inclusive = float(dt), float(duration), bool(inclusive)
+        for field in ("dt", "duration", "inclusive"):
+            self._storage.show(f"_{self._name}_{field}", getattr(self, field))
+
+    def _retime(self, dt: float, duration: float, inclusive: bool) -> None:
+        slots = self._slots_for(dt, duration, inclusive)
+        if slots != self._slots and not self.ignored:
+            self._resize(0, slots)
+        self._set_timing(dt, duration, inclusive)
+
+    def _resize(self, dim: int, size: int) -> None:
+        self.align()
+        super()._resize(dim, size)
+
+    def _start(self, tensors: list[Tensor], layout: Layout) -> None:
+        if layout.entries is None and isinstance(tensors[0], nn.Parameter):
+            self._storage.replace(tensors)  # So that the slots go into its data.
+        super()._start([t.repeat(self._slots, *[1] * t.ndim) for t in tensors], layout)
+
+    def _assign(self, value: Any) -> None:
+        super()._assign(value)
+        if self.ignored:
+            self._point(0)
+
+    def _empty(self, lazy: bool = False) -> None:
+        super()._empty(lazy)
+        self._point(0)
+
+    def _accepts(self, shape: Sequence[int]) -> bool:
+        return tuple(shape[:1]) == (self._slots,) and super()._accepts(shape)
+
+    def _misfit(self, shape: Sequence[int], constraints: dict[int, int] | None = None) -> str:
+        return f"{super()._misfit(shape, constraints)} Storage has {self._slots} slots in front."
+
+
+def _fill(tensor: Tensor, value: Tensor) -> Tensor:
+    return tensor.copy_(value) if value.ndim else tensor.fill_(value)

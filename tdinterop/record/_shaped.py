@@ -1,0 +1,262 @@
+"""A handle to a module's tensor, with constraints on its shape."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from tdinterop.record._layout import Layout, Value, layout_of
+from tdinterop.record._state_dict import enrol
+from tdinterop.record._storage import Storage, is_ignored
+
+
+class ShapedTensor:
+    """A handle to a tensor that a module keeps as a buffer, or as a parameter if it is one.
+
+    Args:
+        owner: The module.
+        name: What the names of the attributes on the owner are made from.
+        value: A tensor, a container of tensors, or None.
+        constraints: The size that a dim must have, for some dims; a container's batch dims.
+        persist_data: Whether the value is in the owner's state dict.
+        persist_constraints: Whether the constraints are.
+        strict: Whether each constraint needs a dim of its own.
+        live: Whether assigning a value that does not fit is an error. If not, `valid` turns false.
+
+    Raises:
+        RuntimeError: If `value` does not fit the constraints.
+    """
+
+    class LinkedAttributes(NamedTuple):
+        """The names of the attributes on the owner."""
+
+        data: str
+        constraints: str
+
+    _LEAD: ClassVar[int] = 0  # How many dims lie in front of those that constraints number.
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        name: str,
+        value: Value | None,
+        constraints: Mapping[int, int] | None = None,
+        persist_data: bool = True,
+        persist_constraints: bool = False,
+        strict: bool = True,
+        live: bool = False,
+    ) -> None:
+        if not isinstance(owner, nn.Module):
+            raise TypeError(f"expected an nn.Module as the owner, got {type(owner).__name__}.")
+        if not isinstance(name, str) or not name.isidentifier():
+            raise ValueError(f"expected an identifier as the name, got {name!r}.")
+        self._name, self._storage = name, Storage(f"_{name}_data")
+        self.strict, self.live = strict, live
+        self._persist = {"data": persist_data, "constraints": persist_constraints}
+        self._constrain(dict(_constraint(*pair) for pair in (constraints or {}).items()))
+        if value is None or is_ignored(value):
+            self._storage.replace([value])  # type: ignore[list-item]
+        else:
+            layout = layout_of(value)
+            if not _fits(value.shape, self._constraints, strict):
+                raise RuntimeError(self._misfit(value.shape))
+            enrol(owner, self, check_only=True)  # Before a parameter is given its slots.
+            self._start(layout.split(value, value.shape), layout)
+        enrol(owner, self)
+
+    @classmethod
+    def create(cls, owner: nn.Module, name: str, *args: Any, **options: Any) -> Self:
+        """Construct one from the same arguments, and set it as the owner's attribute `name`."""
+        if isinstance(getattr(owner, name, None), (Tensor, nn.Module)):
+            raise ValueError(f"the owner has a tensor or module called {name!r}. Use another name.")
+        handle = cls(owner, name, *args, **options)
+        setattr(owner, name, handle)
+        return handle
+
+    @staticmethod
+    def resize(
+        value: Tensor, dim: int, size: int, preserve_tail: bool = True, fill: complex = 0
+    ) -> Tensor:
+        """A tensor cut or padded along `dim`, at its front if `preserve_tail`, else at its end.
+
+        A parameter is resized through its `.data`, and returned.
+        """
+        dim, size = _constraint(dim, size)
+        old = value.shape[dim]
+        kept = value.narrow(dim, max(old - size, 0) if preserve_tail else 0, min(old, size))
+        shape = list(value.shape)
+        shape[dim] = max(size - old, 0)
+        padding = value.new_full(shape, fill)
+        out = torch.cat([padding, kept] if preserve_tail else [kept, padding], dim)
+        if not isinstance(value, nn.Parameter):
+            return out
+        value.grad, value.data = None, out.detach()
+        return value
+
+    def __repr__(self) -> str:
+        shape = None if self.ignored else list(self._size())
+        return f"{type(self).__name__}({self._name!r}, storage={shape})"
+
+    @property
+    def owner(self) -> nn.Module | None:
+        """The module; None once it is gone, since a handle does not keep it alive."""
+        return self._storage.owner
+
+    @property
+    def name(self) -> str:
+        """The name that it was given."""
+        return self._name
+
+    @property
+    def attributes(self) -> Any:
+        """The names of the attributes on the owner, as `LinkedAttributes`. Only read them."""
+        fields = self.LinkedAttributes._fields
+        return self.LinkedAttributes._make(f"_{self._name}_{field}" for field in fields)
+
+    @property
+    def value(self) -> Any:
+        """The live storage. A parameter takes a tensor into its `.data`, and refuses None."""
+        tensors = self._storage.tensors()
+        return tensors[0] if self.ignored else self._storage.layout.join(tensors, lead=self._LEAD)
+
+    @value.setter
+    def value(self, value: Value | None) -> None:
+        self._assign(value)
+
+    @value.deleter
+    def value(self) -> None:
+        self._empty()
+
+    @property
+    def constraints(self) -> dict[int, int]:
+        """A copy of the constraints. `reconstrain` changes them."""
+        return dict(self._constraints)
+
+    @property
+    def ignored(self) -> bool:
+        """Whether the value is None, an uninitialised buffer or parameter, or of shape (0,)."""
+        return all(map(is_ignored, self._storage.tensors()))
+
+    @property
+    def valid(self) -> bool:
+        """Whether the value is ignored or fits the constraints."""
+        return self.ignored or self._accepts(self._size())
+
+    @property
+    def dimensionality(self) -> int:
+        """The fewest dims that the storage can have."""
+        return self._LEAD + _fewest_dims(self._constraints, self.strict)
+
+    def compatible(self, tensor: Value) -> bool:
+        """Whether `tensor` would fit the constraints as the storage."""
+        return self._accepts(tensor.shape)
+
+    def reconstrain(self, dim: int, size: int | None) -> Any:
+        """Add, change or (with None) remove a constraint, and return the value.
+
+        A new constraint must hold already. A changed one resizes the value, which keeps its
+        tail or gets zeros in front.
+        """
+        constraints = self.constraints
+        if size is None:
+            if constraints.pop(dim, None) is None:
+                raise ValueError(f"{self._name} has no constraint on dim {dim} to remove.")
+        else:
+            dim, size = _constraint(dim, size)
+            constraints[dim] = size
+            if not self.ignored:
+                self._conform(dim, constraints)
+        self._constrain(constraints)
+        return self.value
+
+    def _conform(self, dim: int, constraints: dict[int, int]) -> None:
+        shape, is_new = list(self._size()[self._LEAD :]), dim not in self._constraints
+        if not is_new and -len(shape) <= dim < len(shape):
+            shape[dim] = constraints[dim]
+        if not _fits(shape, constraints, self.strict):
+            raise (ValueError if is_new else RuntimeError)(self._misfit(shape, constraints))
+        self._resize(self._LEAD + dim % len(shape), shape[dim])
+
+    def _resize(self, dim: int, size: int) -> None:
+        storage = self._storage
+        if self._size()[dim] != size:
+            pairs = zip(storage.tensors(), storage.layout.leaves, strict=True)
+            storage.replace([self.resize(t, dim, size, fill=leaf.blank()) for t, leaf in pairs])
+
+    def _start(self, tensors: list[Tensor], layout: Layout) -> None:
+        self._storage.replace(tensors, layout)
+
+    def _assign(self, value: Any) -> None:
+        if is_ignored(value):
+            self._storage.replace([value], Layout())
+            return
+        layout = layout_of(value, self._LEAD)
+        if self.live and not self._accepts(value.shape):
+            raise ValueError(self._misfit(value.shape))
+        tensors = layout.split(value, value.shape)
+        if self._LEAD:  # A ring is written in place, so it shares memory with nothing.
+            tensors = [
+                t if t is value and isinstance(t, nn.Parameter) else _own(t) for t in tensors
+            ]
+        self._storage.replace(tensors, layout)
+
+    def _empty(self, lazy: bool = False) -> None:
+        def empty(old: Any) -> Any:
+            options = kept_options(old)
+            if not lazy:
+                return torch.empty(0, **options)
+            is_parameter = isinstance(old, nn.Parameter)
+            return (nn.UninitializedParameter if is_parameter else nn.UninitializedBuffer)(
+                **options
+            )
+
+        self._storage.replace([empty(old) for old in self._storage.tensors()])
+
+    def _constrain(self, constraints: dict[int, int]) -> None:
+        self._constraints = constraints
+        self._storage.show(f"_{self._name}_constraints", dict(constraints))
+
+    def _size(self) -> torch.Size:
+        return self._storage.layout.batch(self._storage.tensors())
+
+    def _accepts(self, shape: Sequence[int]) -> bool:
+        return _fits(shape[self._LEAD :], self._constraints, self.strict)
+
+    def _misfit(self, shape: Sequence[int], constraints: dict[int, int] | None = None) -> str:
+        return (
+            f"{self._name} expected a shape that fits {constraints or self._constraints}"
+            f"{', each on a dim of its own' if self.strict else ''}, got {list(shape)}. "
+            "Reshape it, or use reconstrain()."
+        )
+
+
+def kept_options(old: Any) -> dict[str, Any]:
+    """What new storage takes from the old. A graph's `requires_grad` goes with the graph."""
+    if old is None:
+        return {}
+    is_learnt = old.requires_grad and old.grad_fn is None
+    return {"device": old.device, "dtype": old.dtype, "requires_grad": is_learnt}
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _constraint(dim: int, size: int) -> tuple[int, int]:
+    if size < 0:
+        raise ValueError(f"expected a size of 0 or more for dim {dim}, got {size}.")
+    return operator.index(dim), operator.index(size)
+
+
+def _fewest_dims(constraints: Mapping[int, int], strict: bool) -> int:
+    front, back = max([-1, *constraints]) + 1, -min([0, *constraints])
+    return front + back if strict else max(front, back)
+
+
+def _fits(shape: Sequence[int], constraints: Mapping[int, int], strict: bool) -> bool:
+    has_dims = len(shape) >= _fewest_dims(constraints, strict)
+    return has_dims and all(shape[dim] == size for dim, size in constraints.items())

@@ -1,0 +1,122 @@
+"""The tensors that a handle keeps on its owner."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedTensorMixin
+
+from tdinterop.record._layout import Layout
+
+
+class Storage:
+    """Buffers, or one parameter, looked up at each use, since `owner.to()` replaces them.
+
+    It holds the owner's two tables of tensors, and the owner only weakly. So there is no
+    reference cycle, and a handle still works when its owner is gone.
+    """
+
+    def __init__(self, stem: str) -> None:
+        self.stem, self.layout, self.keys = stem, Layout(), [stem]
+        self.buffers: dict[str, Any] = {stem: None}
+        self.parameters: dict[str, Any] = {}
+        self.shown: dict[str, Any] = {}  # Plain attributes, which the owner has a copy of.
+        self.hidden: list[Any] = []  # Uninitialised tensors, while a state dict is made.
+        self._owner: weakref.ref[nn.Module] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_owner": self.owner}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._owner = None if state["_owner"] is None else weakref.ref(state["_owner"])
+
+    @property
+    def owner(self) -> nn.Module | None:
+        """The module, while it is alive."""
+        return None if self._owner is None else self._owner()
+
+    def move_to(self, owner: nn.Module | None) -> None:
+        """Take the tensors and attributes off their owner, and put them on another."""
+        old = self.owner
+        tables = ({}, {}) if owner is None else (owner._buffers, owner._parameters)
+        for source, target in zip((self.buffers, self.parameters), tables, strict=True):
+            target.update({key: source.pop(key) for key in self.names() if key in source})
+        self.buffers, self.parameters = tables
+        self._owner = None if owner is None else weakref.ref(owner)
+        for name, value in self.shown.items():
+            if old is not None:
+                vars(old).pop(name, None)
+            self.show(name, value)
+
+    def names(self) -> list[str]:
+        """The keys, and the stem, under which a container has None."""
+        return list(dict.fromkeys([self.stem, *self.keys]))
+
+    def show(self, name: str, value: Any) -> None:
+        """Set a plain attribute of the owner."""
+        self.shown[name] = value
+        owner = self._owner and self._owner()
+        if owner is not None:
+            owner.__dict__[name] = value
+
+    def get(self, key: str) -> Any:
+        """One tensor, or None."""
+        tensor = self.buffers.get(key)
+        return self.parameters.get(key) if tensor is None else tensor
+
+    def tensors(self) -> list[Any]:
+        """One tensor for each leaf of the layout."""
+        return [self.get(key) for key in self.keys]
+
+    def put(self, key: str, tensor: Tensor | None) -> None:
+        """Replace one tensor. A parameter stays the same object, unless another is given."""
+        parameter = self.parameters.get(key)
+        if isinstance(tensor, nn.Parameter):
+            self.buffers.pop(key, None)
+            self.parameters[key] = tensor
+        elif tensor is None or parameter is None:
+            self.buffers[key] = _usable(tensor)
+        else:
+            if isinstance(parameter, UninitializedTensorMixin):
+                parameter.materialize((0,))  # type: ignore[no-untyped-call]
+            if (parameter.shape, parameter.dtype) != (tensor.shape, tensor.dtype):
+                parameter.grad = None
+            parameter.data = _usable(tensor.detach())
+
+    def replace(self, tensors: Sequence[Tensor | None], layout: Layout | None = None) -> None:
+        """Replace all the tensors, and maybe the layout."""
+        if layout is not None:
+            keys = layout.keys(self.stem)
+            if self.stem in self.parameters and (tensors[0] is None or keys != self.keys):
+                raise RuntimeError(
+                    f"{self.stem} is a parameter, and takes only a tensor. Create it anew to "
+                    "store None or a container."
+                )
+            self.buffers.update({self.stem: None} if self.stem not in keys else {})
+            for key in set(self.keys) - {self.stem, *keys}:
+                del self.buffers[key]
+            self.layout, self.keys = layout, keys
+        for key, tensor in zip(self.keys, tensors, strict=True):
+            self.put(key, tensor)
+
+
+def is_ignored(value: object) -> bool:
+    """Whether a value stands for storage that is not allocated yet."""
+    if value is None or isinstance(value, UninitializedTensorMixin):
+        return True
+    return isinstance(value, Tensor) and value.shape == (0,)
+
+
+def _usable(tensor: Tensor | None) -> Any:
+    """What is allocated during validation must take writes in training too."""
+    if torch.compiler.is_compiling() or is_ignored(tensor) or tensor is None:
+        return tensor
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()
