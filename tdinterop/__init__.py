@@ -1,6 +1,6 @@
 """A batch container for PyTorch that works with other libraries and never misaligns data."""
 
-from tdinterop import adapters, distributed, testing
+from tdinterop import adapters, distributed, nn, testing
 from tdinterop._collate import Collator, collate
 from tdinterop._collection import TensorCollection, is_tensor_collection, load
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
@@ -11,6 +11,7 @@ from tdinterop._files.streaming import save_batches
 from tdinterop._join import cat, lazy_stack, stack
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
+from tdinterop._vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -31,7 +32,9 @@ __all__ = [
     "is_tensor_collection",
     "lazy_stack",
     "load",
+    "nn",
     "save_batches",
     "stack",
     "testing",
+    "vmap",
 ]

@@ -21,6 +21,7 @@ from tdinterop._methods.hosts import HostMethods
 from tdinterop._methods.indexing import IndexMethods
 from tdinterop._methods.mapping import MappingMethods
 from tdinterop._methods.maths import MathsMethods
+from tdinterop._methods.modules import ModuleMethods
 from tdinterop._methods.operators import OperatorMethods
 from tdinterop._methods.placement import Device, to_device
 from tdinterop._methods.reductions import ReductionMethods
@@ -54,6 +55,7 @@ class TensorCollection(
     TorchFunctions,
     StoringMethods,
     SpecMethods,
+    ModuleMethods,
     TableMethods,
     HostMethods,
 ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +12,18 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.dense import kind
-from tdinterop._entries.leaves import Bare
+from tdinterop._entries.leaves import Bare, Wrapped, cannot_be_mapped
 from tdinterop._entries.ragged import RaggedTensor
-from tdinterop._errors import blame
-from tdinterop._plans.dims import Names
-from tdinterop._torch_private import KeyEntry, MappingKey, register_pytree_node
-from tdinterop._tree.node import Node
+from tdinterop._entries.unbatched import from_leaf
+from tdinterop._errors import EntryTypeError, blame
+from tdinterop._plans.dims import Names, to_names
+from tdinterop._torch_private import (
+    KeyEntry,
+    MappingKey,
+    mapped_by_stock_vmap,
+    register_pytree_node,
+)
+from tdinterop._tree.node import Node, walk
 from tdinterop._tree.sizing import assemble
 
 _BARE = Bare()
@@ -36,20 +43,67 @@ class _Context:
 
 def register(cls: type[Node]) -> None:
     """Make one container class a pytree node. torch goes by the exact type."""
-    register_pytree_node(cls, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys)
+    register_pytree_node(
+        cls,
+        _flatten,
+        _unflatten,
+        flatten_with_keys_fn=_flatten_with_keys,
+        serialized_type_name=f"{cls.__module__}.{cls.__qualname__}/{vars(cls).get('_rank', '')}",
+        to_dumpable_context=_dump,
+        from_dumpable_context=functools.partial(_load, cls),
+    )
 
 
 def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context]:
     children: list[tuple[KeyEntry, Any]] = []
     recipes = []
+    mappable = node._notes is None
     for key, entry in node._entries.items():
-        own, recipe = ([entry], _BARE) if isinstance(entry, Node) else kind(entry)._leaves()
+        if type(entry) is Tensor or isinstance(entry, Node):
+            own, recipe = [entry], _BARE
+        else:
+            own, recipe = kind(entry)._leaves()
+            mappable = mappable and _is_mappable(entry)
         children += [(MappingKey(key), child) for child in own]
         recipes.append((key, recipe))
+    for mapped in () if mappable else mapped_by_stock_vmap(Node):
+        for path, entry in [((), mapped), *walk(mapped)]:
+            part = entry._notes if isinstance(entry, Node) else entry
+            if part is not None and not _is_mappable(part):
+                raise cannot_be_mapped(kind(part)._label, path)
     context = _Context(
         type(node), tuple(recipes), node._batch_size, node._names, node._device, node._notes
     )
     return children, context
+
+
+def _is_mappable(entry: Any) -> bool:
+    own = kind(entry)
+    return not (own._is_opaque() or (own._is_whole() and own._tensors()))
+
+
+def _dump(context: _Context) -> Any:
+    """For `torch.export.save`. Saved programs hold this, so it can only gain fields."""
+    unbatched = {}
+    for key, recipe in context.recipes:
+        if isinstance(recipe, Wrapped) and recipe.wrap is from_leaf:
+            unbatched[key] = recipe.ndim
+        elif recipe != _BARE:
+            raise EntryTypeError(
+                "a saved program takes and returns plain tensors only. Use exclude() first.", (key,)
+            )
+    batch = [size if isinstance(size, int) else 0 for size in context.batch]
+    keys = [key for key, _ in context.recipes]
+    return {"keys": keys, "unbatched": unbatched, "batch_size": batch, "names": context.names}
+
+
+def _load(cls: type[Node], dumped: Any) -> _Context:
+    unbatched, batch = dumped["unbatched"], Size(dumped["batch_size"])
+    recipes = [
+        (key, Wrapped(from_leaf, unbatched[key]) if key in unbatched else _BARE)
+        for key in dumped["keys"]
+    ]
+    return _Context(cls, tuple(recipes), batch, to_names(dumped["names"], len(batch)), None, None)
 
 
 def _flatten(node: Node) -> tuple[list[Any], _Context]:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
-from torch.utils._pytree import KeyEntry, MappingKey, register_pytree_node
+from torch.utils._pytree import (
+    KeyEntry,
+    MappingKey,
+    register_pytree_node,
+    tree_flatten,
+    tree_unflatten,
+)
+from torch.utils._pytree import _broadcast_to_and_flatten as broadcast_to_leaves
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
@@ -16,17 +24,27 @@ __all__ = [
     "KeyEntry",
     "MappingKey",
     "base_of",
+    "broadcast_to_leaves",
+    "check_in_graph",
     "default_collate_fn_map",
+    "depends_on_mapped",
     "has_storage",
     "in_transform",
+    "is_batched",
+    "is_mapped",
     "is_readable",
     "is_transformed",
     "is_untracked_view",
     "is_view",
+    "mapped_by_stock_vmap",
+    "module_tables",
     "new_shared_storage",
+    "outside_graph",
     "outside_transforms",
     "owner",
     "register_pytree_node",
+    "tree_flatten",
+    "tree_unflatten",
     "was_written",
 ]
 
@@ -37,7 +55,7 @@ def is_readable(tensor: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(tensor) is Tensor
         and tensor.is_cpu
-        and not torch._C._functorch.is_batchedtensor(tensor)
+        and not is_batched(tensor)
     )
 
 
@@ -103,3 +121,60 @@ def is_untracked_view(tensor: Tensor) -> bool:
         return False
     autograd: Any = torch._C._autograd
     return bool(autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether a tensor stands for many, under `vmap` or in a graph, so that it has no values."""
+    if torch.compiler.is_compiling():
+        return True
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return functorch.is_batchedtensor(tensor)
+
+
+def depends_on_mapped(tensor: Tensor) -> bool:
+    """Whether a tensor differs along the dim of the innermost `vmap`."""
+    if torch.compiler.is_compiling():
+        return False
+    functorch: Any = torch._C._functorch
+    return bool(functorch.maybe_get_level(tensor) == functorch.maybe_current_level())
+
+
+def mapped_by_stock_vmap(cls: type) -> list[Any]:
+    """If `torch.vmap` is flattening its arguments, those of this class that it will map.
+
+    It has no hook by which a pytree could refuse, so this looks for it on the stack.
+    """
+    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_process_batched_inputs":
+        frame = frame.f_back
+    if frame is None:
+        return []
+    values, structure = tree_flatten(frame.f_locals["args"], lambda value: isinstance(value, cls))
+    in_dims = frame.f_locals["in_dims"]
+    if any(isinstance(d, cls) for d in tree_flatten(in_dims, lambda d: isinstance(d, cls))[0]):
+        return []  # The user has given a dim for each entry.
+    pairs = zip(values, broadcast_to_leaves(in_dims, structure) or (), strict=False)
+    return [value for value, dim in pairs if isinstance(value, cls) and dim is not None]
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` has just taken a dim from this tensor."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own parameters and buffers. Assigning an attribute takes only a Parameter."""
+    return module._parameters, module._buffers
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
+def outside_graph(fn: Any, *args: Any) -> Any:
+    """Call `fn` between two compiled graphs. This imports the compiler, so call it only in one."""
+    return fn(*args)
+
+
+def check_in_graph(condition: Tensor, message: str) -> None:
+    """Have a compiled graph raise a RuntimeError when it runs, unless the condition holds."""
+    torch._assert_async(condition, message)

@@ -156,6 +156,8 @@ def positions(layout: Tensor) -> Tensor:
 
 def gather(values: Tensor, layout: Tensor, *, copy: bool = False) -> Tensor:
     """The rows' values in order. Unless `copy`, it is a view where they lie so already."""
+    if torch.compiler.is_compiling():
+        return values[positions(layout)]  # A graph cannot choose by the layout's values.
     starts, numels = _spans(layout)
     rows, total = starts.shape[0], int(numels.sum())
     if not total or (starts[1:] == (starts + numels)[:-1]).all():

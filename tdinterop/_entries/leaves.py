@@ -14,6 +14,7 @@ from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry, Nested
 from tdinterop._entries.coding import Decoder, Encoder
+from tdinterop._errors import BatchError
 
 
 class Placeholder(Entry):
@@ -88,3 +89,12 @@ class Kept:
 
     def __hash__(self) -> int:
         return hash(type(self.entry))
+
+
+def cannot_be_mapped(label: str, path: tuple[str, ...] = ()) -> BatchError:
+    """The error for an entry whose leaves do not have the container's rows."""
+    return BatchError(
+        f"torch.vmap cannot map {label}, whose leaves do not have the batch's rows. "
+        "Use tdinterop.vmap, or exclude() first.",
+        path,
+    )

@@ -108,6 +108,8 @@ def revived(before: Any, after: Any, rows: Tensor | None, items: Any) -> tuple[A
         return rows, items
     valid = valid_items(before, None, rows, items)
     now = each_value(valid, lambda mask, new: mask | ~new.isnan(), after)
-    if torch.equal(flat(now), flat(valid)):
-        return rows, items
-    return (now, None) if rows is not None and kind(now)._extent() == rows.shape else (None, now)
+    if rows is None:
+        return None, now
+    if kind(now)._extent() == rows.shape:
+        return now, None
+    return (rows, items) if torch.equal(flat(now), flat(valid)) else (None, now)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -16,59 +14,15 @@ from tdinterop._entries.base import Entry, Nested, nest, unnest
 from tdinterop._entries.coding import Decoder, Encoder
 from tdinterop._entries.equality import same_object
 from tdinterop._entries.leaves import Kept
+from tdinterop._entries.pool import Box, Pool, count
 from tdinterop._entries.writes import Writes, assign, check_writable
 from tdinterop._errors import BatchError, EntryTypeError, LockedError
 from tdinterop._plans.dims import NO_BATCH, SizeLike, check_rows, to_size
 from tdinterop._plans.indexing import Index, plan_index, plan_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
-from tdinterop._torch_private import is_view
+from tdinterop._torch_private import is_view, outside_graph
 
 _MISREAD = (list, Tensor, np.ndarray)  # Bare, these would come back as another kind.
-
-
-class Stored(ABC):
-    """Objects that are not in memory, and are read when they are asked for."""
-
-    @abstractmethod
-    def take(self, ids: list[int]) -> list[Any]:
-        """The objects with the given ids."""
-
-
-def take(objects: Any, index: Tensor) -> list[Any]:
-    """The objects that `index` points at, as a flat list."""
-    ids = index.reshape(-1).tolist()
-    return objects.take(ids) if isinstance(objects, Stored) else list(map(objects.__getitem__, ids))
-
-
-class Pool:
-    """The objects behind a column and its views.
-
-    Copies of a column share `objects`, so a write never changes an item: it appends one and
-    points the row at it. `root` is the index that the views are views of.
-    """
-
-    __slots__ = ("frozen", "objects", "owned", "root")
-
-    def __init__(self, objects: Sequence[Any], root: Tensor) -> None:
-        self.objects = objects
-        self.root = root
-        self.owned = False
-        self.frozen = False
-
-    def take(self, index: Tensor) -> list[Any]:
-        """The objects that `index` points at, as a flat list."""
-        return take(self.objects, index)
-
-    def add(self, objects: list[Any]) -> int:
-        """Append objects and give the position of the first."""
-        rows = self.root.numel()
-        if not self.owned or len(self.objects) > 2 * rows:
-            # Let go of overwritten objects, or a replay buffer would grow for ever.
-            self.objects, self.owned = self.take(self.root), True
-            self.root.copy_(count(self.root.shape))
-        assert isinstance(self.objects, list)
-        self.objects += objects
-        return len(self.objects) - len(objects)
 
 
 class _Objects(Entry):
@@ -113,7 +67,7 @@ class NonTensorStack(_Objects):
     def __init__(self, *objects: Any) -> None:
         rows = [item.data if isinstance(item, NonTensorData) else item for item in objects]
         self._index = count(Size([len(rows)]))
-        self._pool = Pool(rows, self._index)
+        self._pool = Pool(Box(rows), self._index)
 
     @staticmethod
     def from_list(objects: Sequence[Any], batch_size: SizeLike | None = None) -> NonTensorStack:
@@ -151,13 +105,13 @@ class NonTensorStack(_Objects):
     @staticmethod
     def _of(objects: Sequence[Any], shape: Size) -> NonTensorStack:
         """A column of flat `objects`, which it keeps."""
-        return NonTensorStack._over(objects, count(shape))
+        return NonTensorStack._over(Box(objects), count(shape))
 
     @staticmethod
-    def _over(objects: Sequence[Any], index: Tensor, pool: Pool | None = None) -> NonTensorStack:
+    def _over(box: Box, index: Tensor, pool: Pool | None = None) -> NonTensorStack:
         entry = object.__new__(NonTensorStack)
         entry._index = index
-        entry._pool = pool or Pool(objects, index)
+        entry._pool = pool or Pool(box, index)
         return entry
 
     def _flat(self) -> list[Any]:
@@ -214,10 +168,10 @@ class NonTensorStack(_Objects):
     def _map_rows(self, op: RowOp, batch: Size) -> NonTensorStack:
         index = op.fn(self._index)
         if op.blank:
-            return self._over([None], index)
+            return self._over(Box([None]), index)
         if op.view and is_view(index, self._index):
-            return self._over((), index, self._pool)
-        return self._over(self._pool.objects, index)
+            return self._over(self._pool.box, index, self._pool)
+        return self._over(self._pool.box, index)
 
     def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
         if op.batch is not None:
@@ -225,10 +179,10 @@ class NonTensorStack(_Objects):
         if op.on_objects is not None and operands:
             return self._compare(operands[0], op, self.batch_size)
         # A later write must reach this column exactly when it reaches the tensors beside it.
-        return self if op.view else self._over(self._pool.objects, _copy(self._index))
+        return self if op.view else self._over(self._pool.box, _copy(self._index))
 
     def _reduce(self, op: ReduceOp, batch: Size) -> NonTensorStack | None:
-        return self._over(self._pool.objects, _copy(self._index)) if op.keeps_rows else None
+        return self._over(self._pool.box, _copy(self._index)) if op.keeps_rows else None
 
     def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
         extra = batch[len(op.batch) :]
@@ -245,14 +199,17 @@ class NonTensorStack(_Objects):
         rank = op.rank + len(extra)
         if any(column.batch_size[rank:] != self.batch_size[rank:] for column in columns):
             columns = [column._ragged(rank) for column in columns]
-        objects = columns[0]._pool.objects
-        if all(column._pool.objects is objects for column in columns):
-            return self._over(objects, op.fn([column._index for column in columns]))
-        flats = [column._flat() for column in columns]
-        sizes = [len(flat) for flat in flats]
+        box = columns[0]._pool.box
+        if all(column._pool.box is box for column in columns):
+            return self._over(box, op.fn([column._index for column in columns]))
+        if torch.compiler.is_compiling():
+            box = Box(None, [(column._pool.box, column._index.clone()) for column in columns])
+        else:
+            box = Box([item for column in columns for item in column._flat()])
+        sizes = [column._index.numel() for column in columns]
         ids = count(Size([sum(sizes)])).split_with_sizes(sizes)
         indices = [part.view(c.batch_size) for part, c in zip(ids, columns, strict=True)]
-        return self._over(list(itertools.chain.from_iterable(flats)), op.fn(indices))
+        return self._over(box, op.fn(indices))
 
     def _ragged(self, rank: int) -> NonTensorStack:
         shape = self.batch_size[:rank]
@@ -281,28 +238,29 @@ class NonTensorStack(_Objects):
         self._pool.frozen = True
 
     def _encode(self, encoder: Encoder) -> Any:
-        return {"kind": "column", "data": encoder.column(self._pool.objects, self._index)}
+        return {"kind": "column", "data": encoder.column(self._pool.box.open(), self._index)}
 
     @staticmethod
     def _decode(description: dict[str, Any], decoder: Decoder) -> NonTensorStack:
-        return NonTensorStack._over(*decoder.column(description["data"]))
+        objects, index = decoder.column(description["data"])
+        return NonTensorStack._over(Box(objects), index)
 
 
 class NonTensorData(_Objects):
     """One Python object for the whole batch, such as a file name or a configuration."""
 
-    __slots__ = ("_batch_size", "_data")
+    __slots__ = ("_batch_size", "_box")
     _label = "a NonTensorData"
     _precedence = 2
 
     def __init__(self, data: Any, batch_size: SizeLike | None = None) -> None:
-        self._data = data
+        self._box = Box(data)
         self._batch_size = NO_BATCH if batch_size is None else to_size(batch_size)
 
     @property
     def data(self) -> Any:
         """The object."""
-        return self._data
+        return self._box.value
 
     @property
     def batch_size(self) -> Size:
@@ -310,40 +268,40 @@ class NonTensorData(_Objects):
         return self._batch_size
 
     def __eq__(self, other: object) -> bool:
-        return same_object(self._data, other._data if isinstance(other, NonTensorData) else other)
+        return same_object(self.data, other.data if isinstance(other, NonTensorData) else other)
 
     __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return f"NonTensorData({self._data!r}, batch_size={list(self._batch_size)})"
+        return f"NonTensorData({self.data!r}, batch_size={list(self._batch_size)})"
 
     def _column(self, shape: Size) -> NonTensorStack:
         return NonTensorStack._over(
-            [self._data], torch.zeros(shape, dtype=torch.int64, device="cpu")
+            Box([self.data]), torch.zeros(shape, dtype=torch.int64, device="cpu")
         )
 
     def _item(self) -> Any:
-        return self._data
+        return self.data
 
     def _view(self) -> Any:
-        return self if self._batch_size else self._data
+        return self if self._batch_size else self.data
 
     def _export(self) -> Any:
-        return self if isinstance(self._data, (*_MISREAD, Number, Mapping, tuple)) else self._data
+        return self if isinstance(self.data, (*_MISREAD, Number, Mapping, tuple)) else self.data
 
     def _describe(self, rank: int) -> str:
-        text = " ".join(repr(self._data).split())
+        text = " ".join(repr(self.data).split())
         return text if len(text) <= 40 else f"{text[:37]}..."
 
     def _is_whole(self) -> bool:
         return True
 
     def _difference(self, other: NonTensorData, compare: Any) -> str | None:
-        return None if self == other else f"expected {other._data!r:.80}, got {self._data!r:.80}."
+        return None if self == other else f"expected {other.data!r:.80}, got {self.data!r:.80}."
 
     def _fit(self, batch: Size) -> NonTensorData:
-        entry = NonTensorData(self._data)
-        entry._batch_size = batch
+        entry = object.__new__(NonTensorData)
+        entry._box, entry._batch_size = self._box, batch
         return entry
 
     def _map_rows(self, op: RowOp, batch: Size) -> NonTensorData:
@@ -358,12 +316,17 @@ class NonTensorData(_Objects):
         return self._fit(batch)
 
     def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
-        if all(isinstance(part, NonTensorData) and part == self for part in parts):
-            return self._fit(batch)
+        if all(isinstance(part, NonTensorData) for part in parts):
+            if all(part._box is self._box for part in parts):
+                return self._fit(batch)
+            if torch.compiler.is_compiling():
+                return outside_graph(self._join, parts, op, batch)
+            if all(part == self for part in parts):
+                return self._fit(batch)
         return self._column(self._batch_size)._join(parts, op, batch)
 
     def _accept(self, value: Any, batch: Size, rank: int) -> Any:
-        if isinstance(self._data, list) and not isinstance(value, (Entry, Nested)):
+        if isinstance(self.data, list) and not isinstance(value, (Entry, Nested)):
             return NonTensorData(value)
         return (
             to_objects(value, batch) if batch or isinstance(value, Entry) else NonTensorData(value)
@@ -372,19 +335,21 @@ class NonTensorData(_Objects):
     def _write(self, region: Region, source: Any, writes: Writes) -> Entry | None:
         if not isinstance(source, _Objects):
             raise self._mismatch(source)
+        if isinstance(source, NonTensorData) and source._box is self._box:
+            return None
         values = source._flat() if isinstance(source, NonTensorStack) else [source._item()]
-        others = [value for value in values if not same_object(value, self._data)]
+        others = [value for value in values if not same_object(value, self.data)]
         if not others:
             return None
         if region.index is None:
             return source._map_values(ValueOp(torch.clone), ())._fit(self._batch_size)  # type: ignore[no-any-return]
         raise BatchError(
-            f"holds {self._data!r:.60} for the whole batch, so some rows cannot be given "
+            f"holds {self.data!r:.60} for the whole batch, so some rows cannot be given "
             f"{others[0]!r:.60}. Make it a column first: td[key] = [td[key]] * len(td)."
         )
 
     def _encode(self, encoder: Encoder) -> Any:
-        return {"kind": "object", "data": encoder.value(self._data)}
+        return {"kind": "object", "data": encoder.value(self.data)}
 
     @staticmethod
     def _decode(description: dict[str, Any], decoder: Decoder) -> NonTensorData:
@@ -410,12 +375,6 @@ def rows_cannot_follow(entry: Entry | type[Entry]) -> BatchError:
         f"the rows of {entry._label} cannot follow a function that changes the batch size. "
         "Use the container's own indexing and shape methods, or exclude() first."
     )
-
-
-def count(shape: Size) -> Tensor:
-    """The index of objects that lie in the order of the rows."""
-    flat = torch.arange(shape.numel(), device="cpu")
-    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def _copy(index: Tensor) -> Tensor:

@@ -29,7 +29,15 @@ from tdinterop._plans.dims import SizeLike, check_rows, find_dim, to_size
 from tdinterop._plans.indexing import USUAL_DTYPES, Index, plan_index, plan_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
 from tdinterop._plans.shapes import plan_unbind
-from tdinterop._torch_private import is_transformed, is_view, outside_transforms, owner
+from tdinterop._torch_private import (
+    check_in_graph,
+    is_transformed,
+    is_view,
+    outside_transforms,
+    owner,
+)
+
+_UNEVEN = "expected ragged rows of equal shapes"
 
 
 class RaggedTensor(RaggedRows):
@@ -250,17 +258,24 @@ class RaggedTensor(RaggedRows):
             values = op.fn(self._buffer.values)
             if values is None or values.shape == self._buffer.values.shape:
                 return None if values is None else self._with_buffer(values)
-        flats = [self._flat_operand(operand, op.rank) for operand in operands]
+        flats = [self._flat_operand(operand, op) for operand in operands]
         if not op.elementwise or any(flat is None for flat in flats):
             return self._map_each_row(op, operands)
         values = self._values()
         result = op.fn(values, *flats)
         return self if result is values else self._with_values(result.contiguous())
 
-    def _flat_operand(self, operand: Any, rank: int) -> Tensor | None:
+    def _flat_operand(self, operand: Any, op: ValueOp) -> Tensor | None:
         """An operand with one value for each of `_values()`, if it can be given so."""
+        rank = op.rank
         if isinstance(operand, RaggedTensor):
-            return operand._values() if torch.equal(operand._sizes(), self._sizes()) else None
+            if not op.elementwise:
+                return None
+            if torch.compiler.is_compiling():
+                check_in_graph((operand._sizes() == self._sizes()).all(), _UNEVEN)
+            elif not torch.equal(operand._sizes(), self._sizes()):
+                return None
+            return operand._values()
         if not isinstance(operand, Tensor):
             raise self._mismatch(operand)
         if operand.ndim == 0:
@@ -343,7 +358,12 @@ class RaggedTensor(RaggedRows):
         new = source._tidy_layout(old.shape[-1] - SIZES, ids)
         if source._buffer.flavors == (None,):
             new[..., FLAVOR] = old[..., FLAVOR]  # Plain values keep the type of the row they fill.
-        if torch.equal(new[..., FLAVOR:], old[..., FLAVOR:]):
+        if region.index is None and torch.compiler.is_compiling():
+            check_in_graph((new[..., SIZES:] == old[..., SIZES:]).all(), _UNEVEN)
+            same = True
+        else:
+            same = torch.equal(new[..., FLAVOR:], old[..., FLAVOR:])
+        if same:
             writes.copy(buffer.values, (positions(old),), source._values())
             return
         tracked = buffer.values.is_leaf or not torch.is_grad_enabled()
@@ -378,7 +398,7 @@ def _check_pairing(rows: Sequence[Tensor], operands: Sequence[Any]) -> None:
     for row, operand in zip(rows[1:], operands, strict=True):
         if isinstance(operand, RaggedTensor) and row.shape != rows[0].shape:
             raise BatchError(
-                f"expected ragged rows of equal shapes, got {list(rows[0].shape)} and "
+                f"{_UNEVEN}, got {list(rows[0].shape)} and "
                 f"{list(row.shape)}. Pad both with padded(), or use exclude() first."
             )
 

@@ -99,7 +99,7 @@ class RaggedRows(Entry):
                 raise _different_ranks(ndim, sizes.shape[-1])
             sizes = sizes.new_zeros((*sizes.shape[:-1], ndim))
         ids = torch.tensor(flavor_ids, device="cpu")
-        return make_layout(sizes, ids[self._layout[..., FLAVOR]])
+        return make_layout(sizes, ids.take(self._layout[..., FLAVOR]))
 
     def _sizes(self) -> Tensor:
         return self._layout[..., SIZES:]
@@ -121,10 +121,11 @@ class RaggedRows(Entry):
     def _rows(self) -> list[Tensor]:
         """A view of each row, as a flat list."""
         values, flavors = self._buffer.values, self._buffer.flavors
-        return [
-            dress(values[start : start + math.prod(sizes)].view(sizes), flavors[flavor])
-            for start, flavor, *sizes in self._layout.reshape(-1, self._layout.shape[-1]).tolist()
-        ]
+        table = self._layout.reshape(-1, self._layout.shape[-1]).tolist()
+        rows = [values.narrow(0, at, math.prod(sizes)).view(sizes) for at, _, *sizes in table]
+        if flavors == (None,):
+            return rows
+        return [dress(row, flavors[line[FLAVOR]]) for row, line in zip(rows, table, strict=True)]
 
     def _state(self) -> object:
         return self._layout.tolist(), self._buffer.values.requires_grad and torch.is_grad_enabled()
@@ -193,7 +194,8 @@ def _different_ranks(expected: int, came: int) -> BatchError:
 
 def _concatenate(flats: list[Tensor]) -> Tensor:
     # An empty list becomes a float tensor, which must not turn the other rows' ids into floats.
-    filled = [flat for flat in flats if flat.shape[0]] or flats
+    alike = len({(flat.dtype, flat.device) for flat in flats}) == 1
+    filled = flats if alike else [flat for flat in flats if flat.shape[0]] or flats
     if not filled:
         return torch.empty(0)
     if len({flat.device for flat in filled}) > 1:

@@ -12,13 +12,13 @@ from tdinterop._entries.base import Entry, describe_tensor
 from tdinterop._entries.coding import Decoder, Encoder, decode_tensor, encode_tensor
 from tdinterop._entries.equality import same_tensor
 from tdinterop._entries.flavors import keep_flavor
-from tdinterop._entries.leaves import Wrapped
+from tdinterop._entries.leaves import Wrapped, cannot_be_mapped
 from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
 from tdinterop._errors import BatchError, EntryKeyError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_size
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
-from tdinterop._torch_private import owner
+from tdinterop._torch_private import is_batched, outside_graph, owner
 
 
 class UnbatchedTensor(Entry):
@@ -151,7 +151,7 @@ class UnbatchedTensor(Entry):
         return self._like(keep_flavor(next(tensors), self._data))
 
     def _leaves(self) -> tuple[list[Any], Any]:
-        return [self._data], Wrapped(_from_leaf, self._data.ndim)
+        return [self._data], Wrapped(from_leaf, self._data.ndim)
 
     def _map_rows(self, op: RowOp, batch: Size) -> UnbatchedTensor:
         return self._like(self._data, batch, borrowed=not op.view)
@@ -179,6 +179,8 @@ class UnbatchedTensor(Entry):
         for part in parts:
             if not isinstance(part, UnbatchedTensor):
                 raise self._mismatch(part)
+            if part._data is not self._data and torch.compiler.is_compiling():
+                return outside_graph(self._join, parts, op, batch)  # type: ignore[no-any-return]
             if not same_tensor(self._data, part._data):
                 raise BatchError(
                     "expected the same UnbatchedTensor in every container, got different ones. "
@@ -219,5 +221,8 @@ class UnbatchedTensor(Entry):
         return self._describe(0)
 
 
-def _from_leaf(leaf: Tensor, ndim: int) -> UnbatchedTensor:
+def from_leaf(leaf: Tensor, ndim: int) -> UnbatchedTensor:
+    """The entry again, from a pytree leaf that had `ndim` dims."""
+    if leaf.ndim < ndim and is_batched(leaf):
+        raise cannot_be_mapped(UnbatchedTensor._label)
     return UnbatchedTensor(leaf)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tdinterop._entries.coding import Flavors
 from tdinterop._entries.flavors import Flavor
 from tdinterop._entries.layout import FLAVOR, START, counts, gather, tidy, used_flavors
-from tdinterop._entries.objects import take
+from tdinterop._entries.pool import take
 from tdinterop._entries.vision import from_vision
 from tdinterop._errors import EntryTypeError
 from tdinterop._files.text import to_text

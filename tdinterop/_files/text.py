@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.objects import Stored
+from tdinterop._entries.pool import Stored
 from tdinterop._errors import FileError, PickleRefusedError
 from tdinterop._files.values import Values
 from tdinterop._mapped import MappedFile

@@ -22,6 +22,8 @@ from tdinterop._packing.buffers import DTYPE_NAMES, DTYPES
 _MAX_DEPTH = 64
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
 _DAY = ("year", "month", "day")
+# The classes that may stand for a dtype, as `str` does in a netCDF variable's encoding.
+_CLASSES = {cls.__name__: cls for cls in (bool, int, float, complex, str, bytes, object)}
 
 
 def _fields(*names: str) -> Callable[[Any], list[Any]]:
@@ -42,6 +44,14 @@ def _array_parts(array: Any) -> list[Any]:
 
 def _array(dtype: str, shape: list[int], data: bytes) -> Any:
     return np.frombuffer(data, np.dtype(dtype)).reshape(shape).copy()
+
+
+def _dtype_parts(dtype: Any) -> list[Any]:
+    return ["T" if dtype.kind == "T" else dtype.str, dict(dtype.metadata or {})]
+
+
+def _dtype(name: str, metadata: dict[str, Any]) -> Any:
+    return np.dtype(name, metadata=metadata) if metadata else np.dtype(name)
 
 
 # For each tag: the type, what it is made of, and how it is made from that. Part of the format.
@@ -76,6 +86,8 @@ _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[..., Any]]] = {
     "device": (torch.device, _as_text, torch.device),
     "array": (np.ndarray, _array_parts, _array),
     "scalar": (np.generic, lambda n: _array_parts(np.array(n)), lambda *p: _array(*p)[()]),
+    "numpy_dtype": (np.dtype, _dtype_parts, _dtype),
+    "class": (type, _fields("__name__"), _CLASSES.__getitem__),
 }
 _TAG_OF = {cls: tag for tag, (cls, _, _) in _TAGS.items()}
 
@@ -119,15 +131,25 @@ def _to_json(value: Any, depth: int) -> Any:
         return value
     if (cls is int and value.bit_length() < 64) or (cls is float and math.isfinite(value)):
         return value
-    tag = "scalar" if isinstance(value, np.generic) else _TAG_OF.get(cls)
-    opaque = tag in ("array", "scalar") and value.dtype.kind not in "biufcmMSU"
-    if depth > _MAX_DEPTH or (cls is not list and (tag is None or opaque)):
+    tag = _tag(value)
+    if depth > _MAX_DEPTH or (cls is not list and tag is None):
         raise EntryTypeError(
             f"holds a {cls.__name__}{', nested too deeply' * (depth > _MAX_DEPTH)}, which can be "
             "stored only by pickle. Convert it, or pass allow_pickle=True to save and to load."
         )
     parts = [_to_json(part, depth + 1) for part in (value if tag is None else _TAGS[tag][1](value))]
     return parts if tag is None else {tag: parts}
+
+
+def _tag(value: Any) -> str | None:
+    """None if no tag would give the value back."""
+    if isinstance(value, np.dtype):
+        is_named = value.kind in "biufcmMSUOT" and np.dtype(_dtype_parts(value)[0]) == value
+        return "numpy_dtype" if is_named else None
+    tag = "scalar" if isinstance(value, np.generic) else _TAG_OF.get(type(value))
+    if tag in ("array", "scalar") and value.dtype.kind not in "biufcmMSU":
+        return None
+    return None if tag == "class" and value not in _CLASSES.values() else tag
 
 
 def _from_json(data: Any) -> Any:

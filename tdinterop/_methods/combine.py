@@ -48,7 +48,7 @@ def combine_(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any)
         if torch.is_grad_enabled() and any(t.requires_grad for t in (tensor, *others)):
             tensor, others = tensor.clone(), tuple(other.clone() for other in others)
         result = fn(tensor, *others)
-        if not torch.can_cast(result.dtype, tensor.dtype):
+        if _category(result.dtype) > _category(tensor.dtype):
             raise BatchError(
                 f"expected a result that fits {tensor.dtype}, got {result.dtype}. "
                 "Use the form that is not in place, or exclude() this entry."
@@ -58,6 +58,11 @@ def combine_(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any)
     paired = [broadcast(operand, node._batch_size, node) for operand in paired]
     write_values(node, ValueOp(checked, len(node._batch_size), **options), paired)
     return node
+
+
+def _category(dtype: torch.dtype) -> int:
+    """The order behind `torch.can_cast`, which a graph cannot call."""
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
 def _stretched(node: N, others: list[Node], *, keep_objects: bool) -> N:

@@ -10,7 +10,7 @@ import torch
 from torch import Size
 
 from tdinterop._entries.dense import kind
-from tdinterop._errors import ArgumentError, LockedError
+from tdinterop._errors import ArgumentError, EntryTypeError, LockedError
 from tdinterop._plans.dims import Dim, SizeLike, find_dim, merge_names, to_names, to_size
 from tdinterop._tree.node import Node, is_locked, leaves, parents, shallow_copy, walk
 from tdinterop._tree.sizing import longest_batch, rename_dims, resize
@@ -122,16 +122,40 @@ class SizeMethods(Node):
         return self
 
     def lock_(self) -> Self:
-        """Refuse to add, remove and replace entries. Values can still be written in place."""
+        """Refuse to add, remove and replace entries. Values can still be written in place.
+
+        `with td.lock_():` locks for the block alone.
+        """
+        self._undo = _lock if self._locked else _release
         self._locked = True
         return self
 
     def unlock_(self) -> Self:
-        """Unlock this container and those in it."""
+        """Unlock this container and those in it. `with td.unlock_():` does so for the block."""
         if any(map(is_locked, parents(self))):
             raise LockedError("a locked container holds this one. Unlock the outermost one.")
-        self._locked = False
-        for _, entry in walk(self):
-            if isinstance(entry, Node):
-                entry._locked = False
+        inner = [entry for _, entry in walk(self) if isinstance(entry, Node) and entry._locked]
+        was_locked, self._locked = self._locked, False
+        for node in inner:
+            node._locked = False
+        self._undo = lambda node: [_lock(each) for each in [node] * was_locked + inner]
         return self
+
+    def __enter__(self) -> Self:
+        undo, self._undo = getattr(self, "_undo", None), None
+        if undo is None:
+            raise EntryTypeError("`with` needs the result of lock_(), unlock_() or to_module().")
+        self._exits = (*getattr(self, "_exits", ()), undo)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        undo, self._exits = self._exits[-1], self._exits[:-1]
+        undo(self)
+
+
+def _lock(node: Node) -> None:
+    node._locked = True
+
+
+def _release(node: Node) -> None:
+    node._locked = False

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from tdinterop._entries.coding import Flavors
 from tdinterop._entries.flavors import Flavor
 from tdinterop._entries.layout import gather, tidy, used_flavors
-from tdinterop._entries.objects import count, take
+from tdinterop._entries.pool import count, take
 from tdinterop._entries.vision import from_vision, to_vision
 from tdinterop._errors import EntryTypeError
 from tdinterop._keys import Path

@@ -217,7 +217,11 @@ def plan_split(batch: Size, dim: int, lengths: int | Sequence[int]) -> SplitOp:
     if isinstance(lengths, Sequence):
         sizes = list(lengths)
     elif lengths > 0 or lengths == total:
-        sizes = [min(lengths, total - start) for start in range(0, total, lengths or 1)] or [0]
+        sizes, left = [], total
+        while left > lengths:  # Not a range, which would fix the value of a symbolic size.
+            sizes.append(lengths)
+            left = left - lengths
+        sizes.append(left)
     else:
         raise ArgumentError(f"the size of a part must be positive, got {lengths}.")
     if sum(sizes) != total or any(size < 0 for size in sizes):

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any
 from weakref import ref
 
+import torch
 from torch import Tensor
 
 from tdinterop._entries.base import Entry
@@ -40,8 +41,10 @@ class Journal:
 
     def save(self, node: Node) -> None:
         """Call this before a node is changed."""
-        if id(node) not in self._saved:
-            self._saved[id(node)] = (node, dict(node._entries))
+        # A graph that asked for an id would be compiled again for each container.
+        number = len(self._saved) if torch.compiler.is_compiling() else id(node)
+        if number not in self._saved:
+            self._saved[number] = (node, dict(node._entries))
 
     def __enter__(self) -> Journal:
         return self
@@ -50,7 +53,7 @@ class Journal:
         self, cls: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         if cls is not None:
-            for node, entries in self._saved.values():
+            for node, entries in reversed(self._saved.values()):
                 replace_entries(node, entries)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -35,10 +35,12 @@ class Node(Nested):
         "_batch_size",
         "_device",
         "_entries",
+        "_exits",
         "_holders",
         "_locked",
         "_names",
         "_notes",
+        "_undo",
     )
 
     _root: ClassVar[type[Any]]  # The class that the user knows.
@@ -54,6 +56,9 @@ class Node(Nested):
     _locked: bool
     _holders: tuple[weakref.ref[Node], ...]  # Nodes that were given this one; see `parents`.
     _base: weakref.ref[Any] | None  # What this one is a view of; see `check_not_view`.
+    # Unset in most nodes: what undoes the last call that `with` can follow, and the open blocks'.
+    _undo: Callable[[Any], object] | None
+    _exits: tuple[Callable[[Any], object], ...]
 
     @classmethod
     def _class_for(cls, rank: int) -> type[Self]:

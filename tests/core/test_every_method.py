@@ -469,6 +469,23 @@ def showing(s):
         assert s.kind in s.call(s.make(ids))
 
 
+@row("__enter__", "__exit__")
+def blocks(s):
+    with s.make().lock_() as td:
+        assert td.is_locked
+    assert not td.is_locked
+    s.check(td)
+
+
+@row("from_module", "from_modules", "to_module")
+def modules(s):
+    module = torch.nn.Linear(2, 3)
+    assert type(s.make()).from_module(module)["bias"] is module.bias
+    assert s.make().from_modules(module, module)["bias"].shape == (2, 3)
+    with pytest.raises(KeyError, match=s.kind):
+        s.make().to_module(module)
+
+
 @row("__bool__", "__torch_function__")
 def refusing(s):
     with pytest.raises(RuntimeError, match="no truth value"):

@@ -1,0 +1,242 @@
+"""`torch.vmap` that knows which batch dim it takes from a container."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries.base import Entry
+from tdinterop._entries.dense import kind
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, blame
+from tdinterop._plans.dims import carry_names, find_dim, merge_names
+from tdinterop._plans.ops import RowOp, ValueOp
+from tdinterop._plans.shapes import plan_movedim
+from tdinterop._torch_private import (
+    broadcast_to_leaves,
+    depends_on_mapped,
+    tree_flatten,
+    tree_unflatten,
+)
+from tdinterop._tree.describing import notes_of
+from tdinterop._tree.node import Node, attach, leaves
+from tdinterop._tree.rows import map_rows
+from tdinterop._tree.sizing import rename_dims
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """`torch.vmap`, with the right batch sizes and names inside and outside the function.
+
+    A container takes one batch dim in `out_dims`, and one or its name in `in_dims`. Its
+    whole-batch entries pass through unmapped. Its strings and ragged rows cannot be read inside,
+    and come out with their rows if the function returns them.
+    """
+
+    @functools.wraps(func)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        given, structure, dims = _flatten(args, in_dims, "in_dims")
+        sent, sent_dims, name = _take_apart(given, dims)
+        size = _common_size(sent, sent_dims)
+        returned: list[Any] = []
+
+        def on_tensors(*tensors: Tensor) -> list[Tensor]:
+            inner, rest = [], iter(tensors)
+            for value, dim in zip(given, dims, strict=True):
+                if dim is not None:
+                    inner_value = next(rest)
+                    value = _enter(value, dim, rest) if isinstance(value, Node) else inner_value
+                inner.append(value)
+            result = func(*tree_unflatten(inner, structure), **kwargs)
+            values, out_structure, places = _flatten(result, out_dims, "out_dims")
+            found = [tensors[0].new_empty(0)]  # torch needs one result that it can map.
+            shells = [_result(*pair, found) for pair in zip(values, places, strict=True)]
+            returned[:] = shells, out_structure, places
+            return found
+
+        run = torch.vmap(on_tensors, tuple(sent_dims), 0, randomness, chunk_size=chunk_size)
+        rest = iter(run(*sent)[1:])
+        outer = []
+        for value, dim in zip(returned[0], returned[2], strict=True):
+            if dim is not None and isinstance(value, Node):
+                value = _leave(value, dim, size, name, rest)
+            elif dim is not None:
+                value = next(rest).movedim(0, dim)
+            outer.append(value)
+        return tree_unflatten(outer, returned[1])
+
+    return mapped
+
+
+class _Unmapped(Entry):
+    """Stands in for strings or ragged rows while the function runs."""
+
+    __slots__ = ("dim", "entry", "inside", "outside")
+    _label = "strings or ragged rows inside vmap"
+
+    def __init__(self, entry: Any, dim: int, outside: Size) -> None:
+        self.entry, self.dim, self.outside = entry, dim, outside
+        self.inside = outside[:dim] + outside[dim + 1 :]
+
+    @property
+    def _numeric(self) -> bool:  # type: ignore[override]
+        return kind(self.entry)._numeric
+
+    def _view(self) -> Any:
+        raise self._undefined("reading")
+
+    def _describe(self, rank: int) -> str:
+        return "unmapped"
+
+    def _shape(self) -> Size:
+        return self.inside
+
+    def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
+        if self._numeric or op.on_objects or op.batch is not None:
+            raise self._undefined("maths")
+        return self
+
+    def _reduce(self, op: Any, batch: Size) -> Any:
+        return super()._reduce(op, batch) if self._numeric or op.keeps_rows else None
+
+    def _leaves(self) -> tuple[list[Any], Any]:
+        return [], self._again
+
+    def _again(self, leaves: Iterator[Any]) -> _Unmapped:
+        return self
+
+    def restored(self, batch: Size) -> Any:
+        """The entry with the mapped dim first, for a container of size `batch`."""
+        if batch != (self.outside[self.dim], *self.inside):
+            raise self._undefined("changing the batch size")
+        if isinstance(self.entry, _Unmapped) and not self.dim:
+            return self.entry
+        return kind(self.entry)._map_rows(plan_movedim(self.outside, [self.dim], [0]), batch)
+
+
+def _flatten(tree: Any, dims: Any, argument: str) -> tuple[list[Any], Any, list[Any]]:
+    """The leaves, of which a container is one, their structure, and the dim for each."""
+    values, structure = tree_flatten(tree, is_leaf=lambda value: isinstance(value, Node))
+    single = structure.is_leaf() and isinstance(dims, tuple) and len(dims) == 1
+    flat = list(dims) if single else broadcast_to_leaves(dims, structure)
+    if flat is None:
+        raise ArgumentError(
+            f"expected {argument} that match the structure {structure}, got {dims!r}. "
+            "A container takes one dim, or None."
+        )
+    for value, dim in zip(values, flat, strict=True):
+        by_name = isinstance(dim, str) and isinstance(value, Node) and argument == "in_dims"
+        by_number = isinstance(dim, int) and isinstance(value, (Tensor, Node))
+        if not (dim is None or by_name or by_number):
+            raise EntryTypeError(
+                f"cannot map dim {dim!r} of a {type(value).__name__}. Give None in {argument}."
+            )
+    return values, structure, flat
+
+
+def _take_apart(given: list[Any], dims: list[Any]) -> tuple[list[Tensor], list[int], str | None]:
+    """The tensors to map, the dim of each, and that dim's name. Names in `dims` become numbers."""
+    sent: list[Tensor] = []
+    sent_dims, names = [], None
+    for number, (value, dim) in enumerate(zip(given, dims, strict=True)):
+        if dim is None:
+            continue
+        own = [value]
+        if isinstance(value, Node):
+            dim = dims[number] = find_dim(dim, len(value._batch_size), value._names)
+            names = merge_names(carry_names(value._names, [dim], len(value._batch_size)), names, 1)
+            # The first stands for the batch size, since there may be no other.
+            own = [torch.empty(()).expand(value._batch_size)]
+            _hollow(value, own)
+        sent += own
+        sent_dims += [dim] * len(own)
+    return sent, sent_dims, None if names is None else names[0]
+
+
+def _common_size(sent: list[Tensor], dims: list[int]) -> int:
+    if not sent:
+        raise ArgumentError("expected at least one tensor or container to map over.")
+    return sent[0].shape[find_dim(dims[0], sent[0].ndim)]  # torch checks the others.
+
+
+def _is_mappable(entry: Any) -> bool:
+    """Whether an entry's rows are in dense tensors, or it has none."""
+    return isinstance(notes_of(entry).data, Tensor) or kind(entry)._is_whole()
+
+
+def _rebuilt(node: Node, op: RowOp, other: Callable[[Any, Size, Size], Any]) -> Node:
+    """`map_rows`, but `other` gets what is not mappable, with the batch size before and after."""
+    out = map_rows(node._make({}, node._batch_size, node._names, node._device, node._notes), op)
+    for key, entry in node._entries.items():
+        try:
+            if isinstance(entry, Node):
+                entry = _rebuilt(entry, op, other)
+            elif _is_mappable(entry):
+                entry = kind(entry)._map_rows(op, out._batch_size)
+            else:
+                entry = other(entry, node._batch_size, out._batch_size)
+        except Exception as error:
+            blame(error, key)
+            raise
+        attach(out, key, entry)
+    return out
+
+
+def _hollow(node: Node, found: list[Tensor]) -> Node:
+    """A copy with stand-ins for the dense tensors with rows, which are added to `found`."""
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return torch.empty(tensor.shape, device="meta")
+
+    return _rebuilt(node, RowOp(collect, 0, Size(), (), True), lambda entry, *_: entry)
+
+
+def _enter(node: Node, dim: int, tensors: Iterator[Tensor]) -> Node:
+    batch = node._batch_size
+    op = RowOp(lambda _: next(tensors), dim + 1, batch[:dim], range(dim), True)
+    return _rebuilt(node, op, lambda entry, before, _: _Unmapped(entry, dim, before))
+
+
+def _result(value: Any, dim: int | None, found: list[Tensor]) -> Any:
+    """A result without the tensors that get the mapped dim back. No other may depend on it."""
+    if not isinstance(value, Node):
+        if dim is None and isinstance(value, Tensor) and depends_on_mapped(value):
+            raise ArgumentError("a result with out_dims=None cannot depend on a mapped input.")
+        found += [] if dim is None else [value]
+        return value
+    for path, entry in leaves(value):
+        stays = dim is None or not isinstance(notes_of(entry).data, Tensor)
+        if stays and (
+            any(map(depends_on_mapped, kind(entry)._tensors()))
+            or (dim is None and isinstance(entry, _Unmapped))
+        ):
+            raise BatchError(
+                "depends on a mapped input, so it must be a plain tensor with an out_dim.", path
+            )
+    return value if dim is None else _hollow(value, found)
+
+
+def _leave(node: Node, dim: int, size: int, name: str | None, tensors: Iterator[Tensor]) -> Node:
+    repeat = RowOp(lambda t: t.expand(size, *t.shape).clone(), 0, Size([size]), [None], False)
+
+    def other(entry: Any, before: Size, after: Size) -> Any:
+        if isinstance(entry, _Unmapped):
+            return entry.restored(after)
+        return kind(entry)._map_rows(repeat, after)
+
+    out = _rebuilt(node, RowOp(lambda _: next(tensors), 0, Size([size]), [None], True), other)
+    rank = len(out._batch_size)
+    if name is not None and name not in (out._names or ()):
+        rename_dims(out, (name, *(out._names or [None] * rank)[1:]))
+    dim = find_dim(dim, rank)
+    return map_rows(out, plan_movedim(out._batch_size, [0], [dim])) if dim else out
