@@ -1,0 +1,117 @@
+"""One array across DLPack, in either direction."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from tdinterop import TensorDict
+
+Path = tuple[str, ...]
+
+SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_NARROW = {
+    torch.int64: torch.int32,
+    torch.uint64: torch.uint32,
+    torch.float64: torch.float32,
+    torch.complex128: torch.complex64,
+}
+
+
+def entry(path: Path) -> str:
+    """How a message names a key."""
+    return f"entry {path[0] if len(path) == 1 else path!r}" if path else "the container"
+
+
+def is_x64() -> bool:
+    """Whether JAX has 64-bit types here and now."""
+    return bool(jax.enable_x64.value)
+
+
+def is_key(value: Any) -> bool:
+    """Whether a value is an array of typed PRNG keys."""
+    return (
+        isinstance(value, jax.Array)
+        and not isinstance(value.dtype, np.dtype)  # Quick, and true of nearly nothing else.
+        and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    )
+
+
+def to_tensor(array: Any, path: Path, copy: bool) -> Tensor:
+    """A JAX or NumPy array as a tensor. One on several devices is gathered on the first."""
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(f"{entry(path)} is being traced. Convert it outside jit, vmap and grad.")
+    try:
+        if isinstance(array, (np.ndarray, np.generic)):
+            if array.dtype.kind not in "biufc" or array.dtype.isbuiltin == 2:
+                # Only JAX can pass on bfloat16 and its kin. It refuses strings and objects.
+                return to_tensor(jnp.array(array), path, copy)
+            tensor: Tensor = TensorDict(array=array)["array"]
+        else:
+            device = array.device
+            if not isinstance(device, jax.Device):
+                device = min(array.devices(), key=lambda each: each.id)
+                array = jax.device_put(array, device)
+            # A CPU has no streams to agree on, and asking takes as long as the conversion.
+            tensor = from_dlpack(array.__dlpack__() if device.platform == "cpu" else array)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise TypeError(
+            f"{entry(path)}: torch cannot take this array of {array.dtype} ({error}). It needs a "
+            "live array in this process, of a dtype that torch has: see astype()."
+        ) from error
+    return tensor.clone() if copy else tensor
+
+
+def to_array(tensor: Tensor, path: Path, copy: bool) -> jax.Array:
+    """A tensor as a JAX array. The copy is torch's, since JAX may make its own later or never."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype in _NARROW and not is_x64():
+        tensor, copy = _narrowed(tensor, path), False
+    try:
+        # DLPack has no place for the two lazy bits, and drops the second in silence.
+        if copy or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        return jnp.from_dlpack(tensor)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise TypeError(
+            f"{entry(path)}: JAX cannot take this tensor of {tensor.dtype} on {tensor.device} "
+            f"({error}). It needs a dense tensor, of a dtype and on a device that JAX has."
+        ) from error
+
+
+def check_scalar(value: Any, path: Path) -> Any:
+    """A Python number as it is, if JAX can hold it."""
+    tensor = scalar_tensor(value, path)
+    if tensor.dtype in _NARROW and not is_x64():
+        _narrowed(tensor, path)
+    return value
+
+
+def scalar_tensor(value: Any, path: Path) -> Tensor:
+    """A Python number as a 0-d tensor, exactly."""
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{entry(path)}: expected an int of 64 bits, got {value}. Use a float.")
+    return torch.tensor(value, dtype=SCALARS[type(value)], device="cpu")
+
+
+def _narrowed(wide: Tensor, path: Path) -> Tensor:
+    """Floats may be rounded. Nothing may wrap round or become infinite."""
+    narrow = wide.to(_NARROW[wide.dtype])
+    if wide.is_floating_point() or wide.is_complex():
+        lost = narrow.isinf() & ~wide.isinf()
+    else:
+        lost = narrow.to(wide.dtype) != wide
+    if lost.any():
+        first = wide.reshape(-1)[int(lost.reshape(-1).byte().argmax())].item()
+        raise ValueError(
+            f"{entry(path)}: expected values that fit {narrow.dtype}, since JAX is in 32-bit "
+            f"mode, got {first}. Call jax.config.update('jax_enable_x64', True), or exclude() it."
+        )
+    return narrow

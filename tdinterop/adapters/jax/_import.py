@@ -1,0 +1,144 @@
+"""A pytree into a container."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from torch import Tensor
+
+from tdinterop import NonTensorData, Spec, TensorDict, UnbatchedTensor
+from tdinterop.adapters.jax._arrays import SCALARS, Path, entry, is_key, scalar_tensor, to_tensor
+from tdinterop.adapters.jax._nodes import LEAF, ONLY, describe, is_plain_dict, one_level
+
+Keys = Iterable[str | tuple[str | int, ...]]
+
+ARRAYS = (jax.Array, np.ndarray, np.generic)
+_SCALAR = Spec(source={"jax": "scalar"})
+
+
+def from_jax(
+    tree: Any, batch_dims: int = 1, *, unbatched: Keys = (), copy: bool = True
+) -> TensorDict:
+    """A container of a pytree's leaves, which remembers the tree's structure.
+
+    Args:
+        tree: Any pytree of arrays, PRNG keys and Python numbers. Keys are the names of fields,
+            the keys of dicts as strings, and "0", "1" and so on in lists and tuples.
+        batch_dims: How many leading dims of every array are the batch's.
+        unbatched: Keys of leaves or subtrees that are for the whole batch. Under batch dims,
+            Python numbers and 0-d arrays always are.
+        copy: If false, share the memory of each array that lies on one device. That has two
+            hazards: a write to a tensor changes an array that JAX takes to be immutable, and it
+            also reaches JAX calls made earlier, which may still be running.
+
+    Raises:
+        RuntimeError: An array does not start with the batch size.
+        TypeError: A leaf is a string or another object, or has a dtype that torch lacks.
+        KeyError: `unbatched` has a key that the tree lacks.
+    """
+    reader = Reader(batch_dims, unbatched, copy)
+    td = reader.container(tree)
+    reader.check_unbatched()
+    return td
+
+
+class Reader:
+    """Converts trees. `size` is the batch size that they must have, if that is known."""
+
+    def __init__(
+        self, rank: int, unbatched: Keys, copy: bool, size: tuple[int, ...] | None = None
+    ) -> None:
+        if type(rank) is not int or rank < 0:
+            raise ValueError(f"expected a number of batch dims, such as 1, got {rank!r}.")
+        self.rank, self.copy, self.given = rank, copy, size if rank else ()
+        keys = [unbatched] if isinstance(unbatched, str) else unbatched
+        self.unbatched = {tuple(map(str, k)) if isinstance(k, tuple) else (str(k),) for k in keys}
+        self.paths: list[Path] = []
+
+    def container(self, tree: Any) -> TensorDict:
+        """One tree as a container."""
+        self.size = self.given
+        self.node_specs: list[tuple[Path, Spec]] = []
+        self.leaf_specs: list[tuple[Path, Any, Spec]] = []
+        entries = self._node(tree, (), False)
+        if entries is None:
+            entries = {ONLY: self._leaf(tree, (ONLY,), (ONLY,) in self.unbatched)}
+            self.node_specs.append(((), LEAF))
+            self.paths.append((ONLY,))
+        if self.size is None:
+            raise RuntimeError("no array has rows to give the batch size. Pass batch_dims=0.")
+        td = TensorDict(entries, self.size)
+        for path, value, spec in self.leaf_specs:
+            td.set(path, value, spec=spec)
+        for path, spec in self.node_specs:
+            (td[path] if path else td).set_spec(spec)
+        return td
+
+    def check_unbatched(self) -> None:
+        """Refuse keys that no tree had."""
+        if self.unbatched and (unknown := self.unbatched.difference(self.paths)):
+            there = [path[0] if len(path) == 1 else path for path in self.paths]
+            raise KeyError(f"unbatched names {entry(min(unknown))}. Use one of {there!r:.600}.")
+
+    def tensor(self, array: Any, path: Path) -> Tensor:
+        """The numbers of one array."""
+        return to_tensor(array, path, self.copy)
+
+    def is_whole(self, shape: tuple[int, ...], path: Path) -> bool:
+        """Whether an array is for the whole batch although `unbatched` does not name it."""
+        return not shape and self.rank > 0
+
+    def _node(self, node: Any, path: Path, whole: bool) -> dict[str, Any] | None:
+        if not is_plain_dict(node):
+            level = one_level(node)
+            if level is None:
+                return None
+            node, treedef = level
+            self.node_specs.append((path, describe(treedef, node)))
+        entries = {}
+        for key, child in node.items():
+            here = (*path, key)
+            self.paths.append(here)
+            named = whole or here in self.unbatched
+            inner = None if isinstance(child, ARRAYS) else self._node(child, here, named)
+            entries[key] = self._leaf(child, here, named) if inner is None else inner
+        return entries
+
+    def _leaf(self, leaf: Any, path: Path, whole: bool) -> Any:
+        if not isinstance(leaf, ARRAYS):
+            return self._object(leaf, path, whole)
+        shape = leaf.shape  # For keys, without the last dim of their data.
+        whole = whole or self.is_whole(shape, path)
+        if not whole and shape[: self.rank] != self.size:
+            if self.size is not None or len(shape) < self.rank:
+                expected = f"{self.rank} dims" if self.size is None else list(self.size)
+                raise RuntimeError(
+                    f"{entry(path)}: expected a shape that starts with the batch's {expected}, got "
+                    f"{list(shape)}. Name what has no rows in unbatched=, or change batch_dims."
+                )
+            self.size = shape[: self.rank]
+        keys = is_key(leaf)
+        tensor = self.tensor(jax.random.key_data(leaf) if keys else leaf, path)
+        value = UnbatchedTensor(tensor) if whole else tensor
+        if keys:
+            impl = jax.random.key_impl(leaf)
+            if not isinstance(impl, str):
+                raise TypeError(f"{entry(path)} has keys of a custom kind. Pass their key_data().")
+            self.leaf_specs.append((path, value, Spec("prng_key", impl=impl)))
+        return value
+
+    def _object(self, leaf: Any, path: Path, whole: bool) -> Any:
+        if leaf is not None and type(leaf) not in SCALARS:
+            raise TypeError(
+                f"{entry(path)}: expected an array, a number or None, got the "
+                f"{type(leaf).__name__} {leaf!r:.60}. Make it a static field, or leave it out."
+            )
+        if leaf is None or whole or self.rank:
+            return NonTensorData(leaf)
+        # One sample's number: stacked, it is an array whether or not the samples agree.
+        tensor = scalar_tensor(leaf, path)
+        self.leaf_specs.append((path, tensor, _SCALAR))
+        return tensor

@@ -1,0 +1,106 @@
+"""One level of a pytree as a container's spec, and back.
+
+A spec must save without pickle, so it holds no class, only the class's name, the keys and an id.
+The id finds the treedef in a process that has converted such a node. Any other process can still
+rebuild a node whose class it has imported, if the static data are plain values.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax import tree_util
+
+from tdinterop import Spec
+from tdinterop.adapters.jax._arrays import Path, entry
+
+# A tree that is one leaf, such as a bare array, goes under this key.
+ONLY = "value"
+LEAF = Spec(source={"jax": {"type": "leaf", "keys": (ONLY,)}})
+
+_SPECS: dict[Any, Spec] = {}
+_TREEDEFS: dict[str, Any] = {}
+
+
+def is_plain_dict(node: Any) -> bool:
+    """Whether a node needs no spec, being what any container exports as."""
+    return type(node) is dict and all(type(key) is str for key in node)
+
+
+def one_level(node: Any) -> tuple[dict[str, Any], Any] | None:
+    """A node's children by key, and the treedef that joins them. None for a leaf, and for None."""
+    children, treedef = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+    if node is None or treedef.node_data() is None:
+        return None
+    spec = _SPECS.get(treedef)
+    keys = _keys(node) if spec is None else spec.source["jax"]["keys"]
+    return dict(zip(keys, children, strict=True)), treedef
+
+
+def describe(treedef: Any, children: Mapping[str, Any]) -> Spec:
+    """The spec for what `one_level` gave. Equal nodes get equal specs, in any process."""
+    spec = _SPECS.get(treedef)
+    if spec is None:
+        cls, static = treedef.node_data()
+        note = {"type": f"{cls.__module__}:{cls.__qualname__}", "keys": tuple(children)}
+        if _is_plain(static):
+            note["static"] = static
+        digest = repr(note).encode() + (b"" if "static" in note else _fingerprint(static))
+        name = hashlib.sha256(digest).hexdigest()[:16]
+        if _TREEDEFS.setdefault(name, treedef) != treedef:  # Another class of the same name.
+            name = uuid.uuid4().hex
+            _TREEDEFS[name] = treedef
+        spec = _SPECS[treedef] = Spec(source={"jax": {**note, "id": name}})
+    return spec
+
+
+def rebuild(note: Mapping[str, Any], children: list[Any], path: Path) -> Any:
+    """The node that a spec describes, around `children`."""
+    if note["type"] == "leaf":
+        return children[0]
+    if note["id"] in _TREEDEFS:
+        return _TREEDEFS[note["id"]].unflatten(children)
+    module, _, name = note["type"].partition(":")
+    cls: Any = sys.modules.get(module)  # Never imported: the name may come from a file.
+    for part in name.split("."):
+        cls = getattr(cls, "__dict__", {}).get(part)
+    problem = None
+    if isinstance(cls, type) and "static" in note:
+        leaves = [jax.tree.structure(0)] * len(children)
+        try:
+            node = tree_util.PyTreeDef.from_node_data_and_children(
+                tree_util.default_registry, (cls, note["static"]), leaves
+            ).unflatten(children)
+            if _keys(node) == tuple(note["keys"]):
+                return node
+        except (TypeError, ValueError, RuntimeError) as error:  # The class has changed since.
+            problem = error
+    raise TypeError(
+        f"{entry(path)} was a {module}.{name} of {list(note['keys'])}, which this process cannot "
+        "rebuild by name. Pass like=, a pytree of that structure."
+    ) from problem
+
+
+def _keys(node: Any) -> tuple[str, ...]:
+    pairs, _ = tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+    keys = tuple(tree_util.keystr(path, simple=True) for path, _ in pairs)
+    return keys if len(set(keys)) == len(keys) else tuple(map(str, range(len(keys))))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (str, bytes, bool, int, float)
+
+
+def _fingerprint(static: Any) -> bytes:
+    try:
+        return pickle.dumps(static, 5)  # Only ever hashed.
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return uuid.uuid4().bytes

@@ -1,0 +1,229 @@
+"""A JAX function inside torch's autograd.
+
+The backward pass differentiates the function afresh, for just the outputs that have a gradient.
+Zeros for the others could give NaN, as with an unused square root of 0. That pass is itself a JAX
+function that goes through `_link`, so it can be differentiated again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdinterop import TensorCollection, UnbatchedTensor
+from tdinterop.adapters.jax._arrays import SCALARS, Path, is_key, is_x64, to_array, to_tensor
+from tdinterop.adapters.jax._export import Writer
+from tdinterop.adapters.jax._import import ARRAYS, Keys, Reader
+
+_Flat = Callable[[list[Any]], Any]  # From leaves to a pytree.
+
+
+def wrap_jax(
+    fn: Callable[..., Any], jit: bool = True, *, batch_dims: int | None = None, unbatched: Keys = ()
+) -> Callable[..., Any]:
+    """A pure JAX function as a torch function, with gradients of any order.
+
+    Containers among the arguments reach `fn` as `to_jax` gives them, and tensors as arrays. In
+    the result an array becomes a tensor, a plain tuple stays one, and any other pytree becomes a
+    container. Both ways are copies.
+
+    Args:
+        fn: The function. It is not mapped over rows: use `jax.vmap` for that.
+        jit: Whether to compile it. It is then traced once for each structure, shape and dtype.
+        batch_dims: How many batch dims the resulting containers have. By default they have the
+            batch size and dim names of the first argument that is a container with batch dims.
+        unbatched: Keys in the results that are for the whole batch. So is an array with the key
+            and the shape of an argument's unbatched entry, and a 0-d one.
+    """
+    inner = jax.jit(fn) if jit else fn
+    keys = unbatched if isinstance(unbatched, str) else tuple(unbatched)
+    # `inner` keeps its trace, so no backward pass runs the Python of `fn` again.
+    pull = jax.jit(lambda flat, leaves: flat(leaves), static_argnums=0) if jit else None
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        given = _Arguments()
+        named = {key: given.convert(value, key) for key, value in kwargs.items()}
+        placed = [given.convert(value, f"argument {i}") for i, value in enumerate(args)]
+        leaves, treedef = jax.tree.flatten((placed, named))
+        flat = _Spread(inner, treedef)
+        result = flat(leaves)
+        tensors = _link(_Call(flat, leaves, pull), result, given.sources(leaves))
+        batches = [a for a in (*args, *kwargs.values()) if isinstance(a, TensorCollection)]
+        batch = next((td for td in batches if td.batch_dims), None)
+        reader = _Results(batch_dims, keys, batch, given.whole, tensors)
+        result = reader.convert(result)
+        reader.check_unbatched()
+        return result
+
+    return wrapped
+
+
+class _Arguments(Writer):
+    """Notes which arrays need gradients, and which entries are unbatched."""
+
+    def __init__(self) -> None:
+        super().__init__(copy=True)
+        self.moving: dict[int, tuple[Any, Tensor, Path]] = {}
+        self.whole: list[tuple[Path, tuple[int, ...]]] = []
+
+    def convert(self, argument: Any, name: str) -> Any:
+        return jax.tree.map(lambda leaf: self._leaf(leaf, (name,)), argument)
+
+    def array(self, tensor: Tensor, path: Path) -> Any:
+        array = super().array(tensor, path)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self.moving[id(array)] = (array, tensor, path)
+        return array
+
+    def sources(self, leaves: list[Any]) -> dict[int, Tensor]:
+        """The tensors that need gradients, by their position among the leaves."""
+        places = {id(leaf): place for place, leaf in enumerate(leaves)}
+        for lost in self.moving.keys() - places.keys():
+            raise TypeError(
+                f"entry {self.moving[lost][2]} would get no gradient, since its class changes its "
+                "leaves when it is unflattened. Make tree_unflatten store them as they are."
+            )
+        return {places[key]: tensor for key, (_, tensor, _) in self.moving.items()}
+
+    def _leaf(self, leaf: Any, path: Path) -> Any:
+        if isinstance(leaf, TensorCollection):
+            for key, value in leaf.items(include_nested=True):
+                if isinstance(value, UnbatchedTensor):
+                    spec, shape = TensorCollection.spec(leaf, key), tuple(value.shape)
+                    shape = shape[:-1] if spec and spec.logical == "prng_key" else shape
+                    self.whole.append(((key,) if isinstance(key, str) else key, shape))
+            return self.tree(leaf, path)
+        if isinstance(leaf, (np.ndarray, np.generic)):  # JAX would narrow it unchecked.
+            leaf = to_tensor(leaf, path, copy=False)
+        return self.array(leaf, path) if isinstance(leaf, Tensor) else leaf
+
+
+class _Results(Reader):
+    """Puts the tensors that autograd knows in the place of their arrays."""
+
+    def __init__(
+        self,
+        rank: int | None,
+        unbatched: Keys,
+        batch: TensorCollection | None,
+        whole: list[tuple[Path, tuple[int, ...]]],
+        tensors: dict[int, Tensor],
+    ) -> None:
+        self.batch = batch if rank is None else None
+        size = None if self.batch is None else tuple(self.batch.batch_size)
+        super().__init__(len(size or ()) if rank is None else rank, unbatched, True, size)
+        self.whole, self.tensors = whole, tensors
+
+    def convert(self, result: Any) -> Any:
+        if type(result) is tuple:
+            return tuple(map(self.convert, result))
+        if result is None or type(result) in SCALARS:
+            return result
+        if isinstance(result, ARRAYS) and not is_key(result):
+            return self.tensor(result, ("result",))
+        td = self.container(result)
+        if self.batch is not None and any(self.batch.names):
+            td.names = self.batch.names
+        return td
+
+    def tensor(self, array: Any, path: Path) -> Tensor:
+        if id(array) in self.tensors:
+            return self.tensors[id(array)]
+        return super().tensor(array, path)
+
+    def is_whole(self, shape: tuple[int, ...], path: Path) -> bool:
+        inherited = any(path[-len(key) :] == key and shape == size for key, size in self.whole)
+        return inherited or super().is_whole(shape, path)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """The user's function, from leaves. Equal ones share what jit has compiled."""
+
+    fn: Callable[..., Any]
+    treedef: Any
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        args, kwargs = self.treedef.unflatten(leaves)
+        return self.fn(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    """From `fn`'s leaves, then gradients of its `outputs`, to the gradients of its `inputs`."""
+
+    fn: _Flat
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        primals, grads = leaves[: -len(self.outputs)], leaves[-len(self.outputs) :]
+
+        def chosen(moving: dict[int, Any]) -> list[Any]:
+            results = jax.tree.leaves(self.fn([moving.get(i, x) for i, x in enumerate(primals)]))
+            return [results[i] for i in self.outputs]
+
+        _, pullback = jax.vjp(chosen, {i: primals[i] for i in self.inputs})
+        # JAX's complex gradients are the conjugates of torch's.
+        (pulled,) = pullback([grad.conj() for grad in grads])
+        return [pulled[i].conj() for i in self.inputs]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What the backward pass needs. `pull` runs a `_Gradient` compiled."""
+
+    fn: _Flat
+    leaves: list[Any]
+    pull: Callable[[_Flat, list[Any]], Any] | None
+
+
+def _link(call: _Call, result: Any, sources: dict[int, Tensor]) -> dict[int, Tensor]:
+    """For the id of each float array in `result`, a tensor that autograd traces to `sources`."""
+    if not sources:
+        return {}
+    floats = {
+        place: leaf
+        for place, leaf in enumerate(jax.tree.leaves(result))
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    }
+    tensors = _Link.apply(call, tuple(sources), floats, *sources.values())  # type: ignore[no-untyped-call]
+    return dict(zip(map(id, floats.values()), tensors, strict=True))
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, inputs: tuple[int, ...], floats: dict[int, Any], *sources: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call, ctx.inputs, ctx.outputs, ctx.x64 = call, inputs, tuple(floats), is_x64()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*sources)
+        return tuple(to_tensor(array, ("result",), copy=True) for array in floats.values())
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads = {i: grad for i, grad in zip(ctx.outputs, given, strict=True) if grad is not None}
+        if not grads:
+            return (None,) * (3 + len(ctx.inputs))
+        fn, pull = _Gradient(ctx.call.fn, ctx.inputs, tuple(grads)), ctx.call.pull
+        sources: dict[int, Tensor] = {}
+        if torch.is_grad_enabled():  # create_graph=True
+            sources |= zip(ctx.inputs, ctx.saved_tensors, strict=True)
+            later = enumerate(grads.values(), len(ctx.call.leaves))
+            sources |= {place: grad for place, grad in later if grad.requires_grad}
+        with jax.enable_x64(ctx.x64):  # The mode is a thread's own, and may have ended.
+            leaves = ctx.call.leaves + [to_array(g, ("gradient",), True) for g in grads.values()]
+            arrays = fn(leaves) if pull is None else pull(fn, leaves)
+            linked = _link(_Call(fn, leaves, pull), arrays, sources)
+        tensors = [linked[id(a)] if linked else to_tensor(a, ("gradient",), True) for a in arrays]
+        return None, None, None, *tensors
