@@ -1,0 +1,160 @@
+"""A variable's values as numbers or objects that a container can hold, and back."""
+
+from __future__ import annotations
+
+import datetime as dt
+import decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tdinterop import Spec
+from tdinterop.adapters.xarray._notes import notes_of
+
+NAT = -(2**63)
+_MICROSECOND = dt.timedelta(microseconds=1)
+_MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
+
+
+class Encoded(NamedTuple):
+    """An array, the spec's fields and the notes that explain it, and where it is not null."""
+
+    array: Any
+    fields: dict[str, Any]
+    notes: dict[str, Any]
+    valid: Any = None
+
+
+def encode(variable: xr.Variable) -> Encoded:
+    """Read a variable. The array may be the variable's own."""
+    values = variable.data if variable.chunks is None else variable.compute().data
+    if isinstance(values, pd.api.extensions.ExtensionArray):
+        return _from_extension(values)
+    if not isinstance(values, (np.ndarray, np.generic)) or np.ma.isMaskedArray(values):
+        raise TypeError(
+            f"expected a NumPy, pandas or dask array, got {type(values).__name__}, which says "
+            "more than its numbers do. Convert it first, as with as_numpy()."
+        )
+    values = np.asarray(values)
+    dtype = values.dtype
+    fields: dict[str, Any] = {"dtype": "T" if dtype.kind == "T" else str(dtype)}
+    if dtype.kind in "mM":
+        logical = "datetime" if dtype.kind == "M" else "duration"
+        fields |= {"logical": logical, "unit": np.datetime_data(dtype)[0]}
+        values = values.astype(dtype.newbyteorder("="), copy=False).view("int64")
+    elif dtype.kind == "O" and any(map(_is_cftime, values.flat)):
+        return _from_cftime(values)
+    elif dtype.kind == "V" or dtype.char in "gG":
+        raise TypeError(f"torch has no dtype for {dtype}. Convert it with astype(), or drop it.")
+    return Encoded(values, fields, {})
+
+
+def _is_cftime(value: Any) -> bool:
+    return hasattr(value, "has_year_zero") and bool(value.calendar)
+
+
+def _epoch(calendar: str, year_zero: bool | None) -> Any:
+    """By way of xarray, which imports cftime only when it has to."""
+    epoch: Any = xr.date_range("1970-01-01", periods=1, calendar=calendar, use_cftime=True)[0]
+    return epoch if year_zero is None else epoch.replace(has_year_zero=year_zero)
+
+
+def _from_cftime(values: Any) -> Encoded:
+    valid = np.asarray(pd.notna(values))
+    dates = values[valid]
+    kinds = {(d.calendar, d.has_year_zero) if _is_cftime(d) else type(d).__name__ for d in dates}
+    if len(kinds) > 1:
+        raise TypeError(f"expected dates of one calendar, got {kinds}. Convert them to one.")
+    calendar, year_zero = dates[0].calendar, dates[0].has_year_zero
+    epoch, counts = _epoch(calendar, year_zero), np.full(values.shape, NAT)
+    counts[valid] = [(date - epoch) // _MICROSECOND for date in dates]
+    fields = {"logical": "datetime", "unit": "us", "calendar": calendar, "dtype": "object"}
+    return Encoded(counts, fields, {"year_zero": year_zero})
+
+
+def _from_extension(values: Any) -> Encoded:
+    dtype = values.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        labels = dtype.categories
+        fields = {"logical": "categorical", "labels": labels.tolist(), "ordered": dtype.ordered}
+        return Encoded(values.codes.astype("int64"), fields, {"categories": str(labels.dtype)})
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        fields = {"logical": "datetime", "unit": dtype.unit, "zone": str(dtype.tz)}
+        return Encoded(values.asi8, fields, {})
+    fields, notes = {"dtype": str(dtype)}, {"extension": True}
+    if isinstance(values, _MASKED):
+        numbers = values.to_numpy(dtype.numpy_dtype, na_value=0)
+        return Encoded(numbers, fields, notes, ~values.isna())
+    return Encoded(values.to_numpy(object, na_value=None), fields, notes)
+
+
+def decode(array: Any, valid: Any, spec: Spec) -> Any:
+    """What `xr.Variable` takes, from a new array. `valid` is None if nothing is null."""
+    notes = notes_of(spec)
+    if valid is not None:
+        null = -1 if spec.logical == "categorical" else NAT if spec.logical else 0
+        array[~valid] = {"O": None, "f": np.nan, "c": np.nan}.get(array.dtype.kind, null)
+    # xarray's own row of zoned times is in UTC.
+    is_zoned = spec.zone is not None and array.ndim > 0
+    if spec.logical in ("datetime", "duration") and not (spec.calendar or is_zoned):
+        array = array.view(f"{'M8' if spec.logical == 'datetime' else 'm8'}[{spec.unit}]")
+    elif spec.logical not in (None, "prng_key"):
+        return _shaped(_from_logical(array.reshape(-1), valid, spec), array.shape)
+    elif array.dtype.kind == "O" and notes.get("extension"):
+        return _shaped(pd.Index(array.reshape(-1), dtype=spec.dtype), array.shape)
+    elif notes.get("extension") or (valid is not None and array.dtype.kind in "biu"):
+        return _masked(array, valid)
+    return _as_source(array, np.dtype(spec.dtype)) if notes and spec.dtype else array
+
+
+def _from_logical(flat: Any, valid: Any, spec: Spec) -> Any:
+    notes = notes_of(spec)
+    if spec.logical == "categorical":
+        labels = pd.Index(spec.labels, dtype=notes.get("categories"), tupleize_cols=False)
+        return pd.Categorical.from_codes(flat, labels, spec.ordered)
+    if spec.logical == "period":
+        return pd.arrays.PeriodArray(flat, dtype=pd.PeriodDtype(spec.unit))
+    if spec.zone:
+        return pd.DatetimeIndex(flat.view(f"M8[{spec.unit}]"), tz="UTC").tz_convert(spec.zone)
+    shown = np.ones(len(flat), bool) if valid is None else valid.reshape(-1)
+    out = np.full(len(flat), np.nan, object)
+    if spec.calendar:
+        epoch = _epoch(spec.calendar, notes.get("year_zero"))
+        out[shown] = [
+            epoch + d for d in flat[shown].view(f"m8[{spec.unit}]").astype("m8[us]").tolist()
+        ]
+    else:
+        out[shown] = [decimal.Decimal(f"{n}E{-(spec.scale or 0)}") for n in flat[shown]]
+    return out
+
+
+def _shaped(flat: Any, shape: tuple[int, ...]) -> Any:
+    """pandas' own types have one dim. Any other shape holds their values as objects."""
+    return flat if len(shape) == 1 else np.asarray(flat.astype(object)).reshape(shape)
+
+
+def _masked(array: Any, valid: Any) -> Any:
+    if array.ndim == 1 and array.dtype.kind in "biuf" and array.dtype != "float16":
+        cls: Any = _MASKED[{"f": 1, "b": 2}.get(array.dtype.kind, 0)]
+        return cls(array, np.zeros(len(array), bool) if valid is None else ~valid)
+    if valid is None or array.dtype.kind in "fc":
+        return array
+    if not array.ndim:
+        return np.array(pd.NA, object)
+    raise ValueError(
+        f"has nulls, for which xarray has no place in {array.dtype} with {array.ndim} dims. "
+        "Cast it to a float, where they are NaN, or exclude() it."
+    )
+
+
+def _as_source(array: Any, dtype: Any) -> Any:
+    """The source's byte order or string type, unless a cast or a write has changed the values."""
+    if array.dtype.kind != "O":
+        return array.astype(dtype, copy=False) if dtype.newbyteorder("=") == array.dtype else array
+    cls = {"U": str, "T": str, "S": bytes}.get(dtype.kind)
+    if cls is None or not all(isinstance(item, cls) for item in array.flat):
+        return array
+    fitted = array.astype(dtype.kind)
+    return fitted if fitted.itemsize > dtype.itemsize else fitted.astype(dtype)

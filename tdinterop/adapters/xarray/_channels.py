@@ -1,0 +1,207 @@
+"""Several variables as the channels of one tensor."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdinterop import Spec, TensorCollection, TensorDict, UnbatchedTensor
+from tdinterop.adapters.xarray._notes import as_names, blaming, require
+
+
+class _Variable(NamedTuple):
+    key: Any
+    spec: Spec
+    dtype: torch.dtype
+    is_static: bool
+    levels: dict[Any, list[Any]]  # For each dim that becomes channels, its labels.
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(labels) for labels in self.levels.values()]
+
+
+class Channels:
+    """Packs variables into one `(*batch, channel, *keep)` tensor, and unpacks such a tensor.
+
+    A variable gives one channel for each position along its other dims, such as levels. Only
+    names, sizes and specs are kept, so it is small and pickles.
+
+    Args:
+        td: A container from `from_xarray` or `Windows`, or any whose specs name their dims.
+        variables: Their keys, in the order of the channels.
+        keep: The dims that follow the channels. Every variable must have them.
+
+    Attributes:
+        labels: A name for each channel, such as "t2m" or "z[level=500]".
+    """
+
+    def __init__(
+        self,
+        td: TensorCollection,
+        variables: str | Iterable[str | tuple[str, ...]],
+        keep: str | Iterable[str] = ("lat", "lon"),
+    ) -> None:
+        td, keys = _plain(td), as_names(variables, "variables")
+        if not keys:
+            raise ValueError("expected at least one variable, got none.")
+        require(keys, td.keys(include_nested=True, leaves_only=True), "variable")
+        self._keep = as_names(keep, "keep")
+        self._variables = [self._describe(td, key) for key in keys]
+        dims = self._variables[0].spec.dims or ()
+        self._grid = [td[keys[0]].shape[dims.index(dim) - len(dims)] for dim in self._keep]
+        self.labels = [label for variable in self._variables for label in _labels(variable)]
+
+    def _describe(self, td: TensorDict, key: Any) -> _Variable:
+        entry, spec = td.get(key), td.spec(key)
+        with blaming(f"variable {key!r}"):
+            if not isinstance(entry, (Tensor, UnbatchedTensor)) or (spec and spec.logical):
+                raise TypeError(
+                    "expected plain numbers, got times, labels or objects. Leave it out."
+                )
+            if spec is None or spec.dims is None:
+                raise ValueError(
+                    "its dims have no names. Use like(), or set it with Spec(dims=...)."
+                )
+            require(self._keep, spec.dims, "dim")
+            sizes = zip(spec.dims, entry.shape[len(entry.shape) - len(spec.dims) :], strict=True)
+        levels = {
+            dim: _coordinate(td, key, dim) or list(range(size))
+            for dim, size in sizes
+            if dim not in self._keep
+        }
+        return _Variable(key, spec, entry.dtype, isinstance(entry, UnbatchedTensor), levels)
+
+    def stack(self, td: TensorCollection) -> Tensor:
+        """A new tensor in the variables' common dtype. A static one is repeated for every row."""
+        td = _plain(td)
+        keys = [variable.key for variable in self._variables]
+        require(keys, td.keys(include_nested=True, leaves_only=True), "variable")
+        dtype = functools.reduce(torch.promote_types, [td[key].dtype for key in keys])
+        parts = []
+        for variable in self._variables:
+            with blaming(f"variable {variable.key!r}"):
+                parts.append(self._pack(td, variable, dtype))
+        return torch.cat(parts, td.ndim)
+
+    def _pack(self, td: TensorDict, variable: _Variable, dtype: torch.dtype) -> Tensor:
+        values, dims = td[variable.key], self._spec(td, variable).dims or ()
+        batch = () if isinstance(td.get(variable.key), UnbatchedTensor) else td.shape
+        sizes = dict(zip((*variable.levels, *self._keep), variable.sizes + self._grid, strict=True))
+        expected = (*batch, *(sizes[dim] for dim in dims))
+        if values.shape != expected:
+            raise ValueError(
+                f"expected the shape {list(expected)}, with the dims {list(dims)} last, got "
+                f"{list(values.shape)}. Make other Channels for this container."
+            )
+        if not values.is_floating_point():
+            if td.has_nulls(variable.key):
+                raise ValueError("has nulls, which would read as 0. Cast it to a float first.")
+            if not _fits(values, dtype):
+                raise ValueError(f"has values that {dtype} cannot hold. Use double() first.")
+        rank = len(batch)
+        values = values.permute((*range(rank), *(rank + dims.index(dim) for dim in sizes)))
+        shape = (math.prod(variable.sizes), *self._grid)
+        return values.reshape((*batch, *shape)).to(dtype).expand((*td.shape, *shape))  # type: ignore[no-any-return]
+
+    def _spec(self, td: TensorDict, variable: _Variable) -> Spec:
+        """A variable's spec in `td`, which must agree on what each channel is."""
+        spec = td.spec(variable.key) if variable.key in td else None
+        spec = variable.spec if spec is None or spec.dims is None else spec
+        if set(spec.dims or ()) != {*variable.levels, *self._keep}:
+            raise ValueError(f"expected the dims {variable.spec.dims}, got {spec.dims}.")
+        for dim, labels in variable.levels.items():
+            found = _coordinate(td, variable.key, dim)
+            if found and found != labels:
+                raise ValueError(f"expected {dim} = {labels}, got {found}. Select the same ones.")
+        return spec
+
+    def unstack(self, tensor: Tensor, like: TensorCollection | None = None) -> TensorDict:
+        """The variables in `tensor`, with their specs. Gradients pass, and no value is changed.
+
+        So a variable gets its old dtype only if that holds its values, and a static one is
+        unbatched again only if its rows are equal. Both hold for what `stack` gave.
+
+        Args:
+            tensor: What `stack` gives, or a prediction of that shape.
+            like: A container with the same rows, for its coordinates, names and attributes.
+        """
+        shape = (len(self.labels), *self._grid)
+        rank = max(tensor.ndim - len(shape), 0)
+        model = TensorDict(batch_size=tensor.shape[:rank]) if like is None else _plain(like)
+        if tensor.shape != (*model.shape, *shape):
+            raise ValueError(
+                f"expected the shape {[*model.shape, *shape]}: the batch, the channels and "
+                f"{list(self._keep)}. Got {list(tensor.shape)}."
+            )
+        out = TensorDict(batch_size=model.shape).like(model)
+        parts = tensor.split_with_sizes([math.prod(v.sizes) for v in self._variables], rank)
+        for variable, part in zip(self._variables, parts, strict=True):
+            with blaming(f"variable {variable.key!r}"):
+                spec = self._spec(model, variable)
+            packed = [*variable.levels, *self._keep]
+            values = part.reshape((*model.shape, *variable.sizes, *self._grid))
+            values = values.permute(
+                (*range(rank), *(rank + packed.index(d) for d in spec.dims or ()))
+            )
+            values = values.to(variable.dtype) if _fits(values, variable.dtype) else values
+            entry = _static(values, rank, model.get(variable.key)) if variable.is_static else values
+            out.set(variable.key, entry, spec=spec)
+        return out
+
+
+def _plain(td: TensorCollection) -> TensorDict:
+    if not isinstance(td, TensorCollection):
+        raise TypeError(f"expected a container, got {type(td).__name__}. Use from_xarray() first.")
+    return TensorDict(td)
+
+
+def _coordinate(td: TensorDict, key: Any, dim: Any) -> list[Any] | None:
+    """A dim's labels, from the variable's own group or one above it."""
+    path = (key,) if isinstance(key, str) else key
+    for depth in reversed(range(len(path))):
+        name = (*path[:depth], str(dim))
+        spec = td.spec(name) if name in td else None
+        if spec is not None and spec.dims == (dim,):
+            values = td[name]
+            if isinstance(values, Tensor) and values.ndim > 1:  # Collated samples have one each.
+                rows = values.flatten(0, -2).unique(dim=0)
+                return rows[0].tolist() if len(rows) == 1 else rows.tolist()  # type: ignore[no-any-return]
+            if isinstance(values, Tensor) and values.is_floating_point():
+                return [float(f"{value:.7g}") for value in values.tolist()]
+            return td[name].tolist() if spec.calendar else td.decode(name)  # type: ignore[no-any-return]
+    return None
+
+
+def _labels(variable: _Variable) -> Iterable[str]:
+    name = variable.key if isinstance(variable.key, str) else "/".join(variable.key)
+    for labels in itertools.product(*variable.levels.values()):
+        place = ", ".join(f"{d}={label}" for d, label in zip(variable.levels, labels, strict=True))
+        yield f"{name}[{place}]" if place else name
+
+
+def _fits(values: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast changes no value."""
+    if values.dtype == dtype:
+        return True
+    values = values.detach()
+    back = (values if dtype.is_complex or not values.is_complex() else values.real).to(dtype)
+    back = back if values.is_complex() or not back.is_complex() else back.real
+    return _equal(back.to(values.dtype), values)
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _static(values: Tensor, rank: int, original: Any) -> Any:
+    if not values.shape[:rank].numel():  # No row is left to hold it.
+        return original if isinstance(original, UnbatchedTensor) else values
+    first = values[(0,) * rank]
+    return UnbatchedTensor(first) if _equal(values, first) else values

@@ -1,0 +1,263 @@
+"""A container as an xarray object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from tdinterop import (
+    NonTensorData,
+    RaggedTensor,
+    Spec,
+    TensorCollection,
+    TensorDict,
+    UnbatchedTensor,
+)
+from tdinterop.adapters.xarray._arrays import decode
+from tdinterop.adapters.xarray._import import from_xarray
+from tdinterop.adapters.xarray._notes import attrs_of, blaming, from_plain, notes_of
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+class _Item(NamedTuple):
+    name: Any
+    variable: xr.Variable
+    is_coord: bool
+    notes: Mapping[str, Any]
+
+
+def to_xarray(
+    td: TensorCollection,
+    *,
+    like: TensorCollection | xr.Dataset | xr.DataArray | xr.DataTree | None = None,
+) -> Any:
+    """A new Dataset from any container; a DataArray or DataTree if it came from one.
+
+    Args:
+        td: The container. Nested containers that came from xarray become a tree's groups; the
+            keys of any others are joined by dots.
+        like: A container or xarray object with the same rows. It lends its coordinates, and the
+            dims and attributes of the variables that `td` has too.
+    """
+    if not isinstance(td, TensorCollection):
+        raise TypeError(f"expected a container, got {type(td).__name__}. Use TensorDict(...).")
+    td = TensorDict(td)  # A TensorClass may have fields in the place of methods.
+    if like is not None:
+        td = td.like(like if isinstance(like, TensorCollection) else _model(td, like))
+    return _group(td, (), _batch_dims(td, [], ""), None)
+
+
+def _model(td: TensorDict, like: Any) -> TensorDict:
+    dims = td.names if None not in td.names else notes_of(td.spec()).get("batch", ())
+    if len(dims) != td.ndim:
+        raise ValueError(
+            f"expected a name for each batch dim, to find them in like=, got {td.names}. "
+            "Set td.names, or pass a container as like=."
+        )
+    return from_xarray(like, [str(dim) for dim in dims], copy=False)
+
+
+def _batch_dims(td: TensorDict, above: list[Any], prefix: str) -> list[Any]:
+    """Names for the batch dims. Stacking rows leaves one unnamed, where they had lost one."""
+    names = td.names
+    specs = {key: td.spec(key) for key, v in td.items() if not isinstance(v, TensorCollection)}
+    notes = next(filter(None, map(notes_of, [td.spec(), *specs.values()])), None)
+    if notes:
+        lost = [dim for dim in notes["batch"] if dim not in names]
+    else:  # A frame's index names its rows.
+        lost = [key for key, spec in specs.items() if spec and spec.role == "index" and not above]
+    if len(lost) == names.count(None):
+        names = [lost.pop(0) if name is None else name for name in names]
+    spare = [*above, *(f"{prefix}dim_{i}" for i in range(len(above), td.ndim))]
+    return [name or other for name, other in zip(names, spare, strict=True)]
+
+
+def _group(td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Any) -> Any:
+    notes, valid = notes_of(td.spec()), _present(td, valid)
+    children = {
+        key: TensorDict(entry)
+        for key, entry in td.items()
+        if isinstance(entry, TensorCollection) and notes_of(TensorCollection.spec(entry))
+    }
+    items = list(_items(td.exclude(*children) if children else td, path, dims, valid, ""))
+    arrays = [item for item in items if not item.is_coord]
+    if notes.get("kind") == "DataArray" and len(arrays) == 1 and not (children or path):
+        (array,) = arrays
+        coords = _dataset([item for item in items if item.is_coord]).coords
+        out = xr.DataArray(array.variable, coords, name=array.name)
+        out.name, out.encoding = array.name, array.variable.encoding
+        return out
+    dataset = _dataset(items)
+    dataset.attrs, dataset.encoding = attrs_of(td.spec()), from_plain(notes.get("encoding", {}))
+    if not (children or path or notes.get("kind") == "DataTree"):
+        return dataset
+    groups = {
+        key: _group(child, (*path, key), _batch_dims(child, dims, f"{key}_"), valid)
+        for key, child in children.items()
+    }
+    return xr.DataTree(dataset, groups, notes.get("name"))
+
+
+def _present(td: TensorDict, above: Any) -> Any:
+    """The rows where neither this container nor one above it is null; None for all of them."""
+    own = td.valid().numpy(force=True) if td.has_nulls() else None
+    return _both(own, above, td.shape)
+
+
+def _both(valid: Any, rows: Any, shape: Any) -> Any:
+    """One mask of `shape` from two that may lack its last dims, or be None."""
+    masks = [
+        m.reshape(m.shape + (1,) * (len(shape) - m.ndim)) for m in (valid, rows) if m is not None
+    ]
+    return np.broadcast_to(masks[0] & masks[-1], shape) if masks else None
+
+
+def _items(
+    td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Any, prefix: str
+) -> Iterator[_Item]:
+    for key, entry in td.items():
+        name: Any = prefix + key
+        if isinstance(entry, TensorCollection):
+            child = TensorDict(entry)
+            below = _batch_dims(child, dims, f"{name}_")
+            yield from _items(child, (*path, key), below, _present(child, valid), f"{name}.")
+            continue
+        spec = td.spec(key) or Spec()
+        notes = notes_of(spec)
+        if spec.columns and "pandas" in spec.source:
+            spec = spec.replace(dims=None)  # Every group of a frame has the same name for its own.
+        with blaming(f"entry {(*path, key) if path else key!r}"):
+            variable = _variable(td, key, spec, dims, valid, name)
+        # A key that was renamed since the import is the name that the user wants.
+        name = spec.label if notes.get("key") == name else name
+        yield _Item(name, variable, spec.role != "data", notes)
+        if spec.columns and variable.ndim:
+            dim, labels = variable.dims[-1], np.fromiter(spec.columns, object)
+            yield _Item(dim, xr.Variable((dim,), labels), True, {})
+
+
+def _variable(
+    td: TensorDict, key: str, spec: Spec, batch: list[Any], rows: Any, name: str
+) -> xr.Variable:
+    entry, notes = td.get(key), notes_of(spec)
+    if isinstance(entry, (UnbatchedTensor, NonTensorData)):
+        batch, rows = [], None
+    array, valid = _read(td, key, len(batch), notes)
+    valid = _both(valid, rows, array.shape)
+    extra = range(array.ndim - len(batch))
+    dims = [*batch, *([f"{name}_dim_{i}" for i in extra] if spec.dims is None else spec.dims)]
+    if len(dims) != array.ndim or len(set(dims)) != len(dims):
+        raise ValueError(
+            f"expected one name for each dim of the shape {list(array.shape)}, got {dims}. "
+            "Set td.names, or give it a spec with other dims."
+        )
+    for dim in _borrowed(batch, spec):
+        axis = dims.index(dim)
+        if not array.shape[axis] and dim in notes["batch"]:
+            raise ValueError(
+                f"it was expanded along {dim!r}, which is empty now, so its values are gone. "
+                "exclude() it, or keep a row."
+            )
+        if _is_constant(array, axis) and (valid is None or _is_constant(valid, axis)):
+            first = (*[slice(None)] * axis, 0, ...)
+            array, valid = array[first], None if valid is None else valid[first]
+            dims.remove(dim)
+    order = _ordered(dims, notes)
+    axes = [dims.index(dim) for dim in order]
+    valid = None if valid is None else valid.transpose(axes)
+    values = decode(array.transpose(axes).copy(), valid, spec)
+    # Without fastpath, xarray infers a type for objects again, and makes NaN of None.
+    as_is = bool(notes) and isinstance(values, np.ndarray) and values.dtype == object
+    encoding = from_plain(notes.get("encoding", {}))
+    return xr.Variable(order, values, attrs_of(spec), encoding, fastpath=as_is)
+
+
+def _read(td: TensorDict, key: str, rank: int, notes: Mapping[str, Any]) -> tuple[Any, Any]:
+    """An entry as an array, and a mask if it has nulls."""
+    value, is_numeric = td[key], isinstance(td.get(key), (Tensor, UnbatchedTensor))
+    if isinstance(value, RaggedTensor):
+        raise TypeError("xarray has no ragged variables. Use padded() first, or exclude() it.")
+    if is_numeric:
+        if value.is_floating_point() and value.dtype not in _NUMPY_FLOATS:
+            value = value.float()  # NumPy has no bfloat16 or float8, and this is exact.
+        array = value.numpy(force=True)
+    else:
+        shape = td.get(key).batch_size if rank else ()
+        shape = (*shape[:rank], *notes["sizes"]) if "sizes" in notes else tuple(shape)
+        flat = [value]
+        for _ in shape:
+            flat = [item for part in flat for item in part]
+        array = np.fromiter(flat, object, len(flat)).reshape(shape)
+        if not (rank or notes) and isinstance(value, (str, int, float, complex, np.generic)):
+            array = np.array(value)
+    if not td.has_nulls(key):
+        return array, None
+    return array, td.valid(key, per="item" if is_numeric else "row").numpy(force=True)
+
+
+def _borrowed(batch: list[Any], spec: Spec) -> list[Any]:
+    """The batch dims that a variable never had, and loses again unless it varies along them."""
+    notes = notes_of(spec)
+    if not notes:
+        return []
+    foreign = [dim for dim in batch if dim not in notes["dims"]]
+    is_index = spec.role == "index" and notes["dims"][0] in (*batch, *(spec.dims or ()))
+    return [dim for dim in foreign if is_index or dim in notes["batch"]]
+
+
+def _is_constant(array: Any, axis: int) -> bool:
+    if not array.shape[axis] or not array.strides[axis]:
+        return bool(array.shape[axis])
+    first = array.take([0], axis)
+    return bool(((array == first) | ((array != array) & (first != first))).all())
+
+
+def _ordered(dims: list[Any], notes: Mapping[str, Any]) -> list[Any]:
+    """The variable's own order. New dims take the place of the first that it lost, or go first."""
+    own = notes.get("dims", ())
+    kept = [dim for dim in own if dim in dims]
+    place = next((i for i, dim in enumerate(own) if dim not in dims), 0)
+    return [*kept[:place], *(dim for dim in dims if dim not in own), *kept[place:]]
+
+
+def _dataset(items: list[_Item]) -> xr.Dataset:
+    variables = {item.name: item.variable for item in items}
+    for name, variable, is_coord, _ in items:
+        if variable is not variables[name] and not (is_coord and variable.equals(variables[name])):
+            raise ValueError(f"two entries would both be called {name!r}. Use rename_key_() first.")
+    # An entry that is named after a dim is a coordinate to xarray, whatever its role here.
+    dims = {dim for item in items for dim in item.variable.dims}
+    coords = {i.name: i.variable for i in items if i.is_coord or i.name in dims}
+    data = {name: variable for name, variable in variables.items() if name not in coords}
+    out = xr.Dataset(data, xr.Coordinates(coords, indexes={}))[list(variables)]
+    for name, variable, _, notes in items:
+        if variable.ndim == 1 and variable.dims == notes.get("dims"):
+            has_index = notes.get("indexed") and name in coords
+        else:  # Its dims are new, so xarray's default holds.
+            has_index = variable.dims == (name,)
+        if has_index and name not in out.xindexes:
+            out = out.set_xindex([name])
+        elif "stacked" in notes and name == notes["stacked"][1][0]:
+            out = _stacked(out, *notes["stacked"])
+    return out
+
+
+def _stacked(data: xr.Dataset, dim: Any, levels: tuple[Any, ...], attrs: Any) -> xr.Dataset:
+    """Make a MultiIndex of its levels again, or of one row's levels its tuple."""
+    shapes = {data[level].dims if level in data.coords else None for level in levels}
+    if shapes == {(dim,)}:
+        data = data.set_xindex(levels)
+    elif shapes == {()} and dim not in data.dims:
+        label = tuple(data.variables[level].set_dims(dim).to_index()[0] for level in levels)
+        data = data.assign_coords({dim: ((), np.fromiter([label], object).reshape(()))})
+    else:
+        return data
+    data[dim].attrs.update(deepcopy(attrs))
+    return data
