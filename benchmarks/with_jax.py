@@ -21,10 +21,7 @@ class Body(NamedTuple):
 
 def trees(rows):
     a = [jax.random.normal(key, (rows, 64)) for key in jax.random.split(jax.random.key(0), 8)]
-    yield (
-        "dicts",
-        {"body": dict(zip("xyz", a, strict=False)), **dict(zip("abcde", a[3:], strict=True))},
-    )
+    yield "dicts", {"arm": Body(*a[:3])._asdict(), **dict(zip("abcde", a[3:], strict=True))}
     yield "classes", {"arm": Body(*a[:3]), "leg": Body(*a[3:6]), "sensors": a[6:]}
 
 

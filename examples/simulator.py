@@ -60,7 +60,7 @@ def final_distance(policy):
     return float(jnp.linalg.norm(to_jax(state).position, axis=-1).mean())
 
 
-def main(updates=60):
+def main(updates=40):
     torch.manual_seed(0)
     policy = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2))
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.02)

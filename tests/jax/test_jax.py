@@ -100,7 +100,8 @@ def test_like_gives_a_structure_to_a_container_made_in_torch():
     key = jax.random.key(3)
     td = Fields(x=torch.tensor([[0, 3]], dtype=torch.uint32), batch_size=[1])
     assert list(to_jax(td)) == ["x"]
-    assert to_jax(td[0], like=State(key, None)) == State(key, None)
+    for like in (State(key, None), jax.eval_shape(lambda: State(key, None))):
+        assert to_jax(td[0], like=like) == State(key, None)
     assert type(to_jax(td, like=from_jax(State(grid(), None)))) is State
 
 

@@ -90,7 +90,7 @@ def test_repeated_unused_and_integer_values():
     a, b, n = wrap_jax(lambda p, q, _: (p["x"], p["x"], q[0].argmax()), jit=False)(
         {"x": x}, [x], unused
     )
-    (a + 2 * b).sum().backward()
+    (a + b.mul_(2)).sum().backward()
     assert (x.grad.tolist(), unused.grad.tolist(), n.requires_grad) == ([3, 3], [0, 0], False)
 
 
@@ -134,7 +134,7 @@ def test_keys_go_out_and_come_back():
 
 def test_arguments_that_jax_cannot_hold_are_refused():
     wrapped = wrap_jax(lambda x: x)
-    for wide in (torch.tensor([2**40]), np.array([2**40]), np.int64(2**40)):
+    for wide in (torch.tensor([2**40]), np.array([2**40]), np.int64(2**40), 1e300):
         with pytest.raises(ValueError, match="argument 0"):
             wrapped(wide)
     with pytest.raises(TypeError, match=r"\('x', 'name'\)"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from tdinterop import TensorDict
 Path = tuple[str, ...]
 
 SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_NUMPY = (np.ndarray, np.generic)
 _NARROW = {
     torch.int64: torch.int32,
     torch.uint64: torch.uint32,
@@ -35,37 +37,46 @@ def is_x64() -> bool:
 
 
 def is_key(value: Any) -> bool:
-    """Whether a value is an array of typed PRNG keys."""
-    return (
-        isinstance(value, jax.Array)
-        and not isinstance(value.dtype, np.dtype)  # Quick, and true of nearly nothing else.
-        and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    )
+    """Whether a value is an array of typed PRNG keys, or the shape and dtype of one."""
+    typed = isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
+    return typed and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def to_tensor(array: Any, path: Path, copy: bool) -> Tensor:
-    """A JAX or NumPy array as a tensor. One on several devices is gathered on the first."""
-    if isinstance(array, jax.core.Tracer):
-        raise TypeError(f"{entry(path)} is being traced. Convert it outside jit, vmap and grad.")
+    """A JAX or NumPy array as a tensor."""
     try:
-        if isinstance(array, (np.ndarray, np.generic)):
-            if array.dtype.kind not in "biufc" or array.dtype.isbuiltin == 2:
-                # Only JAX can pass on bfloat16 and its kin. It refuses strings and objects.
-                return to_tensor(jnp.array(array), path, copy)
-            tensor: Tensor = TensorDict(array=array)["array"]
+        if isinstance(array, _NUMPY):
+            tensor = _from_numpy(array)
         else:
-            device = array.device
-            if not isinstance(device, jax.Device):
-                device = min(array.devices(), key=lambda each: each.id)
-                array = jax.device_put(array, device)
-            # A CPU has no streams to agree on, and asking takes as long as the conversion.
-            tensor = from_dlpack(array.__dlpack__() if device.platform == "cpu" else array)
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        raise TypeError(
-            f"{entry(path)}: torch cannot take this array of {array.dtype} ({error}). It needs a "
-            "live array in this process, of a dtype that torch has: see astype()."
-        ) from error
+            try:
+                # Agreeing on a stream takes as long as the conversion, and a CPU has none.
+                tensor = from_dlpack(array.__dlpack__() if _runs_on_cpu() else array)
+            except BufferError:  # It may lie on several devices.
+                first = min(array.devices(), key=lambda device: device.id)
+                tensor = from_dlpack(jax.device_put(array, first))
+    except (AttributeError, TypeError, ValueError, RuntimeError, BufferError) as error:
+        if isinstance(array, jax.core.Tracer):
+            message = "is being traced. Convert it outside jit, vmap and grad."
+        else:
+            message = (
+                f"is an array of {array.dtype} that torch cannot take ({error}). It needs a live "
+                "array in this process, of a dtype that torch has: see astype()."
+            )
+        raise TypeError(f"{entry(path)} {message}") from error
     return tensor.clone() if copy else tensor
+
+
+@functools.cache
+def _runs_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _from_numpy(array: Any) -> Tensor:
+    if array.dtype.kind not in "biufc" or array.dtype.isbuiltin == 2:
+        # Only JAX can pass on bfloat16 and its kin. It refuses strings and objects.
+        return from_dlpack(jnp.array(array))
+    tensor: Tensor = TensorDict(array=array)["array"]
+    return tensor
 
 
 def to_array(tensor: Tensor, path: Path, copy: bool) -> jax.Array:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
@@ -69,7 +70,7 @@ class Writer:
             models, treedef = one_level(like) or ({ONLY: like}, jax.tree.structure(0))
             # A TensorClass has no key for a field that is None.
             values = {key: None for key, model in models.items() if model is None} | values
-            _check_keys(values, models, path, "like has", "Change like=")
+            _check_keys(values, models, path, "like has", "change like=")
             return treedef.unflatten(
                 [self._child(td, (*path, key), values[key], model) for key, model in models.items()]
             )
@@ -79,7 +80,7 @@ class Writer:
         if not note:
             return children
         name = note["type"].rpartition(":")[2]
-        _check_keys(values, note["keys"], path, f"its {name} has", "set_spec(None) gives a dict")
+        _check_keys(values, note["keys"], path, f"its {name} has", "call set_spec(None) for a dict")
         return rebuild(note, [children[key] for key in note["keys"]], path)
 
     def array(self, tensor: Tensor, path: Path) -> Any:
@@ -112,11 +113,11 @@ class Writer:
         array = self.array(tensor, path)
         if spec and spec.logical == "prng_key":
             array = _wrap_keys(array, spec.impl, path)
-        elif is_key(like):
-            array = _wrap_keys(array, jax.random.key_impl(like), path)
+        elif like is not _OWN and is_key(like):
+            array = _wrap_keys(array, jax.random.key_impl(jnp.zeros((), like.dtype)), path)
         sharding = self.sharding
         if whole and isinstance(sharding, NamedSharding):
-            sharding = sharding.update(spec=PartitionSpec())
+            sharding = sharding.update(spec=PartitionSpec())  # type: ignore[no-untyped-call]
         return array if sharding is None else _place(array, sharding, entry(path))
 
 
@@ -128,9 +129,8 @@ def _numbers(value: Any, td: TensorCollection, path: Path) -> Tensor:
     if isinstance(value, NonTensorStack):  # A join makes this of Python numbers that differ.
         rows = np.array(td[path[-1]], dtype=object)
         if rows.size and all(type(row) in SCALARS for row in rows.flat):
-            return torch.from_numpy(np.array([check_scalar(n, path) for n in rows.flat])).view(
-                rows.shape
-            )
+            numbers = np.array([check_scalar(row, path) for row in rows.flat])
+            return torch.from_numpy(numbers).view(rows.shape)
         value = next((row for row in rows.flat if type(row) not in SCALARS), value)
     raise TypeError(
         f"{entry(path)}: expected numbers, which are all that JAX holds, got the "
@@ -159,7 +159,7 @@ def _check_keys(
     if odd := set(keys).symmetric_difference(expected):
         raise KeyError(
             f"{entry((*path, min(odd)))}: {owner} the keys {list(expected)}, got {list(keys)}. "
-            f"Set or exclude() the entry. Or: {fix}."
+            f"Set or exclude() the entry, or {fix}."
         )
 
 

@@ -65,16 +65,18 @@ class Reader:
         self.leaf_specs: list[tuple[Path, Any, Spec]] = []
         entries = self._node(tree, (), False)
         if entries is None:
-            entries = {ONLY: self._leaf(tree, (ONLY,), (ONLY,) in self.unbatched)}
+            entries = self._node({ONLY: tree}, (), False)
             self.node_specs.append(((), LEAF))
-            self.paths.append((ONLY,))
         if self.size is None:
             raise RuntimeError("no array has rows to give the batch size. Pass batch_dims=0.")
         td = TensorDict(entries, self.size)
         for path, value, spec in self.leaf_specs:
             td.set(path, value, spec=spec)
         for path, spec in self.node_specs:
-            (td[path] if path else td).set_spec(spec)
+            node = td
+            for key in path:
+                node = node[key]
+            node.set_spec(spec)
         return td
 
     def check_unbatched(self) -> None:
@@ -101,15 +103,18 @@ class Reader:
         entries = {}
         for key, child in node.items():
             here = (*path, key)
-            self.paths.append(here)
-            named = whole or here in self.unbatched
-            inner = None if isinstance(child, ARRAYS) else self._node(child, here, named)
-            entries[key] = self._leaf(child, here, named) if inner is None else inner
+            named = whole
+            if self.unbatched:
+                self.paths.append(here)
+                named = whole or here in self.unbatched
+            if isinstance(child, ARRAYS):
+                entries[key] = self._array(child, here, named)
+            else:
+                inner = self._node(child, here, named)
+                entries[key] = self._object(child, here, named) if inner is None else inner
         return entries
 
-    def _leaf(self, leaf: Any, path: Path, whole: bool) -> Any:
-        if not isinstance(leaf, ARRAYS):
-            return self._object(leaf, path, whole)
+    def _array(self, leaf: Any, path: Path, whole: bool) -> Any:
         shape = leaf.shape  # For keys, without the last dim of their data.
         whole = whole or self.is_whole(shape, path)
         if not whole and shape[: self.rank] != self.size:
@@ -120,7 +125,7 @@ class Reader:
                     f"{list(shape)}. Name what has no rows in unbatched=, or change batch_dims."
                 )
             self.size = shape[: self.rank]
-        keys = is_key(leaf)
+        keys = not isinstance(leaf.dtype, np.dtype) and is_key(leaf)  # The first is much quicker.
         tensor = self.tensor(jax.random.key_data(leaf) if keys else leaf, path)
         value = UnbatchedTensor(tensor) if whole else tensor
         if keys:

@@ -35,7 +35,8 @@ def is_plain_dict(node: Any) -> bool:
 
 def one_level(node: Any) -> tuple[dict[str, Any], Any] | None:
     """A node's children by key, and the treedef that joins them. None for a leaf, and for None."""
-    children, treedef = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+    treedef: Any
+    children, treedef = tree_util.tree_flatten(node, is_leaf=lambda child: child is not node)
     if node is None or treedef.node_data() is None:
         return None
     spec = _SPECS.get(treedef)

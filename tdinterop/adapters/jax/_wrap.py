@@ -19,7 +19,15 @@ import torch
 from torch import Tensor
 
 from tdinterop import TensorCollection, UnbatchedTensor
-from tdinterop.adapters.jax._arrays import SCALARS, Path, is_key, is_x64, to_array, to_tensor
+from tdinterop.adapters.jax._arrays import (
+    SCALARS,
+    Path,
+    check_scalar,
+    is_key,
+    is_x64,
+    to_array,
+    to_tensor,
+)
 from tdinterop.adapters.jax._export import Writer
 from tdinterop.adapters.jax._import import ARRAYS, Keys, Reader
 
@@ -102,6 +110,8 @@ class _Arguments(Writer):
                     shape = shape[:-1] if spec and spec.logical == "prng_key" else shape
                     self.whole.append(((key,) if isinstance(key, str) else key, shape))
             return self.tree(leaf, path)
+        if type(leaf) in SCALARS:
+            return check_scalar(leaf, path)
         if isinstance(leaf, (np.ndarray, np.generic)):  # JAX would narrow it unchecked.
             leaf = to_tensor(leaf, path, copy=False)
         return self.array(leaf, path) if isinstance(leaf, Tensor) else leaf
@@ -122,6 +132,7 @@ class _Results(Reader):
         size = None if self.batch is None else tuple(self.batch.batch_size)
         super().__init__(len(size or ()) if rank is None else rank, unbatched, True, size)
         self.whole, self.tensors = whole, tensors
+        self.used: set[int] = set()
 
     def convert(self, result: Any) -> Any:
         if type(result) is tuple:
@@ -136,9 +147,12 @@ class _Results(Reader):
         return td
 
     def tensor(self, array: Any, path: Path) -> Tensor:
-        if id(array) in self.tensors:
-            return self.tensors[id(array)]
-        return super().tensor(array, path)
+        if id(array) not in self.tensors:
+            return super().tensor(array, path)
+        # An array that is returned twice must not become one tensor with two keys.
+        tensor, repeated = self.tensors[id(array)], id(array) in self.used
+        self.used.add(id(array))
+        return tensor.clone() if repeated else tensor
 
     def is_whole(self, shape: tuple[int, ...], path: Path) -> bool:
         inherited = any(path[-len(key) :] == key and shape == size for key, size in self.whole)
@@ -196,7 +210,7 @@ def _link(call: _Call, result: Any, sources: dict[int, Tensor]) -> dict[int, Ten
         for place, leaf in enumerate(jax.tree.leaves(result))
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
     }
-    tensors = _Link.apply(call, tuple(sources), floats, *sources.values())  # type: ignore[no-untyped-call]
+    tensors = _Link.apply(call, tuple(sources), floats, *sources.values())
     return dict(zip(map(id, floats.values()), tensors, strict=True))
 
 
