@@ -16,6 +16,7 @@ from torch import Size, Tensor
 from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_array_like, is_mapping
 from tdinterop._entries.objects import NonTensorData, to_objects
+from tdinterop._foreign import adopt
 from tdinterop._tree.insert import put, remove
 from tdinterop._tree.node import ABSENT, Node, item
 
@@ -55,6 +56,7 @@ class Field:
             return ABSENT
         if type(value) is Tensor:
             return value
+        value = value if isinstance(value, (Node, dict)) else adopt(value)
         if (
             len(self._classes) == 1
             and is_mapping(value)

@@ -14,6 +14,7 @@ from torch import Size
 from tdinterop._collection import TensorCollection, inherit_notes, settings
 from tdinterop._errors import EntryTypeError, UnknownFieldError, listing, require_path
 from tdinterop._fields import Field, read_annotations
+from tdinterop._foreign import adopt
 from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
@@ -115,6 +116,8 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
             return replaced(values)  # type: ignore[no-any-return]
         if extra or isinstance(source, torch.Tensor):
             raise EntryTypeError(f"give the fields of {cls.__name__} and batch_size as keywords.")
+        if source is not None and not isinstance(source, (dict, Node)):
+            source = adopt(source)
         options = [values.pop(name, None) for name in ("batch_size", "names", "device")]
         batch, names, device = settings(source, *options)
         is_rebuild = cls._rank >= 0 and source is not None and batch is None and not values

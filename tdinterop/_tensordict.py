@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tdinterop._collection import TensorCollection, inherit_notes, settings
 from tdinterop._errors import ArgumentError
+from tdinterop._foreign import adopt
 from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
@@ -59,6 +60,8 @@ class TensorDict(TensorCollection):
     ) -> None:
         if ORIGINAL in entries:
             source, entries = replaced(entries), {}
+        elif source is not None and not isinstance(source, (dict, Node)):
+            source = adopt(source)
         batch, names, self._device = settings(source, batch_size, names, device)
         self._entries, self._locked, self._holders, self._base = {}, False, (), None
         self._names, self._notes, original = None, None, source

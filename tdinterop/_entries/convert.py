@@ -14,6 +14,7 @@ from tdinterop._entries.dense import kind
 from tdinterop._entries.objects import NonTensorStack, to_objects
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._foreign import is_foreign_container
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _ARRAY_PROTOCOLS = (
@@ -48,7 +49,7 @@ def is_mapping(value: Any) -> bool:
     cls = type(value)
     if cls is dict or cls is list:
         return cls is dict
-    return isinstance(value, Mapping) and not is_array_like(value)
+    return not is_array_like(value) if isinstance(value, Mapping) else is_foreign_container(cls)
 
 
 def is_array_like(value: Any) -> bool:
@@ -88,7 +89,7 @@ def _convert(value: Any, batch: Size) -> Any:
 
 def _looks_like_rows(value: tuple[Any, ...], batch: Size) -> bool:
     """As from `zip(*samples)`, `unbind` or torch's default collate function."""
-    if any(isinstance(item, (Tensor, Nested)) for item in value):
+    if any(isinstance(v, (Tensor, Nested)) or is_foreign_container(type(v)) for v in value):
         return True
     return len(value) == batch[0] > 0 and all(isinstance(item, str) for item in value)
 
@@ -135,7 +136,7 @@ def _from_list(value: list[Any], batch: Size) -> Any:
     if batch and (not items or isinstance(items[0], str)):
         return NonTensorStack._of(items, batch)
     types = set(map(type, items))
-    if any(issubclass(cls, Nested) for cls in types):
+    if any(issubclass(cls, Nested) or is_foreign_container(cls) for cls in types):
         raise EntryTypeError("got a list of containers. Join them with stack() or lazy_stack().")
     if _holds_only_numbers(items):
         if _is_even(items):

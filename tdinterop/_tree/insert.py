@@ -14,6 +14,7 @@ from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, EntryTypeError, blame, require_path
+from tdinterop._foreign import adopt
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
 from tdinterop._plans.ops import ValueOp
@@ -75,6 +76,8 @@ def pairs(source: Any) -> Iterable[tuple[Any, Any]]:
             f"expected a mapping from keys to values, got {type(source).__name__}. "
             "Join a list of samples with collate()."
         )
+    if type(source) is not dict and isinstance(ours := adopt(source), Node):
+        return pairs(ours)
     return source.items()  # type: ignore[no-any-return]
 
 
@@ -176,7 +179,9 @@ def admit(node: Node, value: Any, depth: int = 0, top: Node | None = None) -> An
     batch = node._batch_size
     if type(value) is Tensor and not value.is_nested and tuple(value.shape)[: len(batch)] == batch:
         return value if node._device is None else value.to(node._device)
-    if isinstance(value, Node):
+    if isinstance(value, Node) or (
+        type(value) is not dict and isinstance(value := adopt(value), Node)
+    ):
         return _admit_node(node, value, depth + 1, top)
     if is_mapping(value):
         check_depth(depth + 1)

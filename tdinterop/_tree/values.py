@@ -13,6 +13,7 @@ from torch import Size, Tensor
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, EntryKeyError, blame
+from tdinterop._foreign import adopt
 from tdinterop._keys import Path
 from tdinterop._plans.dims import broadcasts_to, carry_names, merge_names
 from tdinterop._plans.ops import ReduceOp, ValueOp
@@ -134,6 +135,8 @@ def to_operand(node: Node, value: Any) -> Any:
         return value
     if not is_mapping(value):
         return value
+    if type(value) is not dict and isinstance(ours := adopt(value), Node):
+        return to_operand(node, ours)
     operand = node._plain._make({}, node._batch_size, node._names, node._device)
     fill(operand, value)
     return operand

@@ -14,6 +14,7 @@ from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
 from tdinterop._errors import BatchError, EntryTypeError, blame, missing_key, require_path
+from tdinterop._foreign import adopt
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
 from tdinterop._plans.ops import Region, RowOp, ValueOp, all_valid
@@ -123,6 +124,8 @@ def _plan_new_key(
 def _to_source(node: Node, region: Region, value: Any) -> Node:
     """What is written, as a node whose batch size is the region's."""
     batch, rank = region.read.batch, region.read.rank
+    if not isinstance(value, (Node, dict, Tensor)):
+        value = adopt(value)
     if isinstance(value, Node):
         own = value._batch_size
         if own == batch:
@@ -169,6 +172,7 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
             _convert_into(source, node, value, rank, path)
             continue
         try:
+            value = value if type(value) is Tensor else adopt(value)
             if old is ABSENT:
                 holder = find(node, path[:-1], required=False)
                 value = holder._vet(path[-1], value, batch) if isinstance(holder, Node) else value

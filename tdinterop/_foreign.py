@@ -1,0 +1,43 @@
+"""Recognising tensordict's objects without importing it, so that they are never misread.
+
+Taken for a plain mapping, its container would lose its batch size. Taken for an object, its
+tensorclass would not follow the rows.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+_KNOWN = ("builtins", "torch", "numpy")
+_WRAPPERS = ("NonTensorDataBase", "NonTensorStack")  # Entries, built on its container classes.
+
+
+def adopt(value: Any) -> Any:
+    """Our form of a container or an entry of tensordict's, or of a list of them; else `value`."""
+    first = value
+    for _ in range(64):  # Bounded, since a list may hold itself.
+        if type(first) is not list or not first:
+            break
+        first = first[0]
+    if not is_foreign(type(first)):
+        return value
+    return importlib.import_module("tdinterop.adapters.tensordict")._read_value(value)
+
+
+def is_foreign(cls: type) -> bool:
+    """Whether a class comes from tensordict."""
+    if cls.__module__ in _KNOWN:
+        return False
+    # Its decorator gives a class methods, and no base.
+    owners = (*cls.__mro__, getattr(cls, "to_tensordict", cls))
+    return any(str(getattr(owner, "__module__", "")).startswith("tensordict.") for owner in owners)
+
+
+def is_foreign_container(cls: type) -> bool:
+    """Whether a class is one of tensordict's containers, mapping or not."""
+    return (
+        hasattr(cls, "to_tensordict")
+        and is_foreign(cls)
+        and not any(base.__name__ in _WRAPPERS for base in cls.__mro__)
+    )

@@ -1,0 +1,288 @@
+"""Converting to and from the containers of the `tensordict` library."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from tdinterop import (
+    NonTensorData,
+    NonTensorStack,
+    RaggedTensor,
+    TensorCollection,
+    TensorDict,
+    UnbatchedTensor,
+    is_tensor_collection,
+    lazy_stack,
+)
+from tdinterop.adapters._extras import needs_extra
+
+with needs_extra("tensordict"):
+    import tensordict as theirs
+
+__all__ = ["from_tensordict", "to_tensordict"]
+
+_C = TypeVar("_C", bound=TensorCollection)
+_Path = tuple[str, ...]
+_OBJECTS = (theirs.NonTensorDataBase, theirs.NonTensorStack)
+
+
+@overload
+def from_tensordict(source: Any, *, into: type[_C]) -> _C: ...
+@overload
+def from_tensordict(source: Any, *, into: None = None) -> TensorDict: ...
+def from_tensordict(source: Any, *, into: Any = None) -> Any:
+    """Convert a container of tensordict's, with its batch size, names, device and lock.
+
+    Tensors are shared. A lazy stack is copied, and its uneven entries become ragged.
+
+    Args:
+        source: A TensorDict, lazy stack, tensorclass, sub-tensordict or TensorDictParams.
+        into: The class of the result, such as a TensorClass. By default it is TensorDict.
+
+    Raises:
+        KeyError: Only some members of a lazy stack have a key.
+    """
+    if not _is_container(source):
+        raise TypeError(
+            f"from_tensordict: expected a container of tensordict's, got {_name(type(source))}. "
+            "TensorDict() takes other mappings."
+        )
+    if into is not None and not (isinstance(into, type) and is_tensor_collection(into)):
+        raise TypeError(f"from_tensordict: expected a tdinterop class as into, got {into!r:.60}.")
+    out = _read(source, ())
+    return _lock_like(out if into is None else into(out), source)
+
+
+def to_tensordict(
+    td: TensorCollection,
+    *,
+    into: type[Any] | None = None,
+    drop_specs: bool = False,
+    drop_nulls: bool = False,
+) -> Any:
+    """Convert to a container of tensordict's that shares the tensors.
+
+    A container with a ragged entry becomes a lazy stack of views of its rows.
+
+    Args:
+        td: A TensorDict or a TensorClass.
+        into: A tensorclass of tensordict's. By default the result is its TensorDict.
+        drop_specs: Leave out specs, so that categories and times become plain integers.
+        drop_nulls: Leave out masks, so that a null reads as the NaN, code or 0 in its slot.
+
+    Raises:
+        ValueError: An entry has a spec or nulls, which tensordict cannot hold.
+    """
+    if not isinstance(td, TensorCollection):
+        raise TypeError(f"to_tensordict: expected a tdinterop container, got {_name(type(td))}.")
+    if into is not None and not (isinstance(into, type) and theirs.is_tensorclass(into)):
+        raise TypeError(f"to_tensordict: expected a tensorclass as into, got {into!r:.60}.")
+    for key in (None, *TensorCollection.keys(td, include_nested=True)):
+        where = "the container" if key is None else f"key {key!r}"
+        if not drop_specs and TensorCollection.spec(td, key) is not None:
+            raise ValueError(
+                f"to_tensordict: {where} has a spec, which tensordict cannot hold. Replace the "
+                "entry with its decode(), or pass drop_specs=True to keep the bare values."
+            )
+        if not drop_nulls and TensorCollection.has_nulls(td, key):
+            raise ValueError(
+                f"to_tensordict: {where} has nulls, which tensordict cannot hold. Store valid() "
+                "under a key of its own if you need it, and pass drop_nulls=True."
+            )
+    return _write(td, into, ())
+
+
+def _is_container(value: Any) -> bool:
+    return theirs.is_tensor_collection(type(value)) and not isinstance(value, _OBJECTS)
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
+def _key(path: _Path) -> str:
+    return repr(path[0] if len(path) == 1 else path)
+
+
+def _read_value(value: Any) -> Any:
+    """What the core stores when it is handed one of tensordict's objects, or a list of them."""
+    if isinstance(value, list):
+        items = [_read_value(item) for item in value]
+        if items and all(map(is_tensor_collection, items)):
+            return lazy_stack(items)
+        return [item.data if isinstance(item, NonTensorData) else item for item in items]
+    return from_tensordict(value) if _is_container(value) else _read_entry(value)
+
+
+def _read(source: Any, path: _Path) -> TensorDict:
+    if hasattr(type(source), "get_parent_tensordict"):
+        # A sub-tensordict's own entries would be indexed even where they have no rows.
+        source = source.get_parent_tensordict()[source.idx]
+    names = source.names or None
+    members = getattr(source, "tensordicts", None)
+    if isinstance(members, list) and members:
+        stacked = _stack([_read(member, path) for member in members], source.stack_dim, path)
+        return TensorDict(stacked, device=source.device, names=names)
+    out = TensorDict(batch_size=source.batch_size, device=source.device, names=names)
+    for key, value in source.items():
+        if _is_container(value):
+            out[key] = _read(value, (*path, key))
+        elif isinstance(value, theirs.NonTensorData) and not value.batch_size:
+            # Taken as a row of a column, it stacks into a column whatever the object is.
+            out.update(TensorDict({key: NonTensorStack(value.data)}, batch_size=[1])[0])
+        else:
+            out[key] = _read_entry(value)
+    return out
+
+
+def _read_entry(value: Any) -> Any:
+    if isinstance(value, theirs.NonTensorStack):
+        return NonTensorStack.from_list(value.tolist(), value.batch_size)
+    if isinstance(value, theirs.NonTensorDataBase):
+        return NonTensorData(value.data)
+    if isinstance(value, theirs.UnbatchedTensor):
+        (inner,), _ = value.__tensor_flatten__()
+        return UnbatchedTensor(getattr(value, inner))
+    if isinstance(value, theirs.MemoryMappedTensor):
+        return value.as_subclass(Tensor)
+    if isinstance(value, Tensor) and value.layout is torch.jagged:
+        jagged: Any = value
+        if jagged.is_contiguous() and isinstance(jagged.shape[1], torch.SymInt):
+            offsets = jagged.offsets()
+            return RaggedTensor.from_values(
+                jagged.values()[offsets[0] : offsets[-1]], offsets.diff()
+            )
+    return value
+
+
+def _stack(members: list[TensorDict], dim: int, path: _Path) -> TensorDict:
+    keys = [member.keys(include_nested=True) for member in members]
+    for number, own in enumerate(keys):
+        for key in [k for k in (*keys[0], *own) if k not in own or k not in keys[0]]:
+            full = (*path, *([key] if isinstance(key, str) else key))
+            raise KeyError(
+                f"from_tensordict: key {_key(full)}: expected it in every member of the lazy "
+                f"stack, but member {number if key in keys[0] else 0} lacks it. Give it a value "
+                "there, or exclude() it first."
+            )
+    try:
+        return lazy_stack(members, dim)
+    except Exception as error:
+        if path:
+            error.add_note(f"This is in the lazy stack under the key {_key(path)}.")
+        raise
+
+
+def _lock_like(out: Any, source: Any) -> Any:
+    """Lock only the outermost locked containers, as our own `lock_` does."""
+    if source.is_locked:
+        return TensorCollection.lock_(out)
+    for key, entry in TensorCollection.items(out):
+        if is_tensor_collection(entry) and key in source.keys():  # noqa: SIM118
+            _lock_like(entry, source.get(key))
+    return out
+
+
+def _write(td: TensorCollection, into: Any, path: _Path) -> Any:
+    entries = dict(TensorCollection.items(td))
+    ragged = {key: entry for key, entry in entries.items() if isinstance(entry, RaggedTensor)}
+    is_lazy = bool(ragged and td.batch_size and td.batch_size.numel())
+    classes = _nested_classes(into)
+    out = theirs.TensorDict(batch_size=td.batch_size, device=td.device)
+    for key, entry in entries.items():
+        if isinstance(entry, TensorCollection):
+            out.set(key, _write(entry, classes.get(key), (*path, key)))
+        elif is_lazy and isinstance(entry, NonTensorData):
+            # Among the members of a stack, only this wrapper stays one object for the batch.
+            out.set(key, theirs.MetaData(entry.data, batch_size=td.batch_size))
+        elif not (is_lazy and key in ragged):
+            out.set(key, _write_entry(entry, td.batch_size, (*path, key)))
+    if is_lazy:
+        out = _lazy(out, ragged, list(entries), path)
+    if any(td.names):
+        out.names = td.names
+    out = out if into is None else _as_class(out, into, path)
+    return out.lock_() if TensorCollection.is_locked.__get__(td) else out
+
+
+def _write_entry(entry: Any, batch: torch.Size, path: _Path) -> Any:
+    if isinstance(entry, Tensor):
+        return entry
+    if isinstance(entry, UnbatchedTensor):
+        return theirs.UnbatchedTensor(entry.data)
+    if isinstance(entry, NonTensorStack):
+        return _column(entry.tolist(), entry.batch_size)
+    if not isinstance(entry, RaggedTensor):
+        data = entry.data if isinstance(entry, NonTensorData) else entry
+        return theirs.NonTensorData(data, batch_size=batch)
+    if not entry.batch_size.numel():
+        return entry.padded()  # A lazy stack with no members would have no keys.
+    try:
+        return entry.to_nested()
+    except RuntimeError as error:
+        raise ValueError(
+            f"to_tensordict: key {_key(path)}: this ragged entry has more batch dims than its "
+            "container, and is no jagged tensor. Give the container those dims, or use padded()."
+        ) from error
+
+
+def _column(objects: Any, shape: torch.Size) -> Any:
+    if not shape:
+        return theirs.NonTensorData(objects)
+    if not shape[0]:
+        return _column([None], torch.Size([1])).reshape([1] * len(shape)).expand(1, *shape[1:])[:0]
+    return theirs.NonTensorStack(*[_column(part, shape[1:]) for part in objects])
+
+
+def _lazy(dense: Any, ragged: dict[str, Any], keys: list[str], path: _Path) -> Any:
+    """A lazy stack for each batch dim, down to members that hold one row of each ragged entry."""
+    if not dense.batch_size:
+        rows = {k: _write_entry(row, dense.batch_size, (*path, k)) for k, row in ragged.items()}
+        entries = {key: rows[key] if key in rows else dense.get(key) for key in keys}
+        return theirs.TensorDict(entries, batch_size=[], device=dense.device)
+    parts = zip(dense.unbind(0), *[entry.unbind() for entry in ragged.values()], strict=True)
+    members = [_lazy(p, dict(zip(ragged, rows, strict=True)), keys, path) for p, *rows in parts]
+    return theirs.LazyStackedTensorDict(*members, stack_dim=0)
+
+
+def _nested_classes(into: Any) -> dict[str, Any]:
+    """The fields of a tensorclass that are annotated as a tensorclass, or as an optional one."""
+    if into is None:
+        return {}
+    try:
+        hints = typing.get_type_hints(into)
+    except NameError:
+        hints = {field.name: field.type for field in dataclasses.fields(into)}
+    return {
+        name: cls
+        for name, hint in hints.items()
+        for cls in (hint, *typing.get_args(hint))
+        if isinstance(cls, type) and theirs.is_tensorclass(cls)
+    }
+
+
+def _as_class(td: Any, into: Any, path: _Path) -> Any:
+    fields, keys = {field.name: field for field in dataclasses.fields(into)}, list(td.keys())
+    for key in [key for key in keys if key not in fields]:
+        raise KeyError(
+            f"to_tensordict: key {_key((*path, key))}: is not a field of {into.__name__}, which "
+            f"has {list(fields)}. Declare it, or exclude() it first."
+        )
+    out = into.from_tensordict(td)
+    for name, field in fields.items():
+        if name in keys:
+            continue
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
+        if default is dataclasses.MISSING:
+            raise KeyError(
+                f"to_tensordict: key {_key((*path, name))}: {into.__name__} needs this field, "
+                f"and got {keys}. Set it, or give the field a default."
+            )
+        setattr(out, name, default)
+    return out
