@@ -119,7 +119,8 @@ def read_batch(entries: Mapping[str, Any], rank: int, *, strict: bool) -> Size |
     """
     if not rank:
         return NO_BATCH
-    shapes = {key: shape for key, e in entries.items() if (shape := _shape(e)) is not None}
+    found = {key: _shape(entry) for key, entry in entries.items()}
+    shapes = {key: shape for key, shape in found.items() if shape is not None}
     batch = shared_start(shapes.values(), rank)
     if batch is None or len(batch) == rank:
         return batch
