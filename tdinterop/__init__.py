@@ -1,6 +1,6 @@
 """A batch container for PyTorch that works with other libraries and never misaligns data."""
 
-from tdinterop import adapters, distributed, nn, testing
+from tdinterop import adapters, distributed, nn, record, testing
 from tdinterop._collate import Collator, collate
 from tdinterop._collection import TensorCollection, is_tensor_collection, load
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
@@ -12,6 +12,7 @@ from tdinterop._join import cat, lazy_stack, stack
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._vmap import vmap
+from tdinterop.record import RecordTensor
 
 __version__ = "0.1.0"
 
@@ -20,6 +21,7 @@ __all__ = [
     "NonTensorData",
     "NonTensorStack",
     "RaggedTensor",
+    "RecordTensor",
     "Spec",
     "TensorClass",
     "TensorCollection",
@@ -33,6 +35,7 @@ __all__ = [
     "lazy_stack",
     "load",
     "nn",
+    "record",
     "save_batches",
     "stack",
     "testing",

@@ -84,6 +84,12 @@ class Layout:
             )
         if self.entries is None:
             return [found]
+        pairs = () if self.path else zip(self.names, found.names, strict=False)
+        if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+            raise ValueError(
+                f"expected the batch dims {list(self.names)}, got {found.names}. Use permute() or "
+                "rename()."
+            )
         entries = _entries(found, self.path)
         if entries.keys() != self.entries.keys():
             raise ValueError(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Size, Tensor
+from torch import Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.spec import Spec
@@ -16,6 +16,8 @@ from tdinterop.record._ages import TOLERANCE, Ages
 from tdinterop.record._curves import Pair, extrap_nearest, interp_nearest
 from tdinterop.record._layout import Value
 from tdinterop.record._ring import Ring
+
+_TIME = ("time",)
 
 
 class RecordTensor(Ring):
@@ -100,15 +102,15 @@ class RecordTensor(Ring):
             forward: Whether they start there instead.
         """
         tensors, layout = self._tensors(), self._storage.layout
-        shape = layout.batch(tensors)[1:]
-        start = self._range(length, offset, forward, shape, tensors[0])
-        if isinstance(start, Tensor):
+        start = self._range(length, offset, forward)
+        if type(start) is not int:
             parts = [_take(tensor, start) for tensor in tensors]
         elif start + length <= self._slots:
-            parts = [tensor[start : start + length].clone() for tensor in tensors]
+            parts = [torch.slice_copy(tensor, 0, start, start + length) for tensor in tensors]
         else:
             parts = [torch.cat([t[start:], t[: start + length - self._slots]]) for t in tensors]
-        return layout.join([part.movedim(0, len(shape)) for part in parts], last=["time"])
+        rank = len(layout.batch(tensors)) - 1
+        return layout.join([part.movedim(0, rank) for part in parts], last=_TIME)
 
     def writerange(
         self, obs: Value, offset: int | Tensor = 0, forward: bool = False, inplace: bool = False
@@ -121,14 +123,16 @@ class RecordTensor(Ring):
         shape = layout.batch(tensors)[1:]
         length = (getattr(obs, "shape", None) or [1])[-1]
         values = [value.movedim(len(shape), 0) for value in layout.split(obs, (*shape, length))]
-        start = self._range(length, offset, forward, shape, tensors[0])
+        start = self._range(length, offset, forward)
 
         def write(tensor: Tensor, value: Tensor) -> None:
-            slots = start
-            if not isinstance(slots, Tensor):
-                slots = torch.arange(start, start + length, device=tensor.device) % self._slots
-            # The value may be a view of the very slots, so it is copied first.
-            _put(tensor, slots, value.clone(memory_format=torch.contiguous_format))
+            value = value.clone(memory_format=torch.contiguous_format)  # It may view these slots.
+            if isinstance(start, Tensor):
+                _put(tensor, start, value)
+            else:
+                tensor[torch.arange(start, start + length, device=value.device) % len(tensor)] = (
+                    value
+                )
 
         self._write(tensors, values, write, inplace, cast=isinstance(start, Tensor))
 
@@ -153,25 +157,25 @@ class RecordTensor(Ring):
             interp_kwargs: Keywords for `interp`.
         """
         tensors, layout = self._tensors(), self._storage.layout
-        rank, is_many = len(layout.batch(tensors)) - 1, False
-        if isinstance(time, Tensor):
-            is_many = time.ndim == rank + 1
-            time = self._per_row(time, "time", tensors, is_many)
+        is_tensor = type(time) is not float and isinstance(time, Tensor)
+        is_many = is_tensor and time.ndim == len(layout.batch(tensors))  # type: ignore[union-attr]
+        time = self._per_row(time, "time", tensors, is_many) if is_tensor else time
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
-        smooth = self._smooth(tensors, interp not in (None, interp_nearest))
-        near = None if all(smooth) else ages.nearest()
-        older, newer, since, exact = ages.around() if any(smooth) else (None,) * 4
-        parts = []
-        for tensor, is_smooth in zip(tensors, smooth, strict=True):
-            part = _take(tensor, older if is_smooth else near)
-            if is_smooth and interp is not None and exact is not True:
-                a, b = part, _take(tensor, newer)
+        if interp is None or interp is interp_nearest:
+            near = ages.nearest()
+            parts = [_take(tensor, near) for tensor in tensors]
+        else:
+            parts, (slots, since, between) = [], ages.around()
+            for tensor, leaf in zip(tensors, layout.leaves, strict=True):
+                if between is False or not leaf.is_smooth(tensor):
+                    parts.append(_take(tensor, ages.nearest()))
+                    continue
+                a, b = _take_both(tensor, slots)
                 part = interp(a, b, _spread(since, a), self._dt, **(interp_kwargs or {}))
-                part = part if exact is False else torch.where(_spread(exact, a), a, part)
-            if isinstance(time, Tensor):
-                part = part.movedim(0, rank) if is_many else part[0]
-            parts.append(part)
-        return layout.join(parts, last=["time"] * is_many)
+                parts.append(part if between is True else part.where(_spread(between, a), a))
+        if is_tensor:
+            parts = [p.movedim(0, time.ndim - 1) if is_many else p.squeeze(0) for p in parts]  # type: ignore[union-attr]
+        return layout.join(parts, last=_TIME if is_many else ())
 
     def insert(
         self,
@@ -201,28 +205,22 @@ class RecordTensor(Ring):
         if isinstance(time, Tensor):
             time, values = self._per_row(time, "time", tensors), [value[None] for value in values]
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
-        smooth = self._smooth(tensors, extrap not in (None, extrap_nearest))
-        near = None if all(smooth) else ages.nearest()
-        older, newer, since, exact = ages.around() if any(smooth) else (None,) * 4
-        slots, rows = [], []
-        for tensor, x, is_smooth in zip(tensors, values, smooth, strict=True):
-            if not is_smooth or extrap is None or exact is True:
-                slots.append([older if is_smooth else near])
-                rows.append(x)
+        has_curve = extrap is not None and extrap is not extrap_nearest
+        around, since, between = ages.around() if has_curve else (None, None, False)
+        slots = [around] * len(tensors)
+        for i, (tensor, x, leaf) in enumerate(zip(tensors, values, layout.leaves, strict=True)):
+            if extrap is None or between is False or not leaf.is_smooth(tensor):
+                slots[i] = ages.nearest()
                 continue
-            a, b = _take(tensor, older), _take(tensor, newer)
+            a, b = _take_both(tensor, around)
             ends = extrap(x, _spread(since, a), a, b, self._dt, **(extrap_kwargs or {}))
-            ends = [e if exact is False else torch.where(_spread(exact, a), x, e) for e in ends]  # type: ignore[assignment]
-            slots.append([older, newer])
-            rows.append(torch.stack([end.to(a.dtype).expand_as(a) for end in ends]))
+            pair = torch.stack([end.expand_as(a) for end in ends])
+            if between is not True:
+                # Both ends go to one slot here, which must not count twice in the gradient.
+                pair = pair.where(_spread(between, a), torch.stack([x.detach(), x]))
+            values[i] = pair.flatten(0, 1) if isinstance(time, Tensor) else pair
         each = iter(slots)
-
-        def write(tensor: Tensor, value: Tensor) -> None:
-            own = next(each)
-            for index, slot in enumerate(own):
-                _put(tensor, slot, value if len(own) == 1 else value[index])
-
-        self._write(tensors, rows, write, inplace, cast=True)
+        self._write(tensors, values, lambda t, value: _put(t, next(each), value), inplace, True)
 
     def history(self) -> TensorDict:
         """Every entry, oldest first, with a last batch dim called "time" and an entry "age".
@@ -249,21 +247,21 @@ class RecordTensor(Ring):
             raise ValueError("expected one offset, got many. readrange() takes one for each row.")
         return (self._pointer - operator.index(offset)) % self._slots
 
-    def _range(self, length: int, offset: Any, forward: bool, shape: Size, like: Tensor) -> Any:
+    def _range(self, length: int, offset: Any, forward: bool) -> Any:
         """The first slot of a range; for a tensor of offsets, all its slots, as (length, *S)."""
         if not 0 <= operator.index(length) <= self._slots:
             raise ValueError(f"expected a range of 0 to {self._slots} entries, got {length}.")
         behind = 0 if forward else length - 1
-        if not isinstance(offset, Tensor):
+        if type(offset) is int or not isinstance(offset, Tensor):
             return (self._slot(offset) - behind) % self._slots
         offset = self._per_row(offset, "offset", self._tensors())
         if offset.is_floating_point() and offset.frac().any():
             raise ValueError("expected whole offsets, got fractions. select() reads between steps.")
-        start = (self._pointer - behind - offset.long()) % self._slots
-        slots = start + torch.arange(length, device=like.device).view(length, *[1] * len(shape))
-        return slots.add_(slots >= self._slots, alpha=-self._slots)
+        start = ((self._pointer - behind - offset.long()) % self._slots).int()
+        slots = start + _spread(torch.arange(length, device=start.device).int(), start)
+        return slots.sub_((slots - (self._slots - 1)).clamp_(0, 1), alpha=self._slots)
 
-    def _per_row(self, given: Tensor, what: str, data: list[Tensor], many: bool = False) -> Tensor:
+    def _per_row(self, given: Any, what: str, data: list[Tensor], many: bool = False) -> Any:
         """A tensor of shape S as (1, *S), or one of shape (*S, D) as (D, *S)."""
         shape = self._storage.layout.batch(data)[1:]
         if given.shape[: given.ndim - many] != shape:
@@ -271,33 +269,36 @@ class RecordTensor(Ring):
                 f"expected the {what} as a number or in the shape {list(shape)}, got "
                 f"{list(given.shape)}. Use expand() to give every row its own."
             )
-        return (given.movedim(-1, 0) if many else given[None]).to(data[0].device)
-
-    def _smooth(self, tensors: list[Tensor], has_curve: bool) -> list[bool]:
-        leaves = self._storage.layout.leaves
-        return [has_curve and leaf.is_smooth(t) for leaf, t in zip(leaves, tensors, strict=True)]
+        given = given.movedim(-1, 0).contiguous() if many else given.unsqueeze(0)
+        return given if given.device == data[0].device else given.to(data[0].device)
 
 
 def _take(tensor: Tensor, slots: int | Tensor) -> Tensor:
     """A copy of one slot, or of the slots (D, *S)."""
     if isinstance(slots, int):
         return torch.select_copy(tensor, 0, slots)
-    if tensor.requires_grad and tensor.grad_fn is None and torch.is_grad_enabled():
-        tensor = tensor.clone()  # gather's backward refuses a tensor that was written since.
-    return tensor.gather(0, _index(slots, tensor))
+    # Unlike gather, this copies whole rows, and lets the storage be written before the backward.
+    slots_by_rows, own = tensor.shape[: slots.ndim], tensor.shape[slots.ndim :]
+    count, rows = slots_by_rows.numel(), slots_by_rows[1:].numel()
+    index = torch.arange(rows, device=slots.device, dtype=torch.int32 if count < 2**31 else None)
+    index = index.add(slots.reshape(len(slots), rows).to(index.dtype), alpha=rows).view(-1)
+    return tensor.reshape(count, *own).index_select(0, index).view(slots.shape + own)
 
 
-def _put(tensor: Tensor, slots: int | Tensor, value: Tensor) -> None:
-    if isinstance(slots, int) or slots.ndim == 1:
+def _take_both(tensor: Tensor, slots: Any) -> Sequence[Tensor]:
+    """The older and the newer samples. One look-up has one gradient of the storage's size."""
+    if isinstance(slots, list):
+        return [_take(tensor, slot) for slot in slots]
+    return _take(tensor, slots).tensor_split(2)
+
+
+def _put(tensor: Tensor, slots: int | list[int] | Tensor, value: Tensor) -> None:
+    if isinstance(slots, int):
         tensor[slots] = value
+    elif isinstance(slots, list):
+        tensor[slots[0]], tensor[slots[1]] = value.unbind()
     else:
-        tensor.scatter_(0, _index(slots, tensor), value)
-
-
-def _index(slots: Tensor, tensor: Tensor) -> Tensor:
-    if slots.ndim == tensor.ndim:
-        return slots
-    return _spread(slots, tensor).expand(len(slots), *tensor.shape[1:])
+        tensor.scatter_(0, _spread(slots.long(), tensor).expand(value.shape), value)
 
 
 def _spread(per_row: float | Tensor, like: Tensor) -> Tensor:

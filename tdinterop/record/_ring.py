@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Size, Tensor, nn
 
-from tdinterop._collection import TensorCollection
 from tdinterop.record._layout import Layout, Value, layout_of
 from tdinterop.record._shaped import ShapedTensor, kept_options
 from tdinterop.record._storage import is_ignored
@@ -132,15 +131,17 @@ class Ring(ShapedTensor):
         if fill is None:
             self.align()
             return
-        tensors, shape = self._tensors(), self._size()[1:]
-        if isinstance(fill, TensorCollection) or (isinstance(fill, Tensor) and fill.ndim):
-            values = self._storage.layout.split(fill, shape)
+        tensors, layout = self._tensors(), self._storage.layout
+        shape = layout.batch(tensors)[1:]
+        if hasattr(fill, "batch_size") or getattr(fill, "ndim", 0):
+            values = layout.split(fill, shape)
         else:
-            pairs = zip(tensors, self._storage.layout.leaves, strict=True)
-            values = [t.new_empty(()).fill_(leaf.blank(fill)) for t, leaf in pairs]  # type: ignore[arg-type]
+            pairs = zip(tensors, layout.leaves, strict=True)
+            values = [torch.scalar_tensor(leaf.blank(fill), dtype=t.dtype) for t, leaf in pairs]  # type: ignore[arg-type]
         if where is None:
-            self._storage.replace([t.detach().clone() if t.grad_fn else t for t in tensors])
-            self._write(self._tensors(), values, _fill, cast=True)
+            if any(tensor.grad_fn for tensor in tensors):
+                self._storage.replace([torch.empty_like(tensor) for tensor in tensors])
+            self._write(self._storage.tensors(), values, _fill, cast=True)
             self._point(0)
             return
         where = torch.as_tensor(where)
@@ -194,7 +195,8 @@ class Ring(ShapedTensor):
         """The storage, if it can be used as a ring."""
         tensors = self._storage.tensors()
         first = tensors[0]
-        if (type(first) is not Tensor and is_ignored(first)) or first.shape[:1] != (self._slots,):
+        shape = first.shape if type(first) is Tensor or not is_ignored(first) else None
+        if not shape or shape[0] != self._slots:
             raise RuntimeError(
                 f"{self._name} is uninitialised. Use push() or initialize() first."
                 if self.ignored

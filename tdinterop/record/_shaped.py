@@ -197,7 +197,7 @@ class ShapedTensor:
         layout = layout_of(value, self._LEAD)
         if self.live and not self._accepts(value.shape):
             raise ValueError(self._misfit(value.shape))
-        tensors = layout.split(value, value.shape)
+        tensors = layout_of(value).split(value, value.shape)
         if self._LEAD:  # A ring is written in place, so it shares memory with nothing.
             tensors = [
                 t if t is value and isinstance(t, nn.Parameter) else _own(t) for t in tensors

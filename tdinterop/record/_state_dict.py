@@ -96,7 +96,7 @@ def before_load(
         missing += [stem + field for field in _persisted(handle) if stem + field not in state]
         names = [*handle.attributes._fields[1:], "layout"]
         fields = {name: state.pop(stem + name) for name in names if stem + name in state}
-        keys = [key for key in state if key.partition("/")[0] == stem + "data"]
+        keys = [key for key in state if f"{key}/".startswith(stem + "data/")]
         saved = {key.removeprefix(prefix): state.pop(key) for key in keys}
         if not handle._persist["data"]:
             unexpected += keys + [stem + name for name in ("pointer", "layout") if name in fields]

@@ -71,12 +71,13 @@ class Storage:
 
     def tensors(self) -> list[Any]:
         """One tensor for each leaf of the layout."""
-        return [self.get(key) for key in self.keys]
+        tensor = self.buffers.get(self.stem)
+        return [self.get(key) for key in self.keys] if tensor is None else [tensor]
 
     def put(self, key: str, tensor: Tensor | None) -> None:
         """Replace one tensor. A parameter stays the same object, unless another is given."""
         parameter = self.parameters.get(key)
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
             self.buffers.pop(key, None)
             self.parameters[key] = tensor
         elif tensor is None or parameter is None:
@@ -107,16 +108,14 @@ class Storage:
 
 def is_ignored(value: object) -> bool:
     """Whether a value stands for storage that is not allocated yet."""
-    if value is None or isinstance(value, UninitializedTensorMixin):
+    if type(value) is not Tensor and (value is None or isinstance(value, UninitializedTensorMixin)):
         return True
     return isinstance(value, Tensor) and value.shape == (0,)
 
 
 def _usable(tensor: Tensor | None) -> Any:
     """What is allocated during validation must take writes in training too."""
-    if torch.compiler.is_compiling() or is_ignored(tensor) or tensor is None:
-        return tensor
-    if not tensor.is_inference():
+    if type(tensor) is not Tensor or torch.compiler.is_compiling() or not tensor.is_inference():
         return tensor
     with torch.inference_mode(False):
         return tensor.clone()
