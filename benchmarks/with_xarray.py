@@ -1,5 +1,6 @@
 """Weather fields into a container, and shuffled windows of them from a zarr store."""
 
+import functools
 import tempfile
 import tracemalloc
 import warnings
@@ -73,30 +74,27 @@ def peak_bytes(path):
 
 
 def conversions():
-    data = fields(STEPS)
-    yield Case(
-        "from_xarray",
-        lambda: from_xarray(data, "time"),
-        {"by hand": lambda: by_hand(data)},
-        {"by hand": 1.5},
-        same_tensors,
-    )
+    for steps in (STEPS, 10 * STEPS):
+        data = fields(steps)
+        yield Case(
+            f"from_xarray, {data.nbytes / 2**20:.0f} MiB",
+            lambda data=data: from_xarray(data, "time"),
+            {"by hand": lambda data=data: by_hand(data)},
+            {"by hand": 1.5},
+            same_tensors,
+        )
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Zarr")
         short, long = store(folder, STEPS), store(folder, 10 * STEPS)
-        for name, chunks in [("through dask", {}), ("without dask", None)]:
-            lazy = xr.open_zarr(short, chunks=chunks, consolidated=False)
-            windows = Windows(lazy)
-            rows = shuffled(len(windows))
-            yield Case(
-                f"{BATCH} windows of zarr, {name}",
-                lambda windows=windows, rows=rows: windows.__getitems__(rows),
-                {"isel a sample": lambda lazy=lazy, rows=rows: one_isel_a_sample(lazy, rows)},
-                {"isel a sample": 1 / 3},
-                same_windows,
-                rounds=3,
-            )
+        plain, dask = (xr.open_zarr(short, chunks=c, consolidated=False) for c in (None, {}))
+        rows = shuffled(STEPS - 2)
+        on_plain = {"isel a sample": lambda: one_isel_a_sample(plain, rows)}
+        on_dask = {"isel a sample, dask": lambda: one_isel_a_sample(dask, rows)}
+        for name, lazy, others in [("zarr", plain, on_dask | on_plain), ("dask", dask, on_dask)]:
+            ours = functools.partial(Windows(lazy).__getitems__, rows)
+            targets = dict.fromkeys(others, 1 / 3)
+            yield Case(f"{BATCH} windows of {name}", ours, others, targets, same_windows, rounds=3)
         small, large = peak_bytes(short), peak_bytes(long)
         yield Figure("Windows, peak memory", small / 2**20, "MiB")
         yield Figure("Windows, memory on a 10x store", large / small, "x", 1.5)

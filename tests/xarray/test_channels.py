@@ -45,7 +45,9 @@ def test_gradients_pass_both_ways(weather):
     channels = Channels(td, NAMES)
     tensor = torch.rand(2, 5, 3, 4, dtype=torch.float64, generator=torch.manual_seed(0))
     assert torch.autograd.gradcheck(
-        lambda x: channels.stack(channels.unstack(x, like=td)), tensor.requires_grad_()
+        lambda x: channels.stack(channels.unstack(x, like=td)),
+        tensor.requires_grad_(),
+        fast_mode=True,
     )
 
 

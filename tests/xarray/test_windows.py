@@ -1,8 +1,10 @@
 """Windows over time: their contents, gaps, laziness and workers."""
 
+import os
 import pickle
 import runpy
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -147,6 +149,19 @@ def test_workers_read_the_right_steps_of_an_open_file(tmp_path, form, chunks, st
     assert sorted(batch["inputs", "time"][:, 0].tolist()) == list(range(118))
     for part in batch.values():
         assert torch.equal(part["v"], torch.tensor(data["v"].to_numpy())[part["time"].long()])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the open file in /proc")
+def test_a_forked_worker_does_not_move_its_parents_place_in_the_file(tmp_path):
+    """Processes that shared it would now and then read each other's bytes."""
+    path = tmp_path / "archive.nc"
+    series(np.arange(20.0), 8192).to_netcdf(path, format="NETCDF3_CLASSIC", engine="netcdf4")
+    windows = Windows(xr.open_dataset(path, engine="netcdf4"))
+    windows[0]
+    (file,) = [int(fd.name) for fd in Path("/proc/self/fd").iterdir() if fd.resolve() == path]
+    place = os.lseek(file, 0, os.SEEK_CUR)
+    assert len(list(DataLoader(windows, 9, num_workers=1, multiprocessing_context="fork"))) == 2
+    assert os.lseek(file, 0, os.SEEK_CUR) == place
 
 
 def test_the_forecaster_learns_and_writes_the_right_times_and_units(tmp_path, monkeypatch):

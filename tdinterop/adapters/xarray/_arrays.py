@@ -29,7 +29,8 @@ class Encoded(NamedTuple):
 
 def encode(variable: xr.Variable) -> Encoded:
     """Read a variable. The array may be the variable's own."""
-    values = variable.data if variable.chunks is None else variable.compute().data
+    values = variable.data
+    values = values if isinstance(values, np.ndarray) else variable.compute().data
     if isinstance(values, pd.api.extensions.ExtensionArray):
         return _from_extension(values)
     if not isinstance(values, (np.ndarray, np.generic)) or np.ma.isMaskedArray(values):
@@ -39,7 +40,7 @@ def encode(variable: xr.Variable) -> Encoded:
         )
     values = np.asarray(values)
     dtype = values.dtype
-    fields: dict[str, Any] = {"dtype": "T" if dtype.kind == "T" else str(dtype)}
+    fields: dict[str, Any] = {"dtype": "T" if dtype.kind == "T" else dtype.str}
     if dtype.kind in "mM":
         logical = "datetime" if dtype.kind == "M" else "duration"
         fields |= {"logical": logical, "unit": np.datetime_data(dtype)[0]}
@@ -70,7 +71,7 @@ def _from_cftime(values: Any) -> Encoded:
     calendar, year_zero = dates[0].calendar, dates[0].has_year_zero
     epoch, counts = _epoch(calendar, year_zero), np.full(values.shape, NAT)
     counts[valid] = [(date - epoch) // _MICROSECOND for date in dates]
-    fields = {"logical": "datetime", "unit": "us", "calendar": calendar, "dtype": "object"}
+    fields = {"logical": "datetime", "unit": "us", "calendar": calendar, "dtype": "|O"}
     return Encoded(counts, fields, {"year_zero": year_zero})
 
 
@@ -115,7 +116,7 @@ def _from_logical(flat: Any, valid: Any, spec: Spec) -> Any:
         labels = pd.Index(spec.labels, dtype=notes.get("categories"), tupleize_cols=False)
         return pd.Categorical.from_codes(flat, labels, spec.ordered)
     if spec.logical == "period":
-        return pd.arrays.PeriodArray(flat, dtype=pd.PeriodDtype(spec.unit))
+        return pd.arrays.PeriodArray(flat, dtype=pd.PeriodDtype(str(spec.unit)))
     if spec.zone:
         return pd.DatetimeIndex(flat.view(f"M8[{spec.unit}]"), tz="UTC").tz_convert(spec.zone)
     shown = np.ones(len(flat), bool) if valid is None else valid.reshape(-1)
@@ -142,7 +143,7 @@ def _masked(array: Any, valid: Any) -> Any:
     if valid is None or array.dtype.kind in "fc":
         return array
     if not array.ndim:
-        return np.array(pd.NA, object)
+        return np.array(np.nan)
     raise ValueError(
         f"has nulls, for which xarray has no place in {array.dtype} with {array.ndim} dims. "
         "Cast it to a float, where they are NaN, or exclude() it."

@@ -171,7 +171,7 @@ def _coordinate(td: TensorDict, key: Any, dim: Any) -> list[Any] | None:
         if spec is not None and spec.dims == (dim,):
             values = td[name]
             if isinstance(values, Tensor) and values.ndim > 1:  # Collated samples have one each.
-                rows = values.flatten(0, -2).unique(dim=0)
+                rows = torch.unique(values.flatten(0, -2), dim=0)
                 return rows[0].tolist() if len(rows) == 1 else rows.tolist()  # type: ignore[no-any-return]
             if isinstance(values, Tensor) and values.is_floating_point():
                 return [float(f"{value:.7g}") for value in values.tolist()]

@@ -228,9 +228,9 @@ def _ordered(dims: list[Any], notes: Mapping[str, Any]) -> list[Any]:
 
 
 def _dataset(items: list[_Item]) -> xr.Dataset:
-    variables = {item.name: item.variable for item in items}
+    variables: dict[Any, Any] = {item.name: item.variable for item in items}
     for name, variable, is_coord, _ in items:
-        if variable is not variables[name] and not (is_coord and variable.equals(variables[name])):
+        if variable is not variables[name] and not (is_coord and variables[name].equals(variable)):
             raise ValueError(f"two entries would both be called {name!r}. Use rename_key_() first.")
     # An entry that is named after a dim is a coordinate to xarray, whatever its role here.
     dims = {dim for item in items for dim in item.variable.dims}
@@ -255,7 +255,7 @@ def _stacked(data: xr.Dataset, dim: Any, levels: tuple[Any, ...], attrs: Any) ->
     if shapes == {(dim,)}:
         data = data.set_xindex(levels)
     elif shapes == {()} and dim not in data.dims:
-        label = tuple(data.variables[level].set_dims(dim).to_index()[0] for level in levels)
+        label = tuple(data[level].expand_dims(dim).to_index()[0] for level in levels)
         data = data.assign_coords({dim: ((), np.fromiter([label], object).reshape(()))})
     else:
         return data

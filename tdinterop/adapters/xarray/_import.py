@@ -197,7 +197,9 @@ def _put(
 
 
 def _to_tensor(array: Any, copy: bool) -> torch.Tensor:
-    fits = array.dtype.isnative and array.flags.writeable and array.flags.aligned
-    if copy or not fits or any(step < 0 or step % array.itemsize for step in array.strides):
+    fits = array.flags.writeable and array.flags.aligned
+    if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
+    elif copy or not fits or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = array.copy()
     return torch.from_numpy(array)
