@@ -130,6 +130,19 @@ def test_like_gives_predictions_their_names_and_coordinates(weather, same, conve
         to_xarray(TensorDict(t2m=values.mT, batch_size=[3], names=["time"]), like=convert(data))
 
 
+def test_an_import_inside_another_container_is_a_group_on_the_same_rows(weather, same):
+    data = weather()[["t2m"]]
+    out = to_xarray(TensorDict(x=from_xarray(data, "time"), y=torch.ones(3), batch_size=[3]))
+    assert out["y"].dims == ("time",)
+    same(out["x"].to_dataset(), data)
+
+
+def test_an_array_whose_values_have_lost_their_dims_becomes_a_dataset(weather):
+    td = from_xarray(weather()["t2m"], "time")
+    td["t2m"] = td["t2m"].sum(-1)
+    assert to_xarray(td)["t2m"].dims == ("time", "t2m_dim_0")
+
+
 def test_bad_arguments_say_what_there_is(weather):
     data = weather()
     with pytest.raises(ValueError, match=r"no dim 'tim'.*'time', 'lat'"):

@@ -67,6 +67,9 @@ def _model(td: TensorDict, like: Any) -> TensorDict:
 def _batch_dims(td: TensorDict, above: list[Any], prefix: str) -> list[Any]:
     """Names for the batch dims. Stacking rows leaves one unnamed, where they had lost one."""
     names = td.names
+    for entry in td.values():  # A nested container may have named them already.
+        if isinstance(entry, TensorCollection):
+            names = [mine or theirs for mine, theirs in zip(names, entry.names, strict=False)]
     specs = {key: td.spec(key) for key, v in td.items() if not isinstance(v, TensorCollection)}
     notes = next(filter(None, map(notes_of, [td.spec(), *specs.values()])), None)
     if notes:
@@ -88,7 +91,9 @@ def _group(td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Any) -
     }
     items = list(_items(td.exclude(*children) if children else td, path, dims, valid, ""))
     arrays = [item for item in items if not item.is_coord]
-    if notes.get("kind") == "DataArray" and len(arrays) == 1 and not (children or path):
+    used = {dim for item in items for dim in item.variable.dims}
+    is_array = len(arrays) == 1 and used == set(arrays[0].variable.dims)
+    if notes.get("kind") == "DataArray" and is_array and not (children or path):
         (array,) = arrays
         coords = _dataset([item for item in items if item.is_coord]).coords
         out = xr.DataArray(array.variable, coords, name=array.name)
