@@ -1,6 +1,6 @@
 """From ages to the slots on each side of them.
 
-A slot is an int for one age. For ages of shape (D, *S), slots are a tensor of that shape.
+A slot is an int for one age. For a tensor of ages, slots are an int32 tensor of that shape.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Ages:
             # The relative error of a time on the grid: its own rounding, and that of the division.
             self.error = torch.finfo(given).eps / 2 + 3 * torch.finfo(dtype).eps
             self.steps = (time if time.dtype is dtype else time.to(dtype)) / dt
-            low, high = map(float, self.steps.detach().aminmax()) if time.numel() else (0, 0)
+            low, high = map(Tensor.item, _plain(self.steps).aminmax()) if time.numel() else (0, 0)
         else:
             self.error = _ERROR
             self.steps = low = high = float(time) / dt
@@ -59,32 +59,41 @@ class Ages:
         if type(steps) is float:
             return (self.zero - int(steps * (1 + _ERROR) + 0.5)) % self.slots
         blur = 1 + 2 * torch.finfo(steps.dtype).eps
-        return self._slots((steps.detach() * blur).add_(0.5).floor_())
+        back = torch.add(steps.new_full((), 0.5), _plain(steps), alpha=blur).floor_()
+        return self._wrap(steps.new_full((), self.zero) - back)
 
-    def around(self) -> tuple[Any, Any, Any]:
+    def around(self, is_line: bool = False) -> tuple[Any, Any, Any]:
         """The older and the newer slot, the time since the older, and where it is between two.
 
-        The slots are a list of two, or one tensor (2 D, *S). On a sample they are equal, and the
-        time is half a step, where any curve is finite.
+        The slots are a list of two, or a tensor with a first dim of 2. On a sample they are equal,
+        and the time is half a step, where any curve is finite; a line is so everywhere. The last
+        is a bool, or a tensor of 0s and 1s.
         """
         steps = self.steps
         if type(steps) is float:
-            near, older = round(steps), math.ceil(steps)
+            near, back = round(steps), math.ceil(steps)
             if abs(steps - near) <= self.slack + _ERROR * near:
                 return [(self.zero - near) % self.slots] * 2, self.dt / 2, False
-            slots = [(self.zero - back) % self.slots for back in (older, older - 1)]
-            return slots, (older - steps) * self.dt, True
-        plain = steps.detach()
+            slots = [(self.zero - back + newer) % self.slots for newer in (0, 1)]
+            return slots, (back - steps) * self.dt, True
+        plain, widest = _plain(steps), self.slack + self.error * self.slots
+        low, high = map(Tensor.item, plain.frac().aminmax()) if plain.numel() else (0, 0)
+        if widest < low and high < 1 - widest:  # Learnt delays are seldom near a sample.
+            older = plain.ceil()
+            zeros = torch.arange(self.zero, self.zero + 2, dtype=plain.dtype, device=plain.device)
+            both = zeros.view(2, *[1] * plain.ndim) - older
+            return self._wrap(both), (older - steps) * self.dt, True
         reach = torch.add(plain.new_full((), self.slack), plain, alpha=self.error)
-        if self.slack + self.error * self.slots > 0.499:
-            reach.clamp_(max=0.499)
+        reach = reach if widest < 0.499 else reach.clamp_(max=0.499)
         older, newer = (plain - reach).ceil_(), reach.add_(plain).floor_()
         since, apart = older - steps, older - newer
-        between: Any = True
-        if apart.numel() and not apart.min():
-            since, between = plain.new_full((), 0.5).lerp(since, apart), apart.bool()
-        return self._slots(torch.cat([older, newer])), since * self.dt, between
+        since = since if is_line else plain.new_full((), 0.5).lerp(since, apart)
+        both = plain.new_full((), self.zero) - torch.stack([older, newer])
+        return self._wrap(both), since * self.dt, apart
 
-    def _slots(self, back: Tensor) -> Tensor:
-        slots = back.neg_().add_(self.zero)
+    def _wrap(self, slots: Tensor) -> Tensor:
         return slots.sub_(slots.clamp(-1, 0), alpha=self.slots).int()
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor

@@ -34,7 +34,7 @@ def interp_nearest(a: Tensor, b: Tensor, s: Tensor, dt: float, **_: Any) -> Tens
 def interp_linear(a: Tensor, b: Tensor, s: Tensor, dt: float, **_: Any) -> Tensor:
     """The line from `a` to `b`."""
     a = _inexact(a, s)
-    return torch.addcmul(a, _inexact(b, s) - a, s / dt)
+    return torch.addcmul(a, _inexact(b, s) - a, s, value=1 / dt)
 
 
 def interp_expdecay(

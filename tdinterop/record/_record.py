@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from tdinterop._collection import TensorCollection
 from tdinterop._entries.spec import Spec
 from tdinterop._tensordict import TensorDict
 from tdinterop.record._ages import TOLERANCE, Ages
-from tdinterop.record._curves import Pair, extrap_nearest, interp_nearest
+from tdinterop.record._curves import Pair, extrap_nearest, interp_linear, interp_nearest
 from tdinterop.record._layout import Value
 from tdinterop.record._ring import Ring
 
@@ -85,13 +86,13 @@ class RecordTensor(Ring):
     def read(self, offset: int = 1) -> Any:
         """The entry at an offset."""
         slot = self._slot(offset)
-        return self._storage.layout.join([_take(tensor, slot) for tensor in self._tensors()])
+        return self._storage.layout.join([torch.select_copy(t, 0, slot) for t in self._tensors()])
 
     def write(self, obs: Value, offset: int = 0, inplace: bool = False) -> None:
         """Replace the entry at an offset. The pointer stays."""
         tensors, slot, layout = self._tensors(), self._slot(offset), self._storage.layout
         values = layout.split(obs, layout.batch(tensors)[1:])
-        self._write(tensors, values, lambda tensor, value: _put(tensor, slot, value), inplace)
+        self._write(tensors, values, lambda tensor, value: _put(tensor, slot, value, 0), inplace)
 
     def readrange(self, length: int, offset: int | Tensor = 1, forward: bool = False) -> Any:
         """Consecutive entries, oldest first, in the shape (*S, length).
@@ -102,15 +103,19 @@ class RecordTensor(Ring):
             forward: Whether they start there instead.
         """
         tensors, layout = self._tensors(), self._storage.layout
-        start = self._range(length, offset, forward)
-        if type(start) is not int:
-            parts = [_take(tensor, start) for tensor in tensors]
-        elif start + length <= self._slots:
-            parts = [torch.slice_copy(tensor, 0, start, start + length) for tensor in tensors]
-        else:
-            parts = [torch.cat([t[start:], t[: start + length - self._slots]]) for t in tensors]
-        rank = len(layout.batch(tensors)) - 1
-        return layout.join([part.movedim(0, rank) for part in parts], last=_TIME)
+        start, rank = self._range(length, offset, forward), len(layout.batch(tensors)) - 1
+        parts = []
+        for tensor in tensors:
+            if type(start) is not int:
+                part = _take(tensor, start, rank)
+            elif start + length > self._slots:
+                part = torch.cat([tensor[start:], tensor[: start + length - self._slots]])
+            elif tensor.requires_grad:  # narrow_copy is quicker, and has no derivative.
+                part = tensor[start : start + length].clone()
+            else:
+                part = tensor.narrow_copy(0, start, length)
+            parts.append(part.movedim(0, rank))
+        return layout.join(parts, last=_TIME)
 
     def writerange(
         self, obs: Value, offset: int | Tensor = 0, forward: bool = False, inplace: bool = False
@@ -128,7 +133,7 @@ class RecordTensor(Ring):
         def write(tensor: Tensor, value: Tensor) -> None:
             value = value.clone(memory_format=torch.contiguous_format)  # It may view these slots.
             if isinstance(start, Tensor):
-                _put(tensor, start, value)
+                _put(tensor, start, value, len(shape))
             else:
                 tensor[torch.arange(start, start + length, device=value.device) % len(tensor)] = (
                     value
@@ -157,25 +162,31 @@ class RecordTensor(Ring):
             interp_kwargs: Keywords for `interp`.
         """
         tensors, layout = self._tensors(), self._storage.layout
-        is_tensor = type(time) is not float and isinstance(time, Tensor)
-        is_many = is_tensor and time.ndim == len(layout.batch(tensors))  # type: ignore[union-attr]
-        time = self._per_row(time, "time", tensors, is_many) if is_tensor else time
+        rank, is_many = 0, False
+        if type(time) is not float and isinstance(time, Tensor):
+            rank = len(layout.batch(tensors)) - 1
+            is_many = time.ndim == rank + 1
+            time = self._per_row(time, "time", tensors, is_many)
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
         if interp is None or interp is interp_nearest:
             near = ages.nearest()
-            parts = [_take(tensor, near) for tensor in tensors]
+            parts = [_take(tensor, near, rank) for tensor in tensors]
         else:
-            parts, (slots, since, between) = [], ages.around()
+            is_line = interp is interp_linear
+            parts, (slots, since, between) = [], ages.around(is_line)
             for tensor, leaf in zip(tensors, layout.leaves, strict=True):
                 if between is False or not leaf.is_smooth(tensor):
-                    parts.append(_take(tensor, ages.nearest()))
+                    parts.append(_take(tensor, ages.nearest(), rank))
                     continue
-                a, b = _take_both(tensor, slots)
+                a, b = _take_both(tensor, slots, rank)
                 part = interp(a, b, _spread(since, a), self._dt, **(interp_kwargs or {}))
-                parts.append(part if between is True else part.where(_spread(between, a), a))
-        if is_tensor:
-            parts = [p.movedim(0, time.ndim - 1) if is_many else p.squeeze(0) for p in parts]  # type: ignore[union-attr]
-        return layout.join(parts, last=_TIME if is_many else ())
+                # A line from a sample to itself is exact already, unless the sample is infinite.
+                if between is not True and (not is_line or cmath.isnan(part.sum().item())):
+                    part = part.where(_spread(between, a).bool(), a)
+                parts.append(part)
+        if is_many:
+            return layout.join([part.movedim(0, rank) for part in parts], last=_TIME)
+        return layout.join(parts)
 
     def insert(
         self,
@@ -201,26 +212,28 @@ class RecordTensor(Ring):
             extrap_kwargs: Keywords for `extrap`.
         """
         tensors, layout = self._tensors(), self._storage.layout
-        values = layout.split(obs, layout.batch(tensors)[1:])
-        if isinstance(time, Tensor):
-            time, values = self._per_row(time, "time", tensors), [value[None] for value in values]
+        shape = layout.batch(tensors)[1:]
+        values, rank = layout.split(obs, shape), len(shape)
+        time = self._per_row(time, "time", tensors) if isinstance(time, Tensor) else time
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
         has_curve = extrap is not None and extrap is not extrap_nearest
-        around, since, between = ages.around() if has_curve else (None, None, False)
+        around, since, between = ages.around() if has_curve else ([], 0.0, False)
         slots = [around] * len(tensors)
         for i, (tensor, x, leaf) in enumerate(zip(tensors, values, layout.leaves, strict=True)):
             if extrap is None or between is False or not leaf.is_smooth(tensor):
                 slots[i] = ages.nearest()
                 continue
-            a, b = _take_both(tensor, around)
+            a, b = _take_both(tensor, around, rank)
             ends = extrap(x, _spread(since, a), a, b, self._dt, **(extrap_kwargs or {}))
             pair = torch.stack([end.expand_as(a) for end in ends])
             if between is not True:
                 # Both ends go to one slot here, which must not count twice in the gradient.
-                pair = pair.where(_spread(between, a), torch.stack([x.detach(), x]))
-            values[i] = pair.flatten(0, 1) if isinstance(time, Tensor) else pair
+                pair = pair.where(_spread(between, a).bool(), torch.stack([x.detach(), x]))
+            values[i] = pair
         each = iter(slots)
-        self._write(tensors, values, lambda t, value: _put(t, next(each), value), inplace, True)
+        self._write(
+            tensors, values, lambda t, value: _put(t, next(each), value, rank), inplace, True
+        )
 
     def history(self) -> TensorDict:
         """Every entry, oldest first, with a last batch dim called "time" and an entry "age".
@@ -243,7 +256,7 @@ class RecordTensor(Ring):
         return out.set("age", age, spec=Spec(role="coordinate"))
 
     def _slot(self, offset: int) -> int:
-        if type(offset) is not int and getattr(offset, "ndim", 0):
+        if type(offset) is not int and len(getattr(offset, "shape", ())):
             raise ValueError("expected one offset, got many. readrange() takes one for each row.")
         return (self._pointer - operator.index(offset)) % self._slots
 
@@ -258,46 +271,53 @@ class RecordTensor(Ring):
         if offset.is_floating_point() and offset.frac().any():
             raise ValueError("expected whole offsets, got fractions. select() reads between steps.")
         start = ((self._pointer - behind - offset.long()) % self._slots).int()
-        slots = start + _spread(torch.arange(length, device=start.device).int(), start)
+        slots = start + torch.arange(length, device=start.device).int().view(
+            length, *[1] * start.ndim
+        )
         return slots.sub_((slots - (self._slots - 1)).clamp_(0, 1), alpha=self._slots)
 
     def _per_row(self, given: Any, what: str, data: list[Tensor], many: bool = False) -> Any:
-        """A tensor of shape S as (1, *S), or one of shape (*S, D) as (D, *S)."""
+        """A tensor of shape S, or one of shape (*S, D) as (D, *S)."""
         shape = self._storage.layout.batch(data)[1:]
         if given.shape[: given.ndim - many] != shape:
             raise ValueError(
                 f"expected the {what} as a number or in the shape {list(shape)}, got "
                 f"{list(given.shape)}. Use expand() to give every row its own."
             )
-        given = given.movedim(-1, 0).contiguous() if many else given.unsqueeze(0)
+        given = given.movedim(-1, 0).contiguous() if many else given
         return given if given.device == data[0].device else given.to(data[0].device)
 
 
-def _take(tensor: Tensor, slots: int | Tensor) -> Tensor:
-    """A copy of one slot, or of the slots (D, *S)."""
+def _take(tensor: Tensor, slots: int | Tensor, rank: int) -> Tensor:
+    """A copy of one slot, or of the slots (..., *S), where S has `rank` dims."""
     if isinstance(slots, int):
         return torch.select_copy(tensor, 0, slots)
     # Unlike gather, this copies whole rows, and lets the storage be written before the backward.
-    slots_by_rows, own = tensor.shape[: slots.ndim], tensor.shape[slots.ndim :]
-    count, rows = slots_by_rows.numel(), slots_by_rows[1:].numel()
-    index = torch.arange(rows, device=slots.device, dtype=torch.int32 if count < 2**31 else None)
-    index = index.add(slots.reshape(len(slots), rows).to(index.dtype), alpha=rows).view(-1)
-    return tensor.reshape(count, *own).index_select(0, index).view(slots.shape + own)
+    shape, own = tensor.shape[1 : rank + 1], tensor.shape[rank + 1 :]
+    rows = shape.numel()
+    if rows * tensor.shape[0] >= 2**31:
+        slots = slots.long()
+    index = torch.arange(rows, device=slots.device, dtype=slots.dtype).view(shape)
+    index = index.add(slots, alpha=rows).flatten()
+    return tensor.flatten(0, rank).index_select(0, index).view(slots.shape + own)
 
 
-def _take_both(tensor: Tensor, slots: Any) -> Sequence[Tensor]:
+def _take_both(tensor: Tensor, slots: Any, rank: int) -> Sequence[Tensor]:
     """The older and the newer samples. One look-up has one gradient of the storage's size."""
     if isinstance(slots, list):
-        return [_take(tensor, slot) for slot in slots]
-    return _take(tensor, slots).tensor_split(2)
+        return [_take(tensor, slot, rank) for slot in slots]
+    return _take(tensor, slots, rank).unbind()
 
 
-def _put(tensor: Tensor, slots: int | list[int] | Tensor, value: Tensor) -> None:
+def _put(tensor: Tensor, slots: int | list[int] | Tensor, value: Tensor, rank: int) -> None:
+    """The reverse of `_take` and `_take_both`."""
     if isinstance(slots, int):
         tensor[slots] = value
     elif isinstance(slots, list):
         tensor[slots[0]], tensor[slots[1]] = value.unbind()
     else:
+        if slots.ndim == rank:
+            slots, value = slots[None], value[None]
         tensor.scatter_(0, _spread(slots.long(), tensor).expand(value.shape), value)
 
 

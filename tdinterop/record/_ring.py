@@ -126,6 +126,12 @@ class Ring(ShapedTensor):
         """
         if fill is None and where is not None:
             raise ValueError("where= needs something to fill with. Give a number or observation.")
+        data = self._storage.buffers.get(self._storage.stem)
+        is_usual = where is None and isinstance(fill, (int, float)) and fill == 0
+        if is_usual and type(data) is Tensor and not data.requires_grad:
+            data.zero_()
+            self._point(0)
+            return
         if self.ignored:
             return
         if fill is None:
@@ -133,7 +139,7 @@ class Ring(ShapedTensor):
             return
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
-        if hasattr(fill, "batch_size") or getattr(fill, "ndim", 0):
+        if hasattr(fill, "batch_size") or len(getattr(fill, "shape", ())):
             values = layout.split(fill, shape)
         else:
             pairs = zip(tensors, layout.leaves, strict=True)
@@ -173,7 +179,9 @@ class Ring(ShapedTensor):
         self._check_live(shape)
         tensors = []
         for old, leaf in zip(storage.tensors(), storage.layout.leaves, strict=True):
-            options = kept_options(old) | ({} if device is None else {"device": device})
+            options = kept_options(old)
+            if device is not None:
+                options["device"] = device
             if dtype is not None and leaf.is_smooth(old):
                 options["dtype"] = dtype
             options.setdefault("dtype", torch.get_default_dtype())

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from tdinterop._torch_private import owner as memory_of
 from tdinterop.record._layout import Layout, Value, layout_of
 from tdinterop.record._state_dict import enrol
 from tdinterop.record._storage import Storage, is_ignored
@@ -198,10 +199,9 @@ class ShapedTensor:
         if self.live and not self._accepts(value.shape):
             raise ValueError(self._misfit(value.shape))
         tensors = layout_of(value).split(value, value.shape)
-        if self._LEAD:  # A ring is written in place, so it shares memory with nothing.
-            tensors = [
-                t if t is value and isinstance(t, nn.Parameter) else _own(t) for t in tensors
-            ]
+        if self._LEAD and not isinstance(value, nn.Parameter):
+            olds = map(self._storage.get, layout.keys(self._storage.stem))
+            tensors = list(map(_unshared, tensors, olds))
         self._storage.replace(tensors, layout)
 
     def _empty(self, lazy: bool = False) -> None:
@@ -242,7 +242,11 @@ def kept_options(old: Any) -> dict[str, Any]:
     return {"device": old.device, "dtype": old.dtype, "requires_grad": is_learnt}
 
 
-def _own(tensor: Tensor) -> Tensor:
+def _unshared(tensor: Tensor, old: Tensor | None) -> Tensor:
+    """A ring is written in place, so it copies what it is given, unless that is its own memory."""
+    is_own = type(old) is Tensor and memory_of(tensor) == memory_of(old) != 0
+    if is_own and tensor.is_contiguous():
+        return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

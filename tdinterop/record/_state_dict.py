@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from tdinterop.record._layout import Layout, from_json
-from tdinterop.record._storage import is_ignored
+from tdinterop.record._storage import LAZY, is_ignored
 
 _HANDLES = "_tdinterop_handles"
 _TEMPORAL = {"dt": torch.float64, "duration": torch.float64, "inclusive": torch.bool}
@@ -47,7 +46,7 @@ def before_save(owner: nn.Module, *_: Any) -> None:
         storage = handle._storage
         for table in (storage.buffers, storage.parameters):
             for key in storage.keys:
-                if isinstance(table.get(key), UninitializedTensorMixin):
+                if isinstance(table.get(key), LAZY):
                     storage.hidden.append((table, key, table[key]))
                     table[key] = None
 
@@ -109,7 +108,7 @@ def before_load(
             errors.append(f"cannot load {prefix}{handle.name}: {error}")
             saved = {}
         for key, live in zip(storage.keys, storage.tensors(), strict=True):
-            if isinstance(live, UninitializedTensorMixin):  # torch cannot copy into one.
+            if isinstance(live, LAZY):  # torch cannot copy into one.
                 storage.put(key, torch.empty(0, dtype=live.dtype, device=live.device))
             if live is not None:
                 state[prefix + key] = saved.get(key, storage.get(key))

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from tdinterop.record._layout import Layout
+
+LAZY = (nn.UninitializedBuffer, nn.UninitializedParameter)
 
 
 class Storage:
@@ -43,7 +44,7 @@ class Storage:
     def move_to(self, owner: nn.Module | None) -> None:
         """Take the tensors and attributes off their owner, and put them on another."""
         old = self.owner
-        tables = ({}, {}) if owner is None else (owner._buffers, owner._parameters)
+        tables: Any = ({}, {}) if owner is None else (owner._buffers, owner._parameters)
         for source, target in zip((self.buffers, self.parameters), tables, strict=True):
             target.update({key: source.pop(key) for key in self.names() if key in source})
         self.buffers, self.parameters = tables
@@ -83,8 +84,8 @@ class Storage:
         elif tensor is None or parameter is None:
             self.buffers[key] = _usable(tensor)
         else:
-            if isinstance(parameter, UninitializedTensorMixin):
-                parameter.materialize((0,))  # type: ignore[no-untyped-call]
+            if isinstance(parameter, LAZY):
+                parameter.materialize((0,))
             if (parameter.shape, parameter.dtype) != (tensor.shape, tensor.dtype):
                 parameter.grad = None
             parameter.data = _usable(tensor.detach())
@@ -108,7 +109,7 @@ class Storage:
 
 def is_ignored(value: object) -> bool:
     """Whether a value stands for storage that is not allocated yet."""
-    if type(value) is not Tensor and (value is None or isinstance(value, UninitializedTensorMixin)):
+    if type(value) is not Tensor and (value is None or isinstance(value, LAZY)):
         return True
     return isinstance(value, Tensor) and value.shape == (0,)
 

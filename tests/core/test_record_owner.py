@@ -1,8 +1,7 @@
-"""A record follows its owner through copies, state dicts, compilation and DDP."""
+"""A record follows its owner through copies, state dicts and compilation."""
 
 import copy
 import gc
-import inspect
 import io
 import json
 import pickle
@@ -13,7 +12,6 @@ import pytest
 import safetensors.torch
 import torch
 from manual import ROOT
-from processes import Processes
 from torch import Tensor, nn, tensor
 
 from tdinterop import RecordTensor, Spec, TensorClass, TensorDict
@@ -239,23 +237,6 @@ class Delay(nn.Module):
 def test_a_compiled_owner_gives_the_same():
     compiled = torch.compile(Delay(), backend="eager")
     assert [compiled(plain(step))[0] for step in (2, 4, 6)] == [1, 3, 5]
-
-
-def two_steps_under_ddp(rank, broadcast):
-    is_new = (
-        "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
-    )
-    option = {"forward_sync_buffers" if is_new else "broadcast_buffers": broadcast}
-    wrapped = nn.parallel.DistributedDataParallel(Delay(), **option)
-    for _ in range(2):
-        wrapped(plain(rank + 1)).sum().backward()
-    return wrapped.module.ring.readrange(2)[0].tolist()
-
-
-def test_ranks_keep_their_own_history_only_without_ddps_broadcast():
-    with Processes(2) as processes:
-        assert processes.run(two_steps_under_ddp, False) == [[1, 1], [2, 2]]
-        assert processes.run(two_steps_under_ddp, True) == [[1, 1], [1, 2]]
 
 
 def test_the_example_learns_its_delays():

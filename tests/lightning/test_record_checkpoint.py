@@ -1,9 +1,13 @@
-"""Records come back from a checkpoint of the stock Trainer."""
+"""Records come back from a checkpoint of the stock Trainer, and what DDP does to them."""
+
+import inspect
 
 import lightning
 import pytest
 import torch
+from processes import Processes
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from tdinterop import RecordTensor, Spec, TensorDict
@@ -53,3 +57,26 @@ def test_loading_and_resuming_go_on_from_the_same_history(tmp_path):
     fit(resumed, 7, 7, epochs=2, ckpt_path=path)
     assert resumed.inputs.readrange(4).tolist() == [[4, 5, 6, 7]]
     assert resumed.states.history().decode("kind") == [["odd", "even", "odd"]]
+
+
+class Delayed(nn.Linear):
+    def forward(self, x):
+        self.inputs.push(x)
+        return super().forward(self.inputs.read(2))
+
+
+def two_steps_under_ddp(rank, broadcast):
+    is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    option = {"forward_sync_buffers" if is_new else "broadcast_buffers": broadcast}
+    layer = Delayed(1, 1)
+    RecordTensor.create(layer, "inputs", 1, 2, torch.zeros(1))
+    wrapped = DistributedDataParallel(layer, **option)
+    for _ in range(2):
+        wrapped(torch.tensor([rank + 1.0])).sum().backward()
+    return layer.inputs.readrange(2)[0].tolist()
+
+
+def test_ranks_keep_their_own_history_only_without_ddps_broadcast():
+    with Processes(2) as processes:
+        assert processes.run(two_steps_under_ddp, False) == [[1, 1], [2, 2]]
+        assert processes.run(two_steps_under_ddp, True) == [[1, 1], [1, 2]]
