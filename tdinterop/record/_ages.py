@@ -82,14 +82,14 @@ class Ages:
             older = plain.ceil()
             zeros = torch.arange(self.zero, self.zero + 2, dtype=plain.dtype, device=plain.device)
             both = zeros.view(2, *[1] * plain.ndim) - older
-            return self._wrap(both), (older - steps) * self.dt, True
+            return self._wrap(both), (older - steps).mul_(self.dt), True
         reach = torch.add(plain.new_full((), self.slack), plain, alpha=self.error)
         reach = reach if widest < 0.499 else reach.clamp_(max=0.499)
         older, newer = (plain - reach).ceil_(), reach.add_(plain).floor_()
-        since, apart = older - steps, older - newer
-        since = since if is_line else plain.new_full((), 0.5).lerp(since, apart)
         both = plain.new_full((), self.zero) - torch.stack([older, newer])
-        return self._wrap(both), since * self.dt, apart
+        since, apart = older - steps, older.sub_(newer)
+        since = since if is_line else plain.new_full((), 0.5).lerp(since, apart)
+        return self._wrap(both), since.mul_(self.dt), apart
 
     def _wrap(self, slots: Tensor) -> Tensor:
         return slots.sub_(slots.clamp(-1, 0), alpha=self.slots).int()

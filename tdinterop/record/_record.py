@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.spec import Spec
@@ -164,9 +164,9 @@ class RecordTensor(Ring):
         tensors, layout = self._tensors(), self._storage.layout
         rank, is_many = 0, False
         if type(time) is not float and isinstance(time, Tensor):
-            rank = len(layout.batch(tensors)) - 1
-            is_many = time.ndim == rank + 1
-            time = self._per_row(time, "time", tensors, is_many)
+            shape = layout.batch(tensors)[1:]
+            rank, is_many = len(shape), time.ndim > len(shape)
+            time = _per_row(time, "time", shape, tensors[0], is_many)
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
         if interp is None or interp is interp_nearest:
             near = ages.nearest()
@@ -214,7 +214,7 @@ class RecordTensor(Ring):
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
         values, rank = layout.split(obs, shape), len(shape)
-        time = self._per_row(time, "time", tensors) if isinstance(time, Tensor) else time
+        time = _per_row(time, "time", shape, tensors[0]) if isinstance(time, Tensor) else time
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
         has_curve = extrap is not None and extrap is not extrap_nearest
         around, since, between = ages.around() if has_curve else ([], 0.0, False)
@@ -267,7 +267,7 @@ class RecordTensor(Ring):
         behind = 0 if forward else length - 1
         if type(offset) is int or not isinstance(offset, Tensor):
             return (self._slot(offset) - behind) % self._slots
-        offset = self._per_row(offset, "offset", self._tensors())
+        offset = _per_row(offset, "offset", self._size()[1:], self._tensors()[0])
         if offset.is_floating_point() and offset.frac().any():
             raise ValueError("expected whole offsets, got fractions. select() reads between steps.")
         start = ((self._pointer - behind - offset.long()) % self._slots).int()
@@ -276,16 +276,16 @@ class RecordTensor(Ring):
         )
         return slots.sub_((slots - (self._slots - 1)).clamp_(0, 1), alpha=self._slots)
 
-    def _per_row(self, given: Any, what: str, data: list[Tensor], many: bool = False) -> Any:
-        """A tensor of shape S, or one of shape (*S, D) as (D, *S)."""
-        shape = self._storage.layout.batch(data)[1:]
-        if given.shape[: given.ndim - many] != shape:
-            raise ValueError(
-                f"expected the {what} as a number or in the shape {list(shape)}, got "
-                f"{list(given.shape)}. Use expand() to give every row its own."
-            )
-        given = given.movedim(-1, 0).contiguous() if many else given
-        return given if given.device == data[0].device else given.to(data[0].device)
+
+def _per_row(given: Tensor, what: str, shape: Size, like: Tensor, is_many: bool = False) -> Tensor:
+    """A tensor of shape S, or one of shape (*S, D) as (D, *S), on the storage's device."""
+    if (given.shape[:-1] if is_many else given.shape) != shape:
+        raise ValueError(
+            f"expected the {what} as a number or in the shape {list(shape)}, got "
+            f"{list(given.shape)}. Use expand() to give every row its own."
+        )
+    given = given.movedim(-1, 0).contiguous() if is_many else given
+    return given if given.device == like.device else given.to(like.device)
 
 
 def _take(tensor: Tensor, slots: int | Tensor, rank: int) -> Tensor:
