@@ -86,7 +86,8 @@ class Ages:
         reach = torch.add(plain.new_full((), self.slack), plain, alpha=self.error)
         reach = reach if widest < 0.499 else reach.clamp_(max=0.499)
         older, newer = (plain - reach).ceil_(), reach.add_(plain).floor_()
-        both = plain.new_full((), self.zero) - torch.stack([older, newer])
+        both = torch.stack([older, newer])
+        torch.sub(plain.new_full((), self.zero), both, out=both)
         since, apart = older - steps, older.sub_(newer)
         since = since if is_line else plain.new_full((), 0.5).lerp(since, apart)
         return self._wrap(both), since.mul_(self.dt), apart

@@ -92,7 +92,7 @@ class RecordTensor(Ring):
         """Replace the entry at an offset. The pointer stays."""
         tensors, slot, layout = self._tensors(), self._slot(offset), self._storage.layout
         values = layout.split(obs, layout.batch(tensors)[1:])
-        self._write(tensors, values, lambda tensor, value: _put(tensor, slot, value, 0), inplace)
+        self._write(tensors, values, lambda t, value: _put(t, slot, value, 0), inplace, slot=slot)
 
     def readrange(self, length: int, offset: int | Tensor = 1, forward: bool = False) -> Any:
         """Consecutive entries, oldest first, in the shape (*S, length).

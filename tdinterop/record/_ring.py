@@ -220,8 +220,12 @@ class Ring(ShapedTensor):
         write: Callable[[Tensor, Tensor], object],
         inplace: bool = False,
         cast: bool = False,
+        slot: int | None = None,
     ) -> None:
-        """Call `write(tensor, value)` for each leaf: on a copy only if autograd or a dtype asks."""
+        """Call `write(tensor, value)` for each leaf: on a copy only if autograd or a dtype asks.
+
+        Naming the `slot`, if there is just one, saves a copy in the backward pass.
+        """
         recording = torch.is_grad_enabled()
         for key, tensor, value in zip(self._storage.keys, tensors, values, strict=True):
             if tensor.requires_grad or value.requires_grad or value.dtype != tensor.dtype:
@@ -236,8 +240,11 @@ class Ring(ShapedTensor):
                     tensor = tensor.detach()
                 elif tensor.requires_grad or value.requires_grad or dtype != tensor.dtype:
                     # Also in place: the gradient must not reach what a slot held before.
-                    tensor = tensor.to(dtype, copy=True)
-                    write(tensor, value.to(tensor.device))
+                    tensor, value = tensor.to(dtype, copy=slot is None), value.to(tensor.device)
+                    if slot is None:
+                        write(tensor, value)
+                    else:
+                        tensor = tensor.select_scatter(value, 0, slot)
                     self._storage.put(key, tensor)
                     continue
             write(tensor, value if value.device == tensor.device else value.to(tensor.device))
