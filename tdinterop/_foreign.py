@@ -26,18 +26,18 @@ def adopt(value: Any) -> Any:
 
 
 def is_foreign(cls: type) -> bool:
-    """Whether a class comes from tensordict."""
+    """Whether a class is tensordict's, or built on one of its containers."""
     if cls.__module__ in _KNOWN:
         return False
-    # Its decorator gives a class methods, and no base.
-    owners = (*cls.__mro__, getattr(cls, "to_tensordict", cls))
-    return any(str(getattr(owner, "__module__", "")).startswith("tensordict.") for owner in owners)
+    # A user's class is told by a method, since tensordict's decorator adds no base.
+    owner = cls.auto_batch_size_ if hasattr(cls, "auto_batch_size_") else cls
+    return str(getattr(owner, "__module__", "")).startswith("tensordict.")
 
 
 def is_foreign_container(cls: type) -> bool:
     """Whether a class is one of tensordict's containers, mapping or not."""
     return (
-        hasattr(cls, "to_tensordict")
+        hasattr(cls, "auto_batch_size_")
         and is_foreign(cls)
         and not any(base.__name__ in _WRAPPERS for base in cls.__mro__)
     )

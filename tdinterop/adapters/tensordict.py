@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import torch
@@ -22,7 +23,9 @@ from tdinterop import (
 from tdinterop.adapters._extras import needs_extra
 
 with needs_extra("tensordict"):
-    import tensordict as theirs
+    import tensordict  # type: ignore[import-not-found, unused-ignore]
+
+theirs: Any = tensordict  # Its annotations leave out much of what it accepts.
 
 __all__ = ["from_tensordict", "to_tensordict"]
 
@@ -52,10 +55,12 @@ def from_tensordict(source: Any, *, into: Any = None) -> Any:
             f"from_tensordict: expected a container of tensordict's, got {_name(type(source))}. "
             "TensorDict() takes other mappings."
         )
-    if into is not None and not (isinstance(into, type) and is_tensor_collection(into)):
+    if into is not None and not (isinstance(into, type) and issubclass(into, TensorCollection)):
         raise TypeError(f"from_tensordict: expected a tdinterop class as into, got {into!r:.60}.")
-    out = _read(source, ())
-    return _lock_like(out if into is None else into(out), source)
+    cls: Any = into or TensorDict
+    out = cls(_read(source, ()))
+    _copy_locks(out, source, to_ours=True)
+    return out
 
 
 def to_tensordict(
@@ -94,11 +99,13 @@ def to_tensordict(
                 f"to_tensordict: {where} has nulls, which tensordict cannot hold. Store valid() "
                 "under a key of its own if you need it, and pass drop_nulls=True."
             )
-    return _write(td, into, ())
+    out = _as_class(_write(td, into, ()), into, ())
+    _copy_locks(td, out, to_ours=False)
+    return out
 
 
 def _is_container(value: Any) -> bool:
-    return theirs.is_tensor_collection(type(value)) and not isinstance(value, _OBJECTS)
+    return bool(theirs.is_tensor_collection(type(value))) and not isinstance(value, _OBJECTS)
 
 
 def _name(cls: type) -> str:
@@ -146,8 +153,7 @@ def _read_entry(value: Any) -> Any:
     if isinstance(value, theirs.NonTensorDataBase):
         return NonTensorData(value.data)
     if isinstance(value, theirs.UnbatchedTensor):
-        (inner,), _ = value.__tensor_flatten__()
-        return UnbatchedTensor(getattr(value, inner))
+        return UnbatchedTensor(_linked(value, _unwrap))
     if isinstance(value, theirs.MemoryMappedTensor):
         return value.as_subclass(Tensor)
     if isinstance(value, Tensor) and value.layout is torch.jagged:
@@ -158,6 +164,31 @@ def _read_entry(value: Any) -> Any:
                 jagged.values()[offsets[0] : offsets[-1]], offsets.diff()
             )
     return value
+
+
+class _Link(torch.autograd.Function):
+    """Carries gradients across their UnbatchedTensor, which autograd takes for a new leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, convert: Callable[[Tensor], Any]) -> Any:
+        return convert(tensor.detach())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _unwrap(grads[0]), None
+
+
+def _linked(tensor: Tensor, convert: Callable[[Tensor], Any]) -> Any:
+    return _Link.apply(tensor, convert) if tensor.requires_grad else convert(tensor)
+
+
+def _unwrap(tensor: Any) -> Any:
+    if not isinstance(tensor, theirs.UnbatchedTensor):
+        return tensor
+    if not hasattr(tensor, "__tensor_flatten__"):  # With an older torch it is a plain subclass.
+        return tensor.as_subclass(Tensor)
+    (inner,), _ = tensor.__tensor_flatten__()
+    return getattr(tensor, inner)
 
 
 def _stack(members: list[TensorDict], dim: int, path: _Path) -> TensorDict:
@@ -178,43 +209,48 @@ def _stack(members: list[TensorDict], dim: int, path: _Path) -> TensorDict:
         raise
 
 
-def _lock_like(out: Any, source: Any) -> Any:
+def _copy_locks(ours: TensorCollection, other: Any, *, to_ours: bool) -> None:
     """Lock only the outermost locked containers, as our own `lock_` does."""
-    if source.is_locked:
-        return TensorCollection.lock_(out)
-    for key, entry in TensorCollection.items(out):
-        if is_tensor_collection(entry) and key in source.keys():  # noqa: SIM118
-            _lock_like(entry, source.get(key))
-    return out
+    if to_ours and other.is_locked:
+        TensorCollection.lock_(ours)
+    elif not to_ours and TensorCollection.is_locked.__get__(ours):
+        other.lock_()
+    else:
+        shared = set(other.keys())
+        for key, entry in TensorCollection.items(ours):
+            if isinstance(entry, TensorCollection) and key in shared:
+                _copy_locks(entry, other.get(key), to_ours=to_ours)
 
 
-def _write(td: TensorCollection, into: Any, path: _Path) -> Any:
-    entries = dict(TensorCollection.items(td))
-    ragged = {key: entry for key, entry in entries.items() if isinstance(entry, RaggedTensor)}
-    is_lazy = bool(ragged and td.batch_size and td.batch_size.numel())
-    classes = _nested_classes(into)
-    out = theirs.TensorDict(batch_size=td.batch_size, device=td.device)
+def _write(td: TensorCollection, into: Any, path: _Path, batch: Any = None) -> Any:
+    """`batch` is what `td` is a row of. Only there do the kinds of a row's objects show."""
+    entries, size = dict(TensorCollection.items(td)), td.batch_size
+    if size and size.numel() and any(isinstance(v, RaggedTensor) for v in entries.values()):
+        batch = td if batch is None else batch
+        members = [_write(row, into, path, batch) for row in TensorCollection.unbind(td)]
+        return theirs.LazyStackedTensorDict(*members, stack_dim=0, stack_dim_name=td.names[0])
+    classes, names = _nested_classes(into), td.names if any(td.names) else None
+    out = theirs.TensorDict(batch_size=size, device=td.device, names=names)
     for key, entry in entries.items():
+        kind = None if batch is None else TensorCollection.get(batch, key)
         if isinstance(entry, TensorCollection):
-            out.set(key, _write(entry, classes.get(key), (*path, key)))
-        elif is_lazy and isinstance(entry, NonTensorData):
+            inner, cls = (*path, key), classes.get(key)
+            out.set(key, _as_class(_write(entry, cls, inner, kind), cls, inner))
+        elif isinstance(kind, NonTensorData):
             # Among the members of a stack, only this wrapper stays one object for the batch.
-            out.set(key, theirs.MetaData(entry.data, batch_size=td.batch_size))
-        elif not (is_lazy and key in ragged):
-            out.set(key, _write_entry(entry, td.batch_size, (*path, key)))
-    if is_lazy:
-        out = _lazy(out, ragged, list(entries), path)
-    if any(td.names):
-        out.names = td.names
-    out = out if into is None else _as_class(out, into, path)
-    return out.lock_() if TensorCollection.is_locked.__get__(td) else out
+            out.set(key, theirs.MetaData(kind.data, batch_size=size))
+        elif isinstance(kind, NonTensorStack) and not size:
+            out.set(key, _column(td[key], kind.batch_size[batch.ndim :]))
+        else:
+            out.set(key, _write_entry(entry, size, (*path, key)))
+    return out
 
 
 def _write_entry(entry: Any, batch: torch.Size, path: _Path) -> Any:
     if isinstance(entry, Tensor):
         return entry
     if isinstance(entry, UnbatchedTensor):
-        return theirs.UnbatchedTensor(entry.data)
+        return _linked(entry.data, lambda data: theirs.UnbatchedTensor(data, batch))
     if isinstance(entry, NonTensorStack):
         return _column(entry.tolist(), entry.batch_size)
     if not isinstance(entry, RaggedTensor):
@@ -239,17 +275,6 @@ def _column(objects: Any, shape: torch.Size) -> Any:
     return theirs.NonTensorStack(*[_column(part, shape[1:]) for part in objects])
 
 
-def _lazy(dense: Any, ragged: dict[str, Any], keys: list[str], path: _Path) -> Any:
-    """A lazy stack for each batch dim, down to members that hold one row of each ragged entry."""
-    if not dense.batch_size:
-        rows = {k: _write_entry(row, dense.batch_size, (*path, k)) for k, row in ragged.items()}
-        entries = {key: rows[key] if key in rows else dense.get(key) for key in keys}
-        return theirs.TensorDict(entries, batch_size=[], device=dense.device)
-    parts = zip(dense.unbind(0), *[entry.unbind() for entry in ragged.values()], strict=True)
-    members = [_lazy(p, dict(zip(ragged, rows, strict=True)), keys, path) for p, *rows in parts]
-    return theirs.LazyStackedTensorDict(*members, stack_dim=0)
-
-
 def _nested_classes(into: Any) -> dict[str, Any]:
     """The fields of a tensorclass that are annotated as a tensorclass, or as an optional one."""
     if into is None:
@@ -267,6 +292,8 @@ def _nested_classes(into: Any) -> dict[str, Any]:
 
 
 def _as_class(td: Any, into: Any, path: _Path) -> Any:
+    if into is None:
+        return td
     fields, keys = {field.name: field for field in dataclasses.fields(into)}, list(td.keys())
     for key in [key for key in keys if key not in fields]:
         raise KeyError(
