@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
-from tdinterop._entries.convert import is_mapping
+from tdinterop._entries.convert import is_mapping, stack_values
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
 from tdinterop._entries.ragged import RaggedTensor, check_side
-from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, blame, require_path
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, Error, blame, require_path
 from tdinterop._join import lazy_stack
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._tensorclass import TensorClass
@@ -21,7 +22,7 @@ from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import default_collate_fn_map
 from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import put
-from tdinterop._tree.node import ABSENT, Node, find, item, shallow_copy
+from tdinterop._tree.node import ABSENT, Node, attach, find, item, shallow_copy
 
 
 def collate(samples: Any) -> Any:
@@ -30,7 +31,7 @@ def collate(samples: Any) -> Any:
     A sample is a container, a plain dict, or a tuple or namedtuple of such. A batch that is
     finished already is passed through.
     """
-    if is_mapping(samples):
+    if isinstance(samples, Node) or is_mapping(samples):
         return _to_container(samples)
     if _is_namedtuple(samples):
         return type(samples)(*[_to_container(p) if is_mapping(p) else p for p in samples])
@@ -38,14 +39,43 @@ def collate(samples: Any) -> Any:
     if not samples:
         raise BatchError("expected at least one sample, got none.")
     first = samples[0]
+    if type(first) is dict and (batch := _stack_dicts(samples)) is not None:
+        return batch
     if is_mapping(first):
-        return lazy_stack([_to_container(sample) for sample in samples])
+        ours = isinstance(first, Node) and len(set(map(type, samples))) == 1
+        return lazy_stack(samples if ours else list(map(_to_container, samples)))
     if not isinstance(first, tuple):
+        entry = stack_values(samples)
+        if entry is not None:
+            return item(entry)
         return item(lazy_stack([TensorDict(sample=s) for s in samples])._entries["sample"])
     if any(not isinstance(sample, tuple) or len(sample) != len(first) for sample in samples):
         raise BatchError(f"expected a tuple of {len(first)} items in every sample.")
     parts = [collate(list(column)) for column in zip(*samples, strict=True)]
     return type(first)(*parts) if _is_namedtuple(first) else tuple(parts)
+
+
+def _stack_dicts(samples: Sequence[Any], depth: int = 0) -> TensorDict | None:
+    """Stack plain dicts key by key, with no container for each. None if they are not plain."""
+    if set(map(type, samples)) != {dict} or set(map(type, samples[0])) != {str} or depth > 8:
+        return None
+    keys = list(samples[0])
+    if set(map(len, samples)) != {len(keys)}:
+        return None
+    out = TensorDict._make({}, Size([len(samples)]), None, None)
+    try:
+        # One more, since for a single key itemgetter gives no tuple.
+        columns = zip(*map(operator.itemgetter(*keys, keys[0]), samples), strict=False)
+        for key, values in zip(keys, columns, strict=False):
+            is_nested = type(values[0]) is dict
+            entry = _stack_dicts(values, depth + 1) if is_nested else stack_values(values)
+            if entry is None:
+                rows = lazy_stack([TensorDict({key: value}) for value in values])
+                entry = rows._entries[key]
+            attach(out, key, entry)
+    except (Error, KeyError):
+        return None  # The long way round gives the error its full path.
+    return out
 
 
 class Collator:

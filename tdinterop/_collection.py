@@ -110,7 +110,7 @@ def settings(
     """A constructor's batch size, names and device. A container gives those that were left out."""
     batch = None if batch_size is None else to_size(batch_size)
     if not isinstance(source, TensorCollection):
-        return batch, names, to_device(device)
+        return batch, names, None if device is None else to_device(device)
     batch = source._batch_size if batch is None else batch
     names = pad_names(source._names, len(batch)) if names is None else names
     return batch, names, source._device if device is None else to_device(device)

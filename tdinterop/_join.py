@@ -76,8 +76,9 @@ def _check(containers: Iterable[N]) -> list[N]:
     if not nodes:
         raise BatchError("expected at least one container, got none.")
     classes = set(map(type, nodes))
-    if len(classes) > 1:
-        classes = {cls._root if issubclass(cls, Node) else cls for cls in classes}
+    if len(classes) == 1 and isinstance(nodes[0], Node):
+        return nodes
+    classes = {cls._root if issubclass(cls, Node) else cls for cls in classes}
     if len(classes) > 1 or not isinstance(nodes[0], Node):
         raise EntryTypeError(
             f"expected containers of one class, got {sorted(cls.__name__ for cls in classes)}. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import sys
+import weakref
 from typing import Any, BinaryIO
 
 import torch
@@ -15,6 +16,8 @@ from tdinterop._torch_private import has_storage
 
 # Without it Linux refuses a private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+# The open files that `check_file` may refuse a write to. With none, no tensor needs the check.
+GUARDED: weakref.WeakSet[MappedFile] = weakref.WeakSet()
 
 
 class MappedFile:
@@ -23,6 +26,8 @@ class MappedFile:
     def __init__(self, file: BinaryIO, path: str, mode: str) -> None:
         self.path, self.mode = path, mode
         self.identity = _identity(os.fstat(file.fileno()))
+        if mode != "c":
+            GUARDED.add(self)
         # "r" is mapped like "c": torch has no read-only tensors, and a write must not crash.
         if mode == "r+" or sys.platform == "win32":
             access = mmap.ACCESS_WRITE if mode == "r+" else mmap.ACCESS_COPY

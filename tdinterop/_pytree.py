@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,16 +29,25 @@ from tdinterop._tree.sizing import assemble
 _BARE = Bare()
 
 
-@dataclass(frozen=True)
-class _Context:
-    """Everything but the tensors. Batches of different sizes have the same structure."""
+class _Context(NamedTuple):
+    """Everything but the tensors. It is a tuple, since strict export takes no other object."""
 
     cls: type[Node]
-    recipes: tuple[tuple[str, Any], ...]
-    batch: Size = field(compare=False)
-    names: Names = field(compare=False)
-    device: torch.device | None = field(compare=False)
-    notes: Any = field(compare=False)
+    recipes: tuple[tuple[str, Any], ...]  # None for a plain tensor or a nested container.
+    batch: Size
+    names: Names
+    device: torch.device | None
+    notes: Any
+
+    # Batches of different sizes have the same structure.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Context) and self[:2] == other[:2]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self[:2])
 
 
 def register(cls: type[Node]) -> None:
@@ -60,20 +69,21 @@ def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context
     mappable = node._notes is None
     for key, entry in node._entries.items():
         if type(entry) is Tensor or isinstance(entry, Node):
-            own, recipe = [entry], _BARE
+            own, recipe = [entry], None
         else:
             own, recipe = kind(entry)._leaves()
             mappable = mappable and _is_mappable(entry)
         children += [(MappingKey(key), child) for child in own]
-        recipes.append((key, recipe))
+        recipes.append((key, None if recipe is None or recipe == _BARE else recipe))
     for mapped in () if mappable else mapped_by_stock_vmap(Node):
         for path, entry in [((), mapped), *walk(mapped)]:
             part = entry._notes if isinstance(entry, Node) else entry
             if part is not None and not _is_mappable(part):
                 raise cannot_be_mapped(kind(part)._label, path)
-    context = _Context(
-        type(node), tuple(recipes), node._batch_size, node._names, node._device, node._notes
-    )
+    batch = node._batch_size
+    if torch.compiler.is_dynamo_compiling() and any(type(e) is Tensor for _, e in walk(node)):
+        batch = Size([0] * len(batch))  # It may be symbolic, and the leaves will tell it.
+    context = _Context(type(node), tuple(recipes), batch, node._names, node._device, node._notes)
     return children, context
 
 
@@ -88,7 +98,7 @@ def _dump(context: _Context) -> Any:
     for key, recipe in context.recipes:
         if isinstance(recipe, Wrapped) and recipe.wrap is from_leaf:
             unbatched[key] = recipe.ndim
-        elif recipe != _BARE:
+        elif recipe is not None:
             raise EntryTypeError(
                 "a saved program takes and returns plain tensors only. Use exclude() first.", (key,)
             )
@@ -100,7 +110,7 @@ def _dump(context: _Context) -> Any:
 def _load(cls: type[Node], dumped: Any) -> _Context:
     unbatched, batch = dumped["unbatched"], Size(dumped["batch_size"])
     recipes = [
-        (key, Wrapped(from_leaf, unbatched[key]) if key in unbatched else _BARE)
+        (key, Wrapped(from_leaf, unbatched[key]) if key in unbatched else None)
         for key in dumped["keys"]
     ]
     return _Context(cls, tuple(recipes), batch, to_names(dumped["names"], len(batch)), None, None)
@@ -116,7 +126,7 @@ def _unflatten(children: Iterable[Any], context: _Context) -> Node:
     entries = {}
     for key, recipe in context.recipes:
         try:
-            entries[key] = recipe(remaining)
+            entries[key] = (recipe or _BARE)(remaining)
         except Exception as error:
             blame(error, key)
             raise

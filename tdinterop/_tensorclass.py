@@ -52,7 +52,7 @@ def _define(cls: Any, local_names: Mapping[str, Any]) -> None:
         raise EntryTypeError(f"{cls.__name__} cannot define __init__. Use __post_init__.")
     fields: dict[str, Field] = {}
     for base in reversed(cls.__mro__[1:]):
-        fields |= vars(base).get("_fields_by_name", {})
+        fields |= vars(base).get("_fields_by_name") or {}
     annotations = read_annotations(cls, local_names) if cls.__module__ != __name__ else {}
     for name in [*annotations, *(fields.keys() & vars(cls).keys() - annotations.keys())]:
         if name in _RESERVED or (name.startswith("_") and hasattr(TensorCollection, name)):
@@ -118,12 +118,14 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
             raise EntryTypeError(f"give the fields of {cls.__name__} and batch_size as keywords.")
         if source is not None and not isinstance(source, (dict, Node)):
             source = adopt(source)
-        options = [values.pop(name, None) for name in ("batch_size", "names", "device")]
-        batch, names, device = settings(source, *options)
+        take = values.pop
+        batch, names, device = settings(
+            source, take("batch_size", None), take("names", None), take("device", None)
+        )
         is_rebuild = cls._rank >= 0 and source is not None and batch is None and not values
         if source is not None:
             values = dict(pairs(source)) | values
-        if not is_rebuild:
+        if not is_rebuild and list(values) != list(cls._fields_by_name):
             values = cls._complete(values, bool(batch) or cls._rank > 0)
         if batch is None and cls._rank > 0:
             node = cls._make({}, Size([0] * cls._rank), None, device)
@@ -132,7 +134,8 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
             batch = batch or NO_BATCH
             node = cls._make({}, batch, to_names(names, len(batch)), device)
             fill(node, values)
-        inherit_notes(node, source)
+        if source is not None:
+            inherit_notes(node, source)
         if not is_rebuild and not isinstance(source, Node):
             node.__post_init__()
         return node

@@ -10,7 +10,7 @@ from tdinterop._errors import ArgumentError
 from tdinterop._foreign import adopt
 from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
-from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
+from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names, to_size
 from tdinterop._tree.insert import fill, pairs
 from tdinterop._tree.node import USUAL_RANKS, Node, set_batch_size
 
@@ -39,7 +39,9 @@ class TensorDict(TensorCollection):
 
     def __new__(cls, /, *args: Any, **options: Any) -> Self:
         # Start in the right class where that is plain to see: a compiled graph cannot change it.
-        size = options.get("batch_size", args[1] if len(args) > 1 else None)
+        size = args[1] if len(args) > 1 else options.get("batch_size")
+        if isinstance(size, (tuple, list)) and len(size) < USUAL_RANKS:
+            return object.__new__(cls._ranks[len(size)])  # type: ignore[no-any-return]
         if size is None and args and isinstance(args[0], Node):
             size = args[0]._batch_size
         if isinstance(size, (tuple, list, int)):
@@ -58,13 +60,19 @@ class TensorDict(TensorCollection):
         non_blocking: bool = False,
         **entries: Any,
     ) -> None:
+        self._entries, self._locked, self._holders, self._base = {}, False, (), None
+        self._names = self._notes = self._device = None
+        usual = type(source) is dict and names is None and device is None and not entries
+        if usual and batch_size is not None and not lock:
+            set_batch_size(self, to_size(batch_size))
+            fill(self, source)
+            return
         if ORIGINAL in entries:
             source, entries = replaced(entries), {}
         elif source is not None and not isinstance(source, (dict, Node)):
             source = adopt(source)
         batch, names, self._device = settings(source, batch_size, names, device)
-        self._entries, self._locked, self._holders, self._base = {}, False, (), None
-        self._names, self._notes, original = None, None, source
+        original = source
         if source is not None and entries:
             given = dict(pairs(source))
             if given.keys() & entries.keys():

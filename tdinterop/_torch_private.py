@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,14 +24,17 @@ __all__ = [
     "DisableTorchFunctionSubclass",
     "KeyEntry",
     "MappingKey",
+    "are_untracked",
     "base_of",
     "broadcast_to_leaves",
     "check_in_graph",
     "default_collate_fn_map",
     "depends_on_mapped",
+    "foreach",
     "has_storage",
     "in_transform",
     "is_batched",
+    "is_broadcast",
     "is_mapped",
     "is_readable",
     "is_transformed",
@@ -42,6 +46,7 @@ __all__ = [
     "outside_graph",
     "outside_transforms",
     "owner",
+    "owners",
     "register_pytree_node",
     "tree_flatten",
     "tree_unflatten",
@@ -178,3 +183,34 @@ def outside_graph(fn: Any, *args: Any) -> Any:
 def check_in_graph(condition: Tensor, message: str) -> None:
     """Have a compiled graph raise a RuntimeError when it runs, unless the condition holds."""
     torch._assert_async(condition, message)
+
+
+def foreach(name: str) -> Any:
+    """The form of a tensor method that takes lists, and on a GPU needs few kernels."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def owners(tensors: Iterable[Tensor]) -> set[int]:
+    """`owner` of many tensors that have memory."""
+    return set(map(torch._C._storage_address, tensors))  # type: ignore[attr-defined]
+
+
+def are_untracked(*groups: list[Tensor]) -> bool:
+    """Whether neither autograd nor `torch.func` would follow work on these tensors."""
+    if torch._C._are_functorch_transforms_active():
+        return False
+    if torch.is_grad_enabled():
+        for group in groups:
+            if torch._C._any_requires_grad(*group):
+                return False
+    return True
+
+
+def is_broadcast(buffer: Tensor) -> bool:
+    """Whether the DDP forward pass that is running began by copying rank 0's buffer over this."""
+    if torch.compiler.is_compiling():
+        return False
+    ddp: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    if ddp is None or not ddp.will_sync_module_buffers() or ddp.process_group.size() == 1:
+        return False
+    return any(synced is buffer for synced in ddp.modules_buffers)

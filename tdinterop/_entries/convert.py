@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Size, Tensor
+from torch.overrides import has_torch_function
 
 from tdinterop._entries.base import Entry, Nested, unnest
 from tdinterop._entries.dense import kind
+from tdinterop._entries.layout import make_layout
 from tdinterop._entries.objects import NonTensorStack, to_objects
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._foreign import is_foreign_container
+from tdinterop._plans.indexing import int_tensor
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _ARRAY_PROTOCOLS = (
@@ -136,6 +140,8 @@ def _from_list(value: list[Any], batch: Size) -> Any:
     if batch and (not items or isinstance(items[0], str)):
         return NonTensorStack._of(items, batch)
     types = set(map(type, items))
+    if types == {list} and len(batch) == 1 and (ids := _from_int_rows(items)) is not None:
+        return ids
     if any(issubclass(cls, Nested) or is_foreign_container(cls) for cls in types):
         raise EntryTypeError("got a list of containers. Join them with stack() or lazy_stack().")
     if _holds_only_numbers(items):
@@ -149,6 +155,41 @@ def _from_list(value: list[Any], batch: Size) -> Any:
             return torch.stack(rows).view(batch)
         return RaggedTensor._from_rows(rows, batch)
     return to_objects(value, batch)
+
+
+def _from_int_rows(rows: Sequence[list[Any]]) -> Any:
+    """Lists of token ids as a tensor, or ragged if they are uneven; None for any other lists."""
+    values = int_tensor(rows)
+    if values is None:
+        return None
+    lengths = list(map(len, rows))
+    if lengths.count(lengths[0]) == len(rows):
+        return values.view(len(rows), lengths[0])
+    sizes = torch.from_numpy(np.array(lengths, dtype=np.int64)[:, None])
+    return RaggedTensor._of(values, make_layout(sizes), (None,))
+
+
+def stack_values(values: Sequence[Any]) -> Any:
+    """What stacking samples with these values gives, for the usual ones; else None."""
+    cls = type(values[0])
+    if cls is Tensor and not has_torch_function(values):
+        with contextlib.suppress(RuntimeError, TypeError):
+            stacked = torch.stack(values)  # type: ignore[arg-type]
+            return None if stacked.is_nested else stacked
+    if set(map(type, values)) != {cls}:
+        return None
+    if cls is str:
+        return NonTensorStack._of(list(values), Size([len(values)]))
+    if cls is list:
+        return _from_int_rows(values)
+    if cls is int:
+        return int_tensor([list(values)])
+    if cls in (float, bool):
+        return torch.tensor(values)
+    if issubclass(cls, (np.number, np.bool_)) and _is_number(values[0]):
+        return _from_numpy(np.array(values))
+    is_even = cls is np.ndarray and len({(array.dtype, array.shape) for array in values}) == 1
+    return _from_numpy(np.array(values)) if is_even and _is_numeric_array(values[0]) else None
 
 
 def _is_numeric_array(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,24 @@ import torch
 from torch import Tensor
 
 from tdinterop._errors import BatchError, LockedError
-from tdinterop._mapped import check_file
+from tdinterop._mapped import GUARDED, check_file
 from tdinterop._plans.indexing import on_device
-from tdinterop._torch_private import base_of, is_readable, is_untracked_view, owner
+from tdinterop._plans.ops import Region
+from tdinterop._torch_private import (
+    are_untracked,
+    base_of,
+    foreach,
+    is_readable,
+    is_untracked_view,
+    owner,
+    owners,
+)
 
 # torch cannot write rows into these, but it can into a signed view.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_INDEXABLE = FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_COPY = foreach("copy_")
 
 
 class Writes:
@@ -22,6 +35,7 @@ class Writes:
 
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, tuple[Any, ...] | None, Tensor]] = []
+        self._batches: list[tuple[list[Tensor], list[Tensor], set[int], Any]] = []
         self._steps: list[Callable[[], object]] = []
 
     def copy(self, target: Tensor, index: tuple[Any, ...] | None, source: Tensor) -> None:
@@ -36,6 +50,27 @@ class Writes:
                 )
             self._copies.append((target, index, cast_exactly(source, target)))
 
+    def copy_all(self, targets: list[Tensor], region: Region, sources: list[Tensor]) -> bool:
+        """Queue the writes of plain tensors together. False if one needs a closer look."""
+        if not are_writable(targets, sources):
+            return False
+        try:
+            read = owners(sources)
+        except RuntimeError:  # A sparse tensor has no storage.
+            return False
+        index = region.index
+        if index is None or region.read.view:
+            views = targets if index is None else list(map(region.read.fn, targets))
+            if not all(map(Tensor.is_same_size, views, sources)):
+                return False
+            run = functools.partial(_COPY, views)
+        elif _fit_rows(targets, index, sources):
+            run = functools.partial(_copy_rows, targets, index[0])
+        else:
+            return False
+        self._batches.append((targets, sources, read, run))
+        return True
+
     def then(self, step: Callable[[], object]) -> None:
         """Queue a step that cannot fail."""
         self._steps.append(step)
@@ -43,12 +78,60 @@ class Writes:
     def commit(self) -> None:
         """Make all the writes."""
         # A source that is also written, as in td[1:] = td[:-1], must be read first.
-        written = {owner(target) for target, _, _ in self._copies}
-        sources = [s.clone() if owner(s) in written else s for _, _, s in self._copies]
-        for (target, index, _), source in zip(self._copies, sources, strict=True):
-            assign(target, index, source)
+        written = set()
+        for target, _, _ in self._copies:
+            written.add(owner(target))
+        for targets, _, _, _ in self._batches:
+            written |= owners(targets)
+        ready: list[tuple[Any, ...]] = []
+        for _, sources, read, run in self._batches:
+            shared = not written.isdisjoint(read)
+            ready.append((run, list(map(Tensor.clone, sources)) if shared else sources))
+        for target, index, source in self._copies:
+            ready.append(
+                (assign, target, index, source.clone() if owner(source) in written else source)
+            )
+        for run, *arguments in ready:
+            run(*arguments)
         for step in self._steps:
             step()
+
+
+def are_writable(targets: list[Tensor], *others: list[Tensor]) -> bool:
+    """Whether plain tensors surely pass `check_writable`, and others match in dtype and device."""
+    if torch.compiler.is_compiling() or not are_untracked(targets, *others):
+        return False
+    try:
+        if not all(map(Tensor.is_contiguous, targets)):
+            return False
+        for target in targets if GUARDED else ():
+            check_file(target)
+        for tensors in others:
+            for target, other in zip(targets, tensors):
+                if target.dtype is not other.dtype:
+                    return False
+                if not (target.is_cpu and other.is_cpu) and target.device != other.device:
+                    return False
+    except RuntimeError:
+        return False
+    return torch.is_inference_mode_enabled() or not any(map(Tensor.is_inference, targets))
+
+
+def _fit_rows(targets: list[Tensor], index: tuple[Any, ...], sources: list[Tensor]) -> bool:
+    """Whether `_copy_rows` can write these."""
+    if len(index) > 1 or not is_readable(index[0]) or index[0].ndim != 1:
+        return False
+    for target, source in zip(targets, sources):
+        if target.dtype not in _INDEXABLE or not target.is_cpu:
+            return False
+        if tuple(target.shape)[1:] != tuple(source.shape)[1:]:
+            return False
+    return True
+
+
+def _copy_rows(targets: list[Tensor], rows: Tensor, sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.index_copy_(0, rows, source)
 
 
 def assign(target: Tensor, index: tuple[Any, ...] | None, source: Tensor) -> None:

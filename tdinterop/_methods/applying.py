@@ -21,7 +21,8 @@ from tdinterop._plans.indexing import to_mask, whole_region
 from tdinterop._plans.joins import plan_where
 from tdinterop._plans.ops import ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank
-from tdinterop._tree.node import N, Node, find
+from tdinterop._tree.insert import remove
+from tdinterop._tree.node import N, Node, find, walk
 from tdinterop._tree.rows import join_rows, map_rows
 from tdinterop._tree.values import broadcast, map_values, to_operand
 from tdinterop._tree.write import write, write_values
@@ -41,13 +42,16 @@ class ApplyMethods(StructureMethods, PlacementMethods):
         *others: Node,
         batch_size: SizeLike | None = None,
         inplace: bool = False,
+        filter_empty: bool = False,
     ) -> Self:
         """Call `fn` on each tensor, and on those that `others` have under the same key.
 
         `fn` must leave the rows where they are. It gets each ragged row as a batch of one. An
-        entry for which it returns None is left out.
+        entry for which it returns None is left out, and with `filter_empty` so is a nested
+        container that has nothing left.
         """
-        return _apply(self, ValueOp(fn, elementwise=False), others, batch_size, inplace)
+        op = ValueOp(fn, elementwise=False)
+        return _apply(self, op, others, batch_size, inplace, filter_empty)
 
     def apply_(self, fn: Callable[..., Any], *others: Node) -> Self:
         """Like `apply`, but the results are written into the entries."""
@@ -60,6 +64,7 @@ class ApplyMethods(StructureMethods, PlacementMethods):
         nested_keys: bool = False,
         batch_size: SizeLike | None = None,
         inplace: bool = False,
+        filter_empty: bool = False,
     ) -> Self:
         """Like `apply`, but `fn` first gets the entry's name, or its key if `nested_keys`."""
 
@@ -67,7 +72,7 @@ class ApplyMethods(StructureMethods, PlacementMethods):
             return fn(to_key(path) if nested_keys else path[-1], *tensors)
 
         op = ValueOp(named, elementwise=False, named=True)
-        return _apply(self, op, others, batch_size, inplace)
+        return _apply(self, op, others, batch_size, inplace, filter_empty)
 
     def where(self, condition: Tensor, other: Operand) -> Self:
         """These rows where `condition` holds, else those of a container, or a number."""
@@ -115,15 +120,24 @@ class ApplyMethods(StructureMethods, PlacementMethods):
 
 
 def _apply(
-    node: N, op: ValueOp, others: tuple[Any, ...], batch_size: SizeLike | None, inplace: bool
+    node: N,
+    op: ValueOp,
+    others: tuple[Any, ...],
+    batch_size: SizeLike | None,
+    inplace: bool,
+    filter_empty: bool = False,
 ) -> N:
-    operands = [to_operand(node, other) for other in others]
-    if not all(isinstance(operand, Node) for operand in operands):
+    operands = others and [to_operand(node, other) for other in others]
+    if operands and not all(isinstance(operand, Node) for operand in operands):
         raise EntryTypeError("expected containers after the function. Bind other values in it.")
     if batch_size is not None and to_size(batch_size) != node._batch_size:
         op.batch = to_size(batch_size)
     if not inplace:
-        return map_values(node, op, operands)
+        out = map_values(node, op, operands)
+        for path, entry in list(walk(out)) if filter_empty else ():
+            if isinstance(entry, Node) and not entry._entries:
+                remove(out, path)
+        return out
     if op.batch is not None:
         raise ArgumentError("a function applied in place cannot change the batch size.")
     write_values(node, op, operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH, broadcast_sizes
 from tdinterop._plans.ops import ValueOp
+from tdinterop._torch_private import foreach
 from tdinterop._tree.insert import remove
 from tdinterop._tree.node import ABSENT, N, Node, find, leaves
 from tdinterop._tree.values import broadcast, map_values, to_operand
@@ -24,23 +26,26 @@ Operand: TypeAlias = "complex | Tensor | Node | dict[Any, Any]"
 
 def is_operand(value: object) -> bool:
     """Whether an operator should try `value`, and not leave the matter to it."""
-    return isinstance(value, (int, float, complex, Tensor, np.ndarray, np.number)) or is_mapping(
-        value
-    )
+    known = (Node, int, float, complex, Tensor, np.ndarray, np.number)
+    return isinstance(value, known) or is_mapping(value)
 
 
 def combine(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any) -> N:
     """`fn` of each tensor and its operands. `options` go to the `ValueOp`."""
+    many = _for_lists(fn, operands, "")
     fn, paired = _bind(node, fn, operands)
-    others = [operand for operand in paired if isinstance(operand, Node)]
-    if any(other._batch_size != node._batch_size for other in others):
-        node = _stretched(node, others, keep_objects="on_objects" in options)
-    paired = [broadcast(operand, node._batch_size, node) for operand in paired]
-    return map_values(node, ValueOp(fn, len(node._batch_size), **options), paired)
+    for other in paired:
+        if isinstance(other, Node) and other._batch_size != node._batch_size:
+            others = [operand for operand in paired if isinstance(operand, Node)]
+            node = _stretched(node, others, keep_objects="on_objects" in options)
+            break
+    paired = paired and [broadcast(operand, node._batch_size, node) for operand in paired]
+    return map_values(node, ValueOp(fn, len(node._batch_size), many=many, **options), paired)
 
 
 def combine_(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any) -> N:
     """`combine` in place."""
+    many = _for_lists(fn, operands, "_")
     fn, paired = _bind(node, fn, operands)
 
     def checked(tensor: Tensor, *others: Tensor) -> Tensor:
@@ -55,9 +60,45 @@ def combine_(node: N, fn: Callable[..., Tensor], *operands: Any, **options: Any)
             )
         return result.to(tensor.dtype)
 
-    paired = [broadcast(operand, node._batch_size, node) for operand in paired]
-    write_values(node, ValueOp(checked, len(node._batch_size), **options), paired)
+    paired = paired and [broadcast(operand, node._batch_size, node) for operand in paired]
+    write_values(node, ValueOp(checked, len(node._batch_size), many_=many, **options), paired)
     return node
+
+
+def _for_lists(fn: Any, operands: Sequence[Any], suffix: str) -> Any:
+    """`fn` for lists of tensors, with its numbers bound, if torch has it."""
+    name = None if torch.compiler.is_compiling() else _FOR_LISTS.get(fn)
+    if name is None:
+        return None
+    numbers: list[Any] = []
+    for operand in operands:
+        if type(operand) in (int, float):
+            numbers.append(operand)
+        elif numbers or not isinstance(operand, Node):
+            return None
+    if name == "lerp" and (len(numbers) != 1 or not 0 <= numbers[0] <= 1):
+        return None
+    if numbers and (name, suffix) == ("mul", "_"):
+        # Given a number, this one would first round it to half precision.
+        numbers = [torch.tensor(float(numbers[0]), dtype=torch.float64, device="cpu")]
+    many = foreach(name + suffix)
+    return lambda *lists: many(*lists, *numbers)
+
+
+def lerp(start: Tensor, end: Tensor | float, weight: Tensor | float) -> Tensor:
+    """`torch.lerp`, which by itself wants tensors of one dtype."""
+    end = end.to(start.dtype) if isinstance(end, Tensor) else torch.full_like(start, end)
+    return start.lerp(end, weight.to(start.dtype) if isinstance(weight, Tensor) else weight)
+
+
+_FOR_LISTS: dict[Any, str] = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+    torch.neg: "neg",
+    lerp: "lerp",
+}
 
 
 def _category(dtype: torch.dtype) -> int:
@@ -83,8 +124,11 @@ def _bind(
     node: Node, fn: Callable[..., Tensor], operands: Sequence[Any]
 ) -> tuple[Callable[..., Tensor], list[Any]]:
     """Put the numbers into `fn`, and leave the operands that the walk must pair with entries."""
-    given = [_read(node, operand) for operand in operands]
-    paired = [operand for operand in given if isinstance(operand, (Tensor, Node))]
+    given, paired = [], []
+    for operand in operands:
+        given.append(_read(node, operand))
+        if isinstance(given[-1], (Node, Tensor)):
+            paired.append(given[-1])
     if len(paired) == len(given):
         return fn, paired
     if not paired:
@@ -98,6 +142,8 @@ def _bind(
 
 
 def _read(node: Node, operand: Any) -> Any:
+    if isinstance(operand, Node):
+        return to_operand(node, operand)
     if operand is None or isinstance(operand, (int, float, complex, Tensor)):
         return operand
     if not is_operand(operand):

@@ -19,7 +19,7 @@ from tdinterop._entries.leaves import Placeholder
 from tdinterop._errors import BatchError, blame
 from tdinterop._packing.consolidating import deep_copy
 from tdinterop._plans.dims import NO_BATCH, to_names
-from tdinterop._plans.indexing import plan_index
+from tdinterop._plans.indexing import plan_index, to_index_tensor
 from tdinterop._tree.insert import fill, pairs, put, replace_entries
 from tdinterop._tree.node import N, Node, item, leaves, set_batch_size, shallow_copy
 from tdinterop._tree.rows import map_rows
@@ -79,7 +79,7 @@ class HostMethods(Node):
 
     # A DataLoader asks its dataset for a whole batch, and `collate` passes that on.
     def __getitems__(self, indices: Sequence[int]) -> Self:
-        return map_rows(self, plan_index(self._batch_size, list(indices)))
+        return map_rows(self, plan_index(self._batch_size, to_index_tensor(list(indices))))
 
 
 # Lightning's size inference, Accelerate's dispatcher, the Trainer and CutMix ask for a Mapping.

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from tdinterop._errors import ArgumentError, EntryTypeError, missing_key
+from tdinterop._errors import ArgumentError, EntryTypeError
 from tdinterop._keys import Key, to_path
 from tdinterop._plans.indexing import Index, plan_index, plan_region
 from tdinterop._plans.shapes import plan_unbind
@@ -31,16 +31,15 @@ class IndexMethods(Node):
     @overload
     def __getitem__(self, index: Index) -> Self: ...
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, str):
-            if index not in self._entries:
-                raise missing_key((index,), self._entries)
-            return item(self._entries[index])
-        if isinstance(index, tuple) and (path := to_path(index)) is not None:
+        if type(index) is str:
+            entry = self._entries.get(index)
+            return entry if type(entry) is Tensor else item(find(self, (index,)))
+        if isinstance(index, (tuple, str)) and (path := to_path(index)) is not None:
             return item(find(self, path))
         return map_rows(self, plan_index(self._batch_size, index))
 
     def __setitem__(self, index: Key | Index, value: Any) -> None:
-        path = to_path(index)
+        path = (index,) if type(index) is str else to_path(index)
         if path is None:
             write(self, plan_region(self._batch_size, index), value, create=True)
         else:

@@ -16,7 +16,7 @@ from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import ValueOp
 from tdinterop._tree.describing import put_described
-from tdinterop._tree.insert import Journal, merge, pairs, put, remove
+from tdinterop._tree.insert import pairs, put, remove, update
 from tdinterop._tree.node import (
     ABSENT,
     Node,
@@ -41,19 +41,25 @@ class MappingMethods(Node):
 
     __slots__ = ()
 
-    def keys(self, include_nested: bool = False, leaves_only: bool = False) -> KeysView[Any]:
+    def keys(
+        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+    ) -> KeysView[Any]:
         """The keys, in order. `leaves_only` leaves out those of nested containers themselves."""
-        return _listed(self, include_nested, leaves_only).keys()
+        return _listed(self, include_nested, leaves_only, sort).keys()
 
-    def values(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
+    def values(
+        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+    ) -> list[Any]:
         """The entries as `get` gives them, in the order of `keys`."""
-        return [view(entry) for entry in _listed(self, include_nested, leaves_only).values()]
+        entries = _listed(self, include_nested, leaves_only, sort).values()
+        return [entry if type(entry) is Tensor else view(entry) for entry in entries]
 
     def items(
-        self, include_nested: bool = False, leaves_only: bool = False
+        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
     ) -> list[tuple[Any, Any]]:
         """The keys, each with its entry as `get` gives it."""
-        return [(k, view(entry)) for k, entry in _listed(self, include_nested, leaves_only).items()]
+        entries = _listed(self, include_nested, leaves_only, sort).items()
+        return [(key, entry if type(entry) is Tensor else view(entry)) for key, entry in entries]
 
     def __contains__(self, key: object) -> bool:
         return find(self, require_path(key), required=False) is not ABSENT
@@ -72,6 +78,9 @@ class MappingMethods(Node):
         padding_side: str = "right",
     ) -> Any:
         """An entry, or `default`. Ragged and dense entries can be read as rows, or padded."""
+        entry = self._entries.get(key) if type(key) is str else None
+        if type(entry) is Tensor and not as_list:
+            return entry
         path = require_path(key)
         entry = find(self, path, required=False)
         if entry is ABSENT:
@@ -168,14 +177,13 @@ class MappingMethods(Node):
         **entries: Any,
     ) -> Self:
         """Set many entries, merging nested ones. If one is refused, none is set."""
-        source = _only(_combined(source, entries), keys_to_update)
+        source = _chosen(source, entries, keys_to_update)
         if clone:
             source = map_values(to_operand(self, source), ValueOp(Tensor.clone))
         if inplace:
             _write(self, source, create=True)
         else:
-            with Journal() as journal:
-                merge(self, source, journal)
+            update(self, source)
         return self
 
     def update_(
@@ -189,7 +197,7 @@ class MappingMethods(Node):
         **entries: Any,
     ) -> Self:
         """Write into many existing entries. If one is refused, none is written."""
-        _write(self, _only(_combined(source, entries), keys_to_update), create=False)
+        _write(self, _chosen(source, entries, keys_to_update), create=False)
         return self
 
     def copy_(self, source: Source, non_blocking: bool = False) -> Self:
@@ -200,8 +208,7 @@ class MappingMethods(Node):
     def replace(self, source: Source | None = None, /, **entries: Any) -> Self:
         """A shallow copy with some entries set."""
         out = shallow_copy(self)
-        with Journal() as journal:
-            merge(out, _combined(source, entries), journal)
+        update(out, _chosen(source, entries, None))
         return out
 
     def is_empty(self) -> bool:
@@ -209,31 +216,30 @@ class MappingMethods(Node):
         return not leaves(self)
 
 
-def _listed(node: Node, include_nested: bool, leaves_only: bool) -> dict[Any, Any]:
+def _listed(node: Node, include_nested: bool, leaves_only: bool, sort: bool) -> dict[Any, Any]:
     entries: dict[Any, Any] = node._entries
     if include_nested:
         entries = {to_key(path): entry for path, entry in walk(node)}
     if leaves_only:
         entries = {key: entry for key, entry in entries.items() if not isinstance(entry, Node)}
-    return entries
+    return {key: entries[key] for key in sorted(entries, key=require_path)} if sort else entries
 
 
 def _write(node: Node, source: Source, *, create: bool) -> None:
     write(node, whole_region(node._batch_size), source, create=create)
 
 
-def _combined(source: Any, entries: dict[str, Any]) -> Source:
+def _chosen(source: Any, entries: dict[str, Any], keys: Iterable[Key] | None) -> Any:
+    """What the arguments of `update` ask for, as one mapping."""
     if isinstance(source, (list, tuple, zip)):
         source = dict(source)  # Pairs, as dict.update takes.
-    if source is None:
-        return entries
-    return {**dict(pairs(source)), **entries} if entries else source
+    if source is None or entries:
+        source = entries if source is None else {**dict(pairs(source)), **entries}
+    return source if keys is None else _only(source, keys)
 
 
-def _only(source: Any, keys: Iterable[Key] | None, above: Path = ()) -> Any:
+def _only(source: Any, keys: Iterable[Key], above: Path = ()) -> Any:
     """The part of a nested mapping that lies under `keys`."""
-    if keys is None:
-        return source
     paths = [require_path(key) for key in keys]
     chosen = {}
     for key, value in pairs(source):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Self
+import operator
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from tdinterop._errors import ArgumentError
-from tdinterop._methods.combine import Operand, combine, combine_
+from tdinterop._methods.combine import Operand, combine, combine_, lerp
 from tdinterop._tree.node import Node
 
 
@@ -20,35 +21,35 @@ class MathsMethods(Node):
 
     def add(self, other: Operand, *, alpha: complex = 1) -> Self:
         """`self + alpha * other`."""
-        return combine(self, functools.partial(torch.add, alpha=alpha), other)
+        return combine(self, _scaled(operator.add, torch.add, alpha), other)
 
     def add_(self, other: Operand, *, alpha: complex = 1) -> Self:
         """`add` in place."""
-        return combine_(self, functools.partial(torch.add, alpha=alpha), other)
+        return combine_(self, _scaled(operator.add, torch.add, alpha), other)
 
     def sub(self, other: Operand, *, alpha: complex = 1) -> Self:
         """`self - alpha * other`."""
-        return combine(self, functools.partial(torch.sub, alpha=alpha), other)
+        return combine(self, _scaled(operator.sub, torch.sub, alpha), other)
 
     def sub_(self, other: Operand, *, alpha: complex = 1) -> Self:
         """`sub` in place."""
-        return combine_(self, functools.partial(torch.sub, alpha=alpha), other)
+        return combine_(self, _scaled(operator.sub, torch.sub, alpha), other)
 
     def mul(self, other: Operand) -> Self:
         """`self * other`."""
-        return combine(self, torch.mul, other)
+        return combine(self, operator.mul, other)
 
     def mul_(self, other: Operand) -> Self:
         """`mul` in place."""
-        return combine_(self, torch.mul, other)
+        return combine_(self, operator.mul, other)
 
     def div(self, other: Operand, *, rounding_mode: str | None = None) -> Self:
         """`self / other`, rounded as `torch.div` does."""
-        return combine(self, functools.partial(torch.div, rounding_mode=rounding_mode), other)
+        return combine(self, _divider(rounding_mode), other)
 
     def div_(self, other: Operand, *, rounding_mode: str | None = None) -> Self:
         """`div` in place."""
-        return combine_(self, functools.partial(torch.div, rounding_mode=rounding_mode), other)
+        return combine_(self, _divider(rounding_mode), other)
 
     def pow(self, exponent: Operand) -> Self:
         """`self ** exponent`."""
@@ -100,11 +101,11 @@ class MathsMethods(Node):
 
     def lerp(self, end: Operand, weight: Operand) -> Self:
         """`self + weight * (end - self)`."""
-        return combine(self, _lerp, end, weight)
+        return combine(self, lerp, end, weight)
 
     def lerp_(self, end: Operand, weight: Operand) -> Self:
         """`lerp` in place."""
-        return combine_(self, _lerp, end, weight)
+        return combine_(self, lerp, end, weight)
 
     def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Self:
         """Keep the values between two bounds."""
@@ -155,10 +156,13 @@ class MathsMethods(Node):
         return combine(self, torch.isfinite)
 
 
-def _lerp(start: Tensor, end: Tensor | float, weight: Tensor | float) -> Tensor:
-    # torch.lerp wants tensors of one dtype.
-    end = end.to(start.dtype) if isinstance(end, Tensor) else torch.full_like(start, end)
-    return start.lerp(end, weight.to(start.dtype) if isinstance(weight, Tensor) else weight)
+def _scaled(plain: Any, fn: Any, alpha: complex) -> Any:
+    # The plain operators are the ones that `combine` can run on whole lists.
+    return plain if type(alpha) is int and alpha == 1 else functools.partial(fn, alpha=alpha)
+
+
+def _divider(mode: str | None) -> Any:
+    return operator.truediv if mode is None else functools.partial(torch.div, rounding_mode=mode)
 
 
 def _clamp(tensor: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Size, Tensor
@@ -19,9 +19,6 @@ from tdinterop._torch_private import is_mapped, is_transformed, module_tables
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import Node, item, leaves
 
-if TYPE_CHECKING:
-    from tdinterop._tensordict import TensorDict
-
 # Where a module keeps a tensor: the full path, and the dict that has it under the last name.
 _Slot: TypeAlias = tuple[Path, dict[str, Any]]
 
@@ -34,7 +31,7 @@ class ModuleMethods(Node):
     @classmethod
     def from_module(
         cls, module: Module, *, lock: bool = False, remove_duplicate: bool = False
-    ) -> TensorDict:
+    ) -> Any:
         """A module's own parameters and buffers, not copies, nested as its submodules are.
 
         A tied weight is one tensor under each of its keys, or with `remove_duplicate` under the
@@ -45,7 +42,7 @@ class ModuleMethods(Node):
     @classmethod
     def from_modules(
         cls, *modules: Module, lock: bool = False, remove_duplicate: bool = False
-    ) -> TensorDict:
+    ) -> Any:
         """Copies of the tensors of like modules, stacked into a batch of new parameters."""
         if not modules:
             raise BatchError("expected at least one module, got none.")
@@ -62,7 +59,7 @@ class ModuleMethods(Node):
             stacked[path] = made[ids] = made[ids] if ids in made else _stack(column, path)
         return _nested(stacked, Size([len(modules)]), lock)
 
-    def to_module(self, module: Module, *, inplace: bool = False) -> TensorDict:
+    def to_module(self, module: Module, *, inplace: bool = False) -> Any:
         """Give a module these tensors, and return those that it had. `with` puts them back.
 
         Keys may be nested or dotted, and the module keeps what is left out. Tied weights stay
@@ -105,12 +102,12 @@ def _tensors(module: Module, remove_duplicate: bool) -> dict[Path, Tensor]:
     return dict(found.values())
 
 
-def _nested(tensors: dict[Path, Tensor], batch: Size, lock: bool) -> TensorDict:
+def _nested(tensors: dict[Path, Tensor], batch: Size, lock: bool) -> Any:
     out: Any = Node._plain._make({}, batch, None, None)
     for path, tensor in tensors.items():
         put(out, path, tensor)
     out._locked = lock
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def _stack(column: list[Tensor], path: Path) -> Tensor:

@@ -40,10 +40,10 @@ class PlacementMethods(Node):
         except on the way to the CPU, so the result is always safe to read.
         """
         for arg in args:
-            if isinstance(arg, Tensor):
-                device, dtype = arg.device, arg.dtype
-            elif isinstance(arg, torch.dtype):
+            if isinstance(arg, torch.dtype):
                 dtype = arg
+            elif isinstance(arg, Tensor):
+                device, dtype = arg.device, arg.dtype
             elif isinstance(arg, (torch.device, str, int)) and not isinstance(arg, bool):
                 device = arg
             elif arg is not None:
@@ -97,7 +97,7 @@ class PlacementMethods(Node):
 
     def clone(self, recurse: bool = True) -> Self:
         """A copy of the tensors and columns, but not of the Python objects in them."""
-        return map_values(self, ValueOp(torch.clone)) if recurse else shallow_copy(self)
+        return map_values(self, ValueOp(Tensor.clone)) if recurse else shallow_copy(self)
 
     def copy(self) -> Self:
         """New, unlocked containers around the same entries."""
@@ -105,7 +105,7 @@ class PlacementMethods(Node):
 
     def detach(self) -> Self:
         """The same data, cut off from the autograd graph."""
-        return map_values(self, ValueOp(torch.detach, view=True))
+        return map_values(self, ValueOp(Tensor.detach, view=True))
 
 
 def to_device(device: Device | None) -> torch.device | None:
@@ -129,11 +129,13 @@ def _to(
 
     def convert(tensor: Tensor) -> Tensor:
         # Always a copy: in a result that is partly a view, writing a row would tear the source.
+        if device is None:
+            return tensor.to(dtype=target_dtype(tensor) if floats_only else dtype, copy=True)
         return tensor.to(device, target_dtype(tensor), non_blocking=True, copy=True)
 
     before = tensors(node)
     sources = {tensor.device for tensor in before} - {device} if device is not None else set()
-    casts = any(tensor.dtype != target_dtype(tensor) for tensor in before)
+    casts = dtype is not None and any(tensor.dtype != target_dtype(tensor) for tensor in before)
     if not sources and not casts:
         same = device is None or device == node._device
         return node if same else map_values(node, ValueOp(_same, view=True, device=device))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, overload
+from typing import Any, Literal, Self, TypeAlias, overload
 
 import torch
 from torch import Size, Tensor
 
-from tdinterop._errors import ArgumentError
+from tdinterop._entries.dense import kind
+from tdinterop._errors import ArgumentError, BatchError
 from tdinterop._plans.dims import NO_BATCH, Dim, find_dim, find_dims
 from tdinterop._plans.ops import ReduceOp, ValueOp
-from tdinterop._tree.node import N, Node
+from tdinterop._tree.describing import holds_nulls
+from tdinterop._tree.node import N, Node, leaves
 from tdinterop._tree.values import map_values, reduce_values
 
 Dims: TypeAlias = Dim | Sequence[Dim]
@@ -22,13 +24,25 @@ class ReductionMethods(Node):
 
     __slots__ = ()
 
-    def sum(self, dim: Dims | None = None, keepdim: bool = False) -> Self:
-        """The sums."""
+    @overload
+    def sum(self, dim: Dims | None = None, keepdim: bool = False) -> Self: ...
+    @overload
+    def sum(self, *, reduce: Literal[True]) -> Tensor: ...
+    def sum(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
+        """The sums; with `reduce`, one tensor for all the numbers there are."""
+        if reduce:
+            return _pooled(self, dim, keepdim).sum()
         return _reduce(self, torch.sum, dim, keepdim)
 
-    def mean(self, dim: Dims | None = None, keepdim: bool = False) -> Self:
-        """The means. Those of integers and bools are floats."""
-        return _reduce(self, lambda t, d: _floats(t).mean(d), dim, keepdim)
+    @overload
+    def mean(self, dim: Dims | None = None, keepdim: bool = False) -> Self: ...
+    @overload
+    def mean(self, *, reduce: Literal[True]) -> Tensor: ...
+    def mean(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
+        """The means, which are floats; with `reduce`, one tensor for all the numbers there are."""
+        if reduce:
+            return _floats(_pooled(self, dim, keepdim)).mean()
+        return _reduce(self, _mean, dim, keepdim)
 
     def prod(self, dim: Dims | None = None, keepdim: bool = False) -> Self:
         """The products."""
@@ -118,8 +132,12 @@ def _reduce(node: N, fn: Callable[..., Tensor], dim: Dims | None, keepdim: bool)
         raise ArgumentError("expected at least one dim. Leave out dim to reduce whole entries.")
     kept = [d for d in range(rank) if keepdim or d not in dims]
     size = Size([1 if d in dims else batch[d] for d in kept])
-    op = ReduceOp(lambda t: fn(t, dims).reshape((*size, *t.shape[rank:])), rank, size, kept, dims)
-    return reduce_values(node, op)
+
+    def reduce(tensor: Tensor) -> Tensor:
+        result = fn(tensor, dims)
+        return result.reshape((*size, *tensor.shape[rank:])) if keepdim else result
+
+    return reduce_values(node, ReduceOp(reduce, rank, size, kept, dims))
 
 
 def _extreme(node: Node, fn: Any, pair: Any, dim: Dim | None, keepdim: bool) -> Any:
@@ -128,6 +146,23 @@ def _extreme(node: Node, fn: Any, pair: Any, dim: Dim | None, keepdim: bool) -> 
     at = find_dim(dim, len(node._batch_size), node._names)
     values = _reduce(node, lambda t, _: fn(t, at).values, at, keepdim)
     return pair((values, _reduce(node, lambda t, _: fn(t, at).indices, at, keepdim)))
+
+
+def _pooled(node: Node, dim: Dims | None, keepdim: bool) -> Tensor:
+    """All the numbers, in one dim."""
+    if dim is not None or keepdim:
+        raise ArgumentError("reduce=True takes no dim. Reduce along it, then join the values().")
+    for path, entry in leaves(node):
+        if kind(entry)._numeric and holds_nulls(entry):
+            raise BatchError("has nulls, so there is no total. Fill or drop those rows.", path)
+    parts: list[Tensor] = []
+
+    def record(tensor: Tensor) -> Tensor:
+        parts.append(tensor.reshape(-1))
+        return tensor
+
+    map_values(node, ValueOp(record))
+    return torch.cat(parts) if parts else torch.zeros(0)
 
 
 def _truths(node: Node, fn: Callable[[Tensor], Tensor]) -> list[bool]:
@@ -139,6 +174,10 @@ def _truths(node: Node, fn: Callable[[Tensor], Tensor]) -> list[bool]:
 
     map_values(node, ValueOp(record))
     return truths
+
+
+def _mean(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return (tensor if tensor.is_floating_point() else _floats(tensor)).mean(dims)
 
 
 def _prod(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -138,7 +138,7 @@ class SizeMethods(Node):
         was_locked, self._locked = self._locked, False
         for node in inner:
             node._locked = False
-        self._undo = lambda node: [_lock(each) for each in [node] * was_locked + inner]
+        self._undo = lambda node: _lock(*[node] * was_locked, *inner)
         return self
 
     def __enter__(self) -> Self:
@@ -153,8 +153,9 @@ class SizeMethods(Node):
         undo(self)
 
 
-def _lock(node: Node) -> None:
-    node._locked = True
+def _lock(*nodes: Node) -> None:
+    for node in nodes:
+        node._locked = True
 
 
 def _release(node: Node) -> None:

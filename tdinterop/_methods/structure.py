@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from torch import Tensor
+
 from tdinterop._entries.dense import kind
 from tdinterop._entries.nulls import has_null
 from tdinterop._errors import ArgumentError, BatchError, EntryKeyError, require_path
@@ -12,7 +14,17 @@ from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.dims import SizeLike, to_size
 from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import Journal, put, remove, replace_entries
-from tdinterop._tree.node import ABSENT, N, Node, check_unlocked, find, leaves, shallow_copy, walk
+from tdinterop._tree.node import (
+    ABSENT,
+    N,
+    Node,
+    around,
+    check_unlocked,
+    find,
+    leaves,
+    shallow_copy,
+    walk,
+)
 
 
 class StructureMethods(Node):
@@ -22,6 +34,9 @@ class StructureMethods(Node):
 
     def select(self, *keys: Key, inplace: bool = False, strict: bool = True) -> Self:
         """Only the given entries. With `strict`, a missing key is an error."""
+        wanted = _top_keys(self, keys)
+        if wanted is not None and not inplace:
+            return around(self, {k: entry for k, entry in self._entries.items() if k in wanted})
         chosen = set(_existing(self, keys, strict))
         on_the_way = {path[:end] for path in chosen for end in range(len(path))}
         dropped = [
@@ -35,6 +50,9 @@ class StructureMethods(Node):
 
     def exclude(self, *keys: Key, inplace: bool = False, strict: bool = False) -> Self:
         """All but the given entries. With `strict`, a missing key is an error."""
+        unwanted = _top_keys(self, keys)
+        if unwanted is not None and not inplace:
+            return around(self, {k: e for k, e in self._entries.items() if k not in unwanted})
         return _without(self, _existing(self, keys, strict), inplace)
 
     def rename_key_(self, old_key: Key, new_key: Key, safe: bool = False) -> Self:
@@ -85,17 +103,26 @@ class StructureMethods(Node):
 
     def to_dict(self) -> dict[str, Any]:
         """Nested plain dicts. Entries keep their wrapper only where they would be misread."""
-        return {
-            key: StructureMethods.to_dict(entry)  # type: ignore[arg-type]
-            if isinstance(entry, Node)
-            else kind(entry)._export()
-            for key, entry in self._entries.items()
-        }
+        out = dict(self._entries)
+        for key, entry in out.items():
+            if type(entry) is not Tensor:
+                nested = isinstance(entry, Node)
+                out[key] = StructureMethods.to_dict(entry) if nested else kind(entry)._export()
+        return out
 
 
 def _keys_beside(node: Node, path: Path) -> list[str]:
     find(node, path)
     return list(find(node, path[:-1])._entries)
+
+
+def _top_keys(node: Node, keys: Sequence[Any]) -> set[Any] | None:
+    """The keys as a set, if the node itself has them all."""
+    try:
+        wanted = set(keys)
+    except TypeError:
+        return None
+    return wanted if wanted <= node._entries.keys() else None
 
 
 def _existing(node: Node, keys: Iterable[Key], strict: bool) -> list[Path]:

@@ -136,7 +136,9 @@ def part_of(
 
 def is_apart(tensors: Sequence[Tensor]) -> bool:
     """Whether the tensors have different storage objects."""
-    return len({id(tensor.untyped_storage()) for tensor in tensors if tensor.nbytes}) > 1
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.nbytes)
+    first = next(storages, None)
+    return any(storage is not first for storage in storages)
 
 
 def is_plain_memory(tensor: Tensor) -> bool:

@@ -116,6 +116,8 @@ class Unpacker:
 
 def role_of(tensor: Tensor) -> int:
     """What autograd knows of a tensor, as flags."""
+    if type(tensor) is Tensor:
+        return NEEDS_GRAD if tensor.requires_grad else PLAIN
     return NEEDS_GRAD * tensor.requires_grad | PARAMETER * isinstance(tensor, Parameter)
 
 

@@ -21,6 +21,8 @@ NO_BATCH = Size()
 
 def to_size(size: SizeLike) -> Size:
     """Read a batch size."""
+    if isinstance(size, (list, tuple)) and len(size) == 1 and type(size[0]) is int and size[0] >= 0:
+        return Size(size)
     sizes = to_ints((size,))
     for length in sizes:
         if length < 0:
@@ -30,7 +32,7 @@ def to_size(size: SizeLike) -> Size:
 
 def to_ints(arguments: Sequence[Any]) -> tuple[int, ...]:
     """Read sizes that were given either one by one or as one sequence."""
-    sizes = tuple(spread(arguments))
+    sizes = tuple(spread(arguments) if len(arguments) == 1 else arguments)
     for size in sizes:
         if type(size) is not int:
             return tuple([to_int(size) for size in sizes])
@@ -111,6 +113,8 @@ def find_dim(dim: Dim, rank: int, names: Names = None) -> int:
 
 def find_dims(dims: Dim | Sequence[Dim], rank: int, names: Names) -> tuple[int, ...]:
     """Like `find_dim`, for one dim or several different ones."""
+    if type(dims) is int:
+        return (find_dim(dims, rank),)
     found = tuple([find_dim(dim, rank, names) for dim in spread((dims,))])
     if len(set(found)) != len(found):
         raise BatchError(f"each dim may appear only once, got {dims}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import operator
 from collections.abc import Mapping, Sequence
 from types import EllipsisType
@@ -12,7 +13,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._errors import BatchError, BatchIndexError, EntryTypeError
-from tdinterop._plans.dims import Sources, broadcast_sizes, broadcasts_to, to_int
+from tdinterop._plans.dims import NO_BATCH, Sources, broadcast_sizes, broadcasts_to, to_int
 from tdinterop._plans.ops import Region, RowOp
 from tdinterop._torch_private import is_readable
 
@@ -23,25 +24,35 @@ _Part: TypeAlias = (
 Index: TypeAlias = "_Part | tuple[_Part, ...]"
 
 USUAL_DTYPES = (torch.int64, torch.float32, torch.float64)
-_FEW = 100  # Up to this many positions, Python checks them faster than torch.
+_FEW = 400  # Up to this many positions, Python finds repeats faster than torch.
 
 
 def plan_index(batch: Size, index: object) -> RowOp:
     """Plan `container[index]`."""
     rank = len(batch)
     if rank and type(index) is int:
-        _check_bounds(index, index, batch, 0)
-        return RowOp(operator.itemgetter(index), rank, batch[1:], range(1, rank), True)
+        if not 0 <= index < batch[0]:
+            _check_bounds(index, index, batch, 0)
+        size = NO_BATCH if rank == 1 else batch[1:]
+        return RowOp(operator.itemgetter(index), rank, size, range(1, rank), True)
     if rank and type(index) is slice:
-        size = Size((_slice_length(index, batch[0]), *batch[1:]))
+        size = _with_rows(batch, _slice_length(index, batch[0]))
         return RowOp(operator.itemgetter(index), rank, size, range(rank), True)
-    if rank and type(index) is Tensor and index.ndim == 1 and index.dtype is torch.int64:
-        return _plan_take(batch, check_positions(index, batch, 0))
+    if rank and type(index) is Tensor and index.ndim == 1:
+        if index.dtype is torch.int64:
+            return _plan_take(batch, check_positions(index, batch, 0))
+        if index.dtype is torch.bool and index.shape[0] == batch[0]:
+            return _plan_take(batch, index.nonzero(as_tuple=True)[0])
     return _plan_parts(batch, _to_parts(batch, index))
 
 
 def plan_region(batch: Size, index: object) -> Region:
     """Plan `container[index] = ...`."""
+    if batch and type(index) in (int, slice):
+        return Region((index,), plan_index(batch, index), batch)
+    if batch and type(index) is Tensor and index.ndim == 1 and index.dtype is torch.int64:
+        rows = check_positions(index, batch, 0)
+        return Region((rows,), _plan_take(batch, rows), batch)
     parts = _to_parts(batch, index)
     return Region(parts, _plan_parts(batch, parts), batch)
 
@@ -61,7 +72,7 @@ def drop_repeats(region: Region, batch: Size) -> tuple[Region, RowOp] | None:
     picks = [part for part in region.index or () if isinstance(part, Tensor)]
     if not picks or not all(map(is_readable, picks)) or region.read.batch.numel() < 2:
         return None
-    if any(torch.unique(pick).numel() == region.read.batch.numel() for pick in picks):
+    if any(_count_distinct(pick) == region.read.batch.numel() for pick in picks):
         return None
     rank = len(batch)
     axes = [
@@ -81,6 +92,15 @@ def drop_repeats(region: Region, batch: Size) -> tuple[Region, RowOp] | None:
     )
 
 
+def _count_distinct(positions: Tensor) -> int:
+    few = positions.ndim == 1 and positions.shape[0] <= _FEW
+    return len(set(positions.tolist())) if few else int(torch.unique(positions).numel())
+
+
+def _with_rows(batch: Size, rows: int) -> Size:
+    return Size((rows,) if len(batch) == 1 else (rows, *batch[1:]))
+
+
 def on_device(parts: tuple[Any, ...], tensor: Tensor) -> tuple[Any, ...]:
     """The index for one tensor: entries may be on different devices, and strings never move."""
     return tuple(
@@ -97,6 +117,8 @@ def to_index_tensor(index: Any) -> Tensor:
         tensor = index
     elif isinstance(index, np.ndarray) and index.dtype.kind in "biu":
         tensor = torch.from_numpy(index.astype(bool if index.dtype.kind == "b" else np.int64))
+    elif type(index) is list and (ints := int_tensor([index])) is not None:
+        tensor = ints
     else:
         try:
             tensor = torch.tensor(index, device="cpu")
@@ -114,6 +136,20 @@ def to_index_tensor(index: Any) -> Tensor:
             "Convert it with .long() or .bool()."
         )
     return tensor.long()
+
+
+def int_tensor(lists: Sequence[list[Any]]) -> Tensor | None:
+    """Lists of Python's ints as one flat tensor, several times faster than torch; else None."""
+    first = next((items[0] for items in lists if items), None)
+    if type(first) is not int or torch.compiler.is_compiling():
+        return None
+    flat = array.array("q")
+    try:
+        for items in lists:
+            flat.fromlist(items)
+    except (TypeError, OverflowError):
+        return None
+    return torch.frombuffer(flat, dtype=torch.int64).clone()  # Memory of torch's own can grow.
 
 
 def to_mask(mask: Any, batch: Size) -> Tensor:
@@ -136,12 +172,10 @@ def check_positions(positions: Tensor, batch: Size, dim: int) -> Tensor:
     """Check positions along `dim` where that is cheap; those come back with no negative one."""
     if not is_readable(positions) or not positions.numel():
         return positions
-    if positions.ndim == 1 and positions.shape[0] <= _FEW:
-        listed = positions.tolist()
-        low, high = min(listed), max(listed)
-    else:
-        low, high = (bound.item() for bound in torch.aminmax(positions))
-    _check_bounds(low, high, batch, dim)
+    least, greatest = positions.aminmax()
+    low, high = int(least), int(greatest)
+    if low < 0 or high >= batch[dim]:
+        _check_bounds(low, high, batch, dim)
     return positions % batch[dim] if low < 0 else positions
 
 
@@ -155,6 +189,9 @@ def _check_bounds(low: int, high: int, batch: Size, dim: int) -> None:
 
 def _slice_length(part: slice, size: int) -> int:
     # Not slice.indices(), which would fix the value of a symbolic size.
+    start, stop = part.start or 0, part.stop
+    if part.step is None and type(start) is type(stop) is int and 0 <= start <= stop <= size:
+        return stop - start
     step = 1 if part.step is None else operator.index(part.step)
     if step <= 0:
         raise BatchIndexError(f"a slice's step must be positive, got {step}. Use flip().")
@@ -254,12 +291,14 @@ def _plan_take(batch: Size, rows: Tensor) -> RowOp:
 
     def take(tensor: Tensor) -> Tensor:
         # index_select is faster, but slow on strided input and short of dtypes in one dim.
-        usual = checked and tensor.is_cpu and tensor.is_contiguous()
-        if usual and (tensor.ndim > 1 or tensor.dtype in USUAL_DTYPES):
-            return tensor.index_select(0, rows)
+        if checked and tensor.is_cpu and tensor.is_contiguous():
+            try:
+                return tensor.index_select(0, rows)
+            except RuntimeError:
+                pass
         return tensor[rows if rows.is_cpu else rows.to(tensor.device)]
 
-    return RowOp(take, len(batch), Size((rows.shape[0], *batch[1:])), range(len(batch)), False)
+    return RowOp(take, len(batch), _with_rows(batch, rows.shape[0]), range(len(batch)), False)
 
 
 def _result_dims(batch: Size, parts: tuple[Any, ...]) -> tuple[Size, Sources]:

@@ -63,6 +63,9 @@ class ValueOp:
     carry: Callable[[Tensor], Tensor] | None = None
     on_valid: Callable[..., Tensor] | None = None  # If `fn` puts values where there were nulls.
     on_objects: Callable[[Any, Any], bool] | None = None  # Only == and != are defined on objects.
+    # Does what `fn` does to whole lists of plain tensors at once; and the same in place.
+    many: Callable[..., Sequence[Tensor]] | None = None
+    many_: Callable[..., object] | None = None
 
     def for_exact(self) -> ValueOp:
         """The part of this op that leaves values as they are: its move, or its copy."""

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Size, Tensor
@@ -32,6 +33,8 @@ def plan_regroup(batch: Size, start: int, stop: int, shape: Sequence[int]) -> Ro
 
 def _view(batch: Size, size: Size, sources: Sources) -> RowOp:
     rank, sizes = len(batch), tuple(size)
+    if rank == 1 and sizes:
+        return RowOp(lambda t: torch.unflatten(t, 0, sizes), rank, size, sources, True)
     return RowOp(
         lambda t: t.view(*sizes, *t.shape[rank:]) if sizes else t.view(t.shape[rank:]),
         rank,
@@ -73,7 +76,9 @@ def plan_squeeze(batch: Size, dims: Sequence[int]) -> RowOp:
 
 def plan_unsqueeze(batch: Size, dim: int) -> RowOp:
     """Add a dim of size 1."""
-    return plan_index(batch, (*[slice(None)] * dim, None))
+    rank, size = len(batch), Size((*batch[:dim], 1, *batch[dim:]) if dim else (1, *batch))
+    fn: Any = (lambda t: t.unsqueeze(dim)) if dim else operator.itemgetter(None)
+    return RowOp(fn, rank, size, (*range(dim), None, *range(dim, rank)), True)
 
 
 def plan_permute(batch: Size, order: Sequence[int]) -> RowOp:
@@ -203,7 +208,7 @@ def plan_unbind(batch: Size, dim: int) -> SplitOp:
     """One part for each position along a dim."""
     lead = [slice(None)] * dim
     return SplitOp(
-        lambda t: t.unbind(dim),
+        (lambda t: t.unbind(dim)) if dim else Tensor.unbind,
         len(batch),
         [batch[:dim] + batch[dim + 1 :]] * batch[dim],
         [other for other in range(len(batch)) if other != dim],
@@ -224,12 +229,13 @@ def plan_split(batch: Size, dim: int, lengths: int | Sequence[int]) -> SplitOp:
         sizes.append(left)
     else:
         raise ArgumentError(f"the size of a part must be positive, got {lengths}.")
-    if sum(sizes) != total or any(size < 0 for size in sizes):
+    if sum(sizes) != total or min(sizes, default=0) < 0:
         raise BatchError(f"expected sizes that add up to {total} for dim {dim}, got {sizes}.")
+    before, after = tuple(batch)[:dim], tuple(batch)[dim + 1 :]
     return SplitOp(
         lambda t: t.split_with_sizes(sizes, dim),
         len(batch),
-        [Size((*batch[:dim], size, *batch[dim + 1 :])) for size in sizes],
+        [Size((*before, size, *after)) for size in sizes],
         range(len(batch)),
         lambda: [
             plan_narrow(batch, dim, end - size, size)

@@ -25,6 +25,8 @@ from tdinterop._tree.node import (
     check_unlocked,
     depth_of,
     find,
+    is_locked,
+    is_plain,
     item,
     not_nested,
     shallow_copy,
@@ -84,21 +86,18 @@ def pairs(source: Any) -> Iterable[tuple[Any, Any]]:
 def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> None:
     """Fill a new node that will lie `depth` levels down, somewhere below `top`."""
     entries, batch = node._entries, node._batch_size
-    # The usual case: any key will do, nothing has to move, and one size is to be checked.
-    usual = node._root is node._plain and node._device is None and len(batch) == 1
-    rows = batch[0] if usual else 0
+    if type(source) is dict and _fit_as_they_are(node, source):
+        entries.update(source)
+        return
+    free = node._fields_by_name is None
     for key, value in source.items() if type(source) is dict else pairs(source):
         if type(key) is not str or key in entries:
             with Journal() as journal:
                 merge(node, {key: value}, journal, depth)
-        elif usual and type(value) is Tensor and not value.is_nested:
-            shape = value.shape
-            if shape and shape[0] == rows:
-                entries[key] = value
-            else:
-                _store(node, key, value, depth, top)
-        elif usual and type(value) is dict and depth < MAX_DEPTH:
-            entries[key] = child = node._make({}, batch, node._names, None)
+        elif type(value) is Tensor and _fit_as_they_are(node, {key: value}):
+            entries[key] = value
+        elif free and type(value) is dict and depth < MAX_DEPTH:
+            entries[key] = child = node._plain._make({}, batch, node._names, node._device)
             child._holders = (ref(node),)
             try:
                 fill(child, value, depth + 1, top)
@@ -109,10 +108,41 @@ def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> No
             _store(node, key, value, depth, top)
 
 
+def _fit_as_they_are(node: Node, values: dict[Any, Any]) -> bool:
+    """The usual case: plain tensors with the right rows, under keys that the node may have."""
+    batch, fields = node._batch_size, node._fields_by_name
+    if node._device is not None or not (fields is None or values.keys() <= fields.keys()):
+        return False
+    try:
+        if len(batch) == 1:
+            rows = batch[0]
+            for key, value in values.items():
+                if type(value) is not Tensor or type(key) is not str or value.shape[0] != rows:
+                    return False
+            return True
+        for key, value in values.items():
+            if type(value) is not Tensor or type(key) is not str:
+                return False
+            if tuple(value.shape)[: len(batch)] != batch:
+                return False
+    except (IndexError, RuntimeError):  # It has no dims, or is one of torch's nested tensors.
+        return False
+    return True
+
+
 def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> None:
     """Set one entry, making nested nodes on the way."""
-    node, walked = _descend(node, path)
-    key, rest = path[walked], path[walked + 1 :]
+    key, walked = path[0], 0
+    rest: Path = ()
+    if len(path) > 1:
+        node, walked = _descend(node, path)
+        key, rest = path[walked], path[walked + 1 :]
+    unguarded = journal is None and not (rest or node._locked or node._holders)
+    if unguarded and _fit_as_they_are(node, {key: value}):
+        old = node._entries.get(key, value)
+        if type(old) is Tensor:
+            node._entries[key] = value
+            return
     old = node._entries.get(key, ABSENT)
     if old is not ABSENT and isinstance(value, (Tensor, Node)) and _is_same(old, value):
         return  # The end of `td[key] += 1`, which has written in place.
@@ -129,9 +159,37 @@ def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> N
         raise
 
 
+def update(node: Node, source: Any) -> None:
+    """Set many entries, or none if one is refused."""
+    if not _merge_plain(node, source, None):
+        with Journal() as journal:
+            merge(node, source, journal)
+
+
+def _merge_plain(node: Node, source: Any, journal: Journal | None) -> bool:
+    """Set plain tensors in one step, if that is all there is to do."""
+    values = source._entries if isinstance(source, Node) else source
+    if type(values) is not dict or is_locked(node):
+        return False
+    if values is source or node._device is not None or source._batch_size != node._batch_size:
+        fits = _fit_as_they_are(node, values)
+    else:
+        fields = node._fields_by_name
+        fits = is_plain(values.values()) and (fields is None or values.keys() <= fields.keys())
+    # An index, or a nested container, has a say in what replaces it.
+    if not fits or not is_plain(map(node._entries.get, values, values.values())):
+        return False
+    if journal is not None:
+        journal.save(node)
+    node._entries.update(values)
+    return True
+
+
 def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
     """Set many entries. Nested mappings are merged into the nested nodes that exist."""
     check_depth(depth)
+    if _merge_plain(node, source, journal):
+        return
     given = list(pairs(source))
     for key, value in given:
         path = require_path(key, "NonTensorData keeps a mapping with other keys as one object.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from tdinterop._plans.dims import Names
 
 ABSENT: Any = object()
 USUAL_RANKS = 5
+_new = object.__new__
 
 
 class Node(Nested):
@@ -46,6 +47,7 @@ class Node(Nested):
     _root: ClassVar[type[Any]]  # The class that the user knows.
     _ranks: ClassVar[list[type[Any]]]  # Its class for each rank.
     _rank: ClassVar[int]
+    _fields_by_name: ClassVar[Any] = None  # The only keys that it may have, if there are such.
     _plain: ClassVar[type[Node]]  # What a nested mapping becomes: TensorDict.
 
     _entries: dict[str, Any]
@@ -81,9 +83,7 @@ class Node(Nested):
     ) -> Self:
         """A node around entries that are right by construction."""
         rank = len(batch)
-        node: Self = object.__new__(
-            cls._ranks[rank] if rank < USUAL_RANKS else cls._class_for(rank)
-        )
+        node: Self = _new(cls._ranks[rank] if rank < USUAL_RANKS else cls._class_for(rank))
         node._entries = entries
         node._batch_size = batch
         node._names = names
@@ -118,7 +118,7 @@ def set_batch_size(node: Node, batch: Size) -> None:
 def attach(node: Node, key: str, entry: Any) -> None:
     """Insert an entry that has been checked."""
     node._entries[key] = entry
-    if isinstance(entry, Node):
+    if type(entry) is not Tensor and isinstance(entry, Node):
         others = [weakref.ref(parent) for parent in parents(entry) if parent is not node]
         entry._holders = (*others, weakref.ref(node))
 
@@ -215,7 +215,13 @@ def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def leaves(node: Node) -> list[tuple[Path, Any]]:
     """Every stored entry that is not a nested node, with its path."""
-    return [pair for pair in walk(node) if not isinstance(pair[1], Node)]
+    found: list[tuple[Path, Any]] = []
+    for key, entry in node._entries.items():
+        if type(entry) is Tensor or not isinstance(entry, Node):
+            found.append(((key,), entry))
+        else:
+            found += [((key, *path), leaf) for path, leaf in leaves(entry)]
+    return found
 
 
 def tensors(node: Node) -> list[Tensor]:
@@ -235,11 +241,23 @@ def _own_tensors(entry: Entry) -> list[Tensor]:
 
 def shallow_copy(node: N, keep: Any = None) -> N:
     """New nodes around the same entries, or around those that `keep` accepts."""
-    out = node._make({}, node._batch_size, node._names, node._device, node._notes)
+    entries = node._entries
+    if keep is None:
+        return around(node, dict(entries))
+    return around(node, {k: e for k, e in entries.items() if isinstance(e, Node) or keep(e)}, keep)
+
+
+def around(node: N, entries: dict[str, Any], keep: Any = None) -> N:
+    """A node like this that keeps `entries`, some of its own, with shallow copies of the nested."""
+    out = node._make(entries, node._batch_size, node._names, node._device, node._notes)
     out._base = node._base
-    for key, entry in node._entries.items():
-        if isinstance(entry, Node):
-            attach(out, key, shallow_copy(entry, keep))
-        elif keep is None or keep(entry):
-            out._entries[key] = entry
+    for key, entry in entries.items():
+        if type(entry) is not Tensor and isinstance(entry, Node):
+            entries[key] = child = shallow_copy(entry, keep)
+            child._holders = (weakref.ref(out),)
     return out
+
+
+def is_plain(entries: Iterable[Any]) -> bool:
+    """Whether these are all plain tensors, which the walks can take in one step."""
+    return set(map(type, entries)) == {Tensor}

@@ -51,32 +51,33 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
     batches = [batch + extra for batch in op.batches] if extra else op.batches
     names, device = carry_names(node._names, op.sources, op.rank), node._device
     make, base = node._make, node._base or ref(node)
-    tables: list[dict[str, Any]] = [{} for _ in batches]
-    outs = [make(table, batch, names, device) for table, batch in zip(tables, batches, strict=True)]
-    for out in outs:
-        out._base = base
-    for out, notes in zip(
-        outs, node._notes._split(op, batches) if node._notes else (), strict=False
-    ):
-        out._notes = notes
-    holders = None
+    columns: list[Sequence[Any]] = []
+    keys, nested = list(node._entries), []
     try:
-        for key, entry in node._entries.items():
-            parts: Sequence[Any]
+        for entry in node._entries.values():
             if type(entry) is Tensor:
-                parts = op.fn(entry)
+                columns.append(op.fn(entry))
             elif isinstance(entry, Node):
-                parts = split_rows(entry, op)
-                holders = holders or [(ref(out),) for out in outs]
-                for child, holder in zip(parts, holders, strict=True):
-                    child._holders = holder
+                nested.append(split_rows(entry, op))
+                columns.append(nested[-1])
             else:
-                parts = kind(entry)._split(op, batches)
-            for table, part in zip(tables, parts, strict=True):
-                table[key] = part
+                columns.append(kind(entry)._split(op, batches))
     except Exception as error:
-        blame(error, key)
+        blame(error, keys[len(columns)])
         raise
+    rows = zip(*columns, strict=True) if columns else [()] * len(batches)
+    outs = []
+    for row, batch in zip(rows, batches, strict=True):
+        out = make(dict(zip(keys, row)), batch, names, device)
+        out._base = base
+        outs.append(out)
+    if node._notes is not None:
+        for out, notes in zip(outs, node._notes._split(op, batches), strict=True):
+            out._notes = notes
+    holders: list[Any] = [(ref(out),) for out in outs] if nested else []
+    for children in nested:
+        for child, holder in zip(children, holders, strict=True):
+            child._holders = holder
     return outs
 
 
@@ -84,7 +85,7 @@ def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
     """Join the entries of nodes that have the same keys."""
     first = nodes[0]
     batch = op.batch if first._rank == op.rank else op.batch + first._batch_size[op.rank :]
-    count, names, device = len(first._entries), first._names, first._device
+    names, device = first._names, first._device
     tables, notes = [], None
     for node in nodes:
         tables.append(node._entries)
@@ -93,7 +94,7 @@ def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
             device = device if node._device == device else None
             notes = node._notes or notes
     # A table that lacks one of the first's keys fails below, so only extra keys are left to find.
-    if sum(map(len, tables)) != count * len(tables):
+    if sum(map(len, tables)) != len(first._entries) * len(tables):
         raise _different_keys(tables)
     entries: dict[str, Any] = {}
     out = first._make(entries, batch, names and carry_names(names, op.sources, op.rank), device)
@@ -151,7 +152,7 @@ def _holds_uneven(node: Node, rank: int) -> bool:
     )
 
 
-def _different_keys(tables: list[dict[str, Any]]) -> KeysDifferError:
+def _different_keys(tables: Sequence[dict[str, Any]]) -> KeysDifferError:
     number, other = next(pair for pair in enumerate(tables) if pair[1].keys() != tables[0].keys())
     key = next(key for key in (*tables[0], *other) if (key in other) != (key in tables[0]))
     return KeysDifferError(

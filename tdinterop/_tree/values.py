@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import ref
 
+import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.convert import is_mapping
@@ -18,8 +19,9 @@ from tdinterop._keys import Path
 from tdinterop._plans.dims import broadcasts_to, carry_names, merge_names
 from tdinterop._plans.ops import ReduceOp, ValueOp
 from tdinterop._plans.shapes import plan_expand
+from tdinterop._torch_private import are_untracked
 from tdinterop._tree.insert import admit, fill
-from tdinterop._tree.node import ABSENT, N, Node, attach, find, leaves
+from tdinterop._tree.node import ABSENT, N, Node, attach, find, is_plain, leaves
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.sizing import forget_wrong_device, resized
 
@@ -41,13 +43,14 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
     if op.view:
         out._base = node._base or ref(node)
     fn, simple, trusted = op.fn, not operands and not op.named, op.elementwise
+    if op.many is not None and _map_all(node, op.many, operands, entries):
+        return out
+    same = op.batch is None
     try:
         for key, entry in node._entries.items():
             if simple and type(entry) is Tensor:
                 result = fn(entry)
-                if type(result) is Tensor and (
-                    trusted or (op.batch is None and result.shape == entry.shape)
-                ):
+                if type(result) is Tensor and (trusted or (same and result.shape == entry.shape)):
                     entries[key] = result
                     continue
             elif isinstance(entry, Node):
@@ -71,6 +74,33 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
     if out._device is not None and (op.on_objects or not trusted):
         forget_wrong_device(out)
     return out
+
+
+def _map_all(node: Node, many: Any, operands: Sequence[Any], entries: dict[str, Any]) -> bool:
+    """Fill `entries` by one call, if the node holds only plain tensors that need no gradient."""
+    columns = plain_columns(node, operands)
+    if columns is None or not are_untracked(*columns):
+        return False
+    try:
+        entries.update(zip(node._entries, many(*columns)))
+    except (RuntimeError, TypeError):
+        return False  # Entry by entry, the error names its key.
+    return True
+
+
+def plain_columns(node: Node, operands: Sequence[Any]) -> list[list[Tensor]] | None:
+    """The entries of a node, then those of each operand, if all are plain and alike in shape."""
+    columns = [list(node._entries.values())]
+    if torch.compiler.is_compiling() or not is_plain(columns[0]):
+        return None
+    for operand in operands:
+        if not isinstance(operand, Node) or len(operand._entries) != len(node._entries):
+            return None
+        column: list[Any] = list(map(operand._entries.get, node._entries))
+        if not is_plain(column) or not all(map(Tensor.is_same_size, columns[0], column)):
+            return None
+        columns.append(column)
+    return columns
 
 
 def _at(op: ValueOp, path: Path) -> ValueOp:
@@ -166,7 +196,7 @@ def broadcast(operand: Any, batch: Size, like: Node) -> Any:
         return operand.expand(batch) if operand.ndim else operand
     if operand._batch_size != batch:
         operand = map_rows(operand, plan_expand(operand._batch_size, batch))
-    if len(like._batch_size) == len(batch):
+    if operand._names is not None and len(like._batch_size) == len(batch):
         merge_names(operand._names, like._names, len(batch))
     return operand
 
@@ -181,6 +211,9 @@ def reduce_values(node: N, op: ReduceOp) -> N:
     out._notes = node._notes and node._notes._reduce(op, out._batch_size)
     for key, entry in node._entries.items():
         try:
+            if type(entry) is Tensor:
+                out._entries[key] = op.fn(entry)
+                continue
             if isinstance(entry, Node):
                 result = reduce_values(entry, op)
             else:

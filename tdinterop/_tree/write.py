@@ -12,13 +12,14 @@ from torch import Size, Tensor
 
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
-from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
+from tdinterop._entries.writes import FLOATS, Writes, are_writable, cast_exactly, scalar_like
 from tdinterop._errors import BatchError, EntryTypeError, blame, missing_key, require_path
 from tdinterop._foreign import adopt
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
-from tdinterop._plans.ops import Region, RowOp, ValueOp, all_valid
+from tdinterop._plans.ops import Region, ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank, plan_expand
+from tdinterop._torch_private import owners
 from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import admit, pairs, put
 from tdinterop._tree.node import (
@@ -29,10 +30,12 @@ from tdinterop._tree.node import (
     check_unlocked,
     depth_of,
     find,
+    leaves,
     shallow_copy,
+    walk,
 )
 from tdinterop._tree.rows import map_rows
-from tdinterop._tree.values import broadcast, is_repeated, map_values
+from tdinterop._tree.values import broadcast, is_repeated, map_values, plain_columns
 
 _ELSEWHERE = weakref.ref(Node)  # A base that never goes away.
 
@@ -40,20 +43,56 @@ _ELSEWHERE = weakref.ref(Node)  # A base that never goes away.
 def write(node: Node, region: Region, value: Any, *, create: bool) -> None:
     """Write a container, mapping, tensor or number over a region of `node`."""
     source = _to_source(node, region, value)
-    unique = drop_repeats(region, node._batch_size)
+    unique = None if region.read.view else drop_repeats(region, node._batch_size)
     if unique is not None:
         region, source = unique[0], map_rows(source, unique[1])
-    blank = plan_blank(region.read.batch, node._batch_size) if create else None
     writes = Writes()
-    _plan(node, region, source, blank, writes)
+    _plan(node, region, source, create, writes)
     writes.commit()
 
 
 def write_values(node: Node, op: ValueOp, operands: Sequence[Any] = ()) -> None:
     """`map_values` in place. It computes first, so entries that share memory change only once."""
+    if op.many_ is not None and _write_all(node, op.many_, operands):
+        return
     numeric = shallow_copy(node, lambda entry: kind(entry)._numeric)
     result = shallow_copy(map_values(numeric, op, operands), lambda entry: kind(entry)._numeric)
     write(node, whole_region(node._batch_size), result, create=False)
+
+
+def _write_all(node: Node, many_: Any, operands: Sequence[Any]) -> bool:
+    """Do maths on plain floats by one call, if nothing can fail half-way and none share memory."""
+    columns = _leaf_columns(node, operands)
+    if columns is None or not are_writable(*columns):
+        return False
+    if not FLOATS.issuperset([tensor.dtype for tensor in columns[0]]):
+        return False
+    try:
+        written = owners(columns[0])
+        read = owners(columns[1]) if operands else ()
+    except RuntimeError:  # A sparse tensor has no storage.
+        return False
+    if len(written) < len(columns[0]) or not written.isdisjoint(read):
+        return False
+    many_(*columns)
+    return True
+
+
+def _leaf_columns(node: Node, operands: Sequence[Any]) -> list[list[Tensor]] | None:
+    """`plain_columns` for a whole tree."""
+    columns = plain_columns(node, operands)
+    if columns is not None or torch.compiler.is_compiling():
+        return columns
+    flat = []
+    for each in (node, *operands):
+        if not isinstance(each, Node) or any(n._notes for n in (each, *_nested(each))):
+            return None
+        flat.append(each._plain._make(dict(leaves(each)), each._batch_size, None, None))  # type: ignore[arg-type]
+    return plain_columns(flat[0], flat[1:])
+
+
+def _nested(node: Node) -> list[Node]:
+    return [entry for _, entry in walk(node) if isinstance(entry, Node)]
 
 
 def tie(node: Node) -> None:
@@ -66,15 +105,26 @@ def tie(node: Node) -> None:
             kind(entry)._freeze()
 
 
-def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes: Writes) -> None:
-    _plan_notes(node, region, source, writes)
+def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes) -> None:
+    if node._notes is not None or source._notes is not None:
+        _plan_notes(node, region, source, writes)
+    entries = node._entries
+    targets, sources, others = [], [], []
     for key, new in source._entries.items():
-        old = node._entries.get(key, ABSENT)
-        if old is ABSENT and blank is None:
+        old = entries.get(key)
+        if type(old) is Tensor is type(new):
+            targets.append(old)
+            sources.append(new)
+        else:
+            others.append(key)
+    together = targets and writes.copy_all(targets, region, sources)
+    for key in others if together else source._entries:
+        old, new = entries.get(key, ABSENT), source._entries[key]
+        if old is ABSENT and not create:
             raise missing_key((key,), node._entries)
         try:
             if old is ABSENT:
-                _plan_new_key(node, key, region, source, blank, writes)
+                _plan_new_key(node, key, region, source, writes)
             elif not isinstance(old, Node):
                 replacement = kind(
                     old if isinstance(new, Node) else kind(new)._partner(old)
@@ -83,7 +133,7 @@ def _plan(node: Node, region: Region, source: Node, blank: RowOp | None, writes:
                     check_not_view(node, "replacing a whole-batch value, or writing a first null,")
                     writes.then(functools.partial(attach, node, key, replacement))
             elif isinstance(new, Node):
-                _plan(old, region, new, blank, writes)
+                _plan(old, region, new, create, writes)
             else:
                 raise BatchError(f"expected a nested container, got {kind(new)._label}.")
         except Exception as error:
@@ -101,21 +151,18 @@ def _plan_notes(node: Node, region: Region, source: Node, writes: Writes) -> Non
             writes.then(lambda: setattr(node, "_notes", replacement._fit(node._batch_size)))
 
 
-def _plan_new_key(
-    node: Node, key: str, region: Region, source: Node, blank: RowOp | None, writes: Writes
-) -> None:
+def _plan_new_key(node: Node, key: str, region: Region, source: Node, writes: Writes) -> None:
     check_unlocked(node)
     part = source._make({key: source._entries[key]}, source._batch_size, None, None)
     if region.index is None:
         room = shallow_copy(part)
     else:
-        assert blank is not None
         check_not_view(node, "adding a key")
-        room = map_rows(part, blank)
+        room = map_rows(part, plan_blank(region.read.batch, region.batch))
     value = node._vet(key, room._entries.pop(key), node._batch_size)
     entry = admit(node, value, depth_of(node), node)
     if isinstance(entry, Node) and region.index is not None:
-        _plan(entry, region, part._entries[key], blank, writes)
+        _plan(entry, region, part._entries[key], True, writes)
     elif region.index is not None:
         kind(entry)._write(region, part._entries[key], writes)
     writes.then(functools.partial(attach, node, key, entry))

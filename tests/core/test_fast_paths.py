@@ -1,0 +1,153 @@
+"""Each short cut gives what the long way gives, and steps aside where it could not."""
+
+import operator
+
+import numpy as np
+import pytest
+import torch
+
+from tdinterop import RaggedTensor, Spec, TensorDict, collate, lazy_stack, load
+from tdinterop.testing import assert_close
+
+T = torch.tensor
+COLUMNS = [
+    [1, 2],
+    [1, True],
+    [True, False],
+    [1, 2.5],
+    [0.5, 1.5],
+    [2**62, -1],
+    ["a", "b"],
+    ["a", None],
+    [np.float16(1), np.float16(2)],
+    [np.int8(1), np.int64(2)],
+    [np.ones(2, ">f4"), np.zeros(2, ">f4")],
+    [np.ones(2), np.zeros(3)],
+    [np.array("a"), np.array("b")],
+    [[1, 2], [3, 4]],
+    [[1, 2], [3]],
+    [[], [3]],
+    [[], []],
+    [[1, 2], [3.5]],
+    [[True], [False, True]],
+    [[1], ["a"]],
+    [[[1], [2]], [[3]]],
+    [T([1]), T([2.5])],
+    [T([1]), T([2, 3])],
+    [{"a": {"b": 1}}, {"a": {"b": 2}}],
+    [{}, {}],
+    [(1, 2), (3, 4)],
+]
+
+
+@pytest.mark.parametrize("column", COLUMNS, ids=str)
+def test_collating_dicts_is_stacking_a_container_for_each(column):
+    samples = [{"k": value, "n": {"k": value}} for value in column]
+    try:
+        expected = lazy_stack([TensorDict(sample) for sample in samples])
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="'k'"):
+            collate(samples)
+    else:
+        assert_close(collate(samples), expected)
+
+
+@pytest.mark.parametrize("other", [{"b": 1}, {"a": 1, "b": 1}, {}])
+def test_dicts_with_other_keys_are_refused(other):
+    with pytest.raises(KeyError, match="same keys"):
+        collate([{"a": 1}, other])
+
+
+def test_lists_of_ints_keep_their_values():
+    assert TensorDict(k=[[2**62], [], [1, -1]], batch_size=3)["k"].values().tolist() == [
+        2**62,
+        1,
+        -1,
+    ]
+    assert TensorDict(k=[[1], [2.5, 1]], batch_size=2)["k"].values().tolist() == [1, 2.5, 1]
+    assert isinstance(TensorDict(k=[[1], [2, 3]], batch_size=2)["k"], RaggedTensor)
+    with pytest.raises(TypeError, match="do not fit"):
+        collate([{"k": [1, 2**70]}])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int8])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv"])
+@pytest.mark.parametrize("number", [None, 3, 0.1])
+def test_maths_on_lists_is_torchs(name, number, dtype):
+    a, b = (torch.linspace(1, end, 12).view(4, 3).to(dtype) for end in (9, 5))
+    td, other = (TensorDict({"x": t.clone(), "n": {"y": t.clone()}}, [4]) for t in (a, b))
+    other, b = (other, b) if number is None else (number, number)
+    expected = getattr(operator, name)(a, b)
+    expected = TensorDict({"x": expected, "n": {"y": expected}}, [4])
+    assert_close(getattr(operator, name)(td, other), expected, rtol=0, atol=0)
+    if dtype.is_floating_point:
+        assert_close(getattr(operator, f"i{name}")(td, other), expected, rtol=0, atol=0)
+
+
+def test_entries_that_share_memory_change_once_and_are_read_first():
+    x, y = torch.ones(3), torch.full((3,), 2.0)
+    assert TensorDict(a=x, b=x, batch_size=3).mul_(2)["a"].tolist() == [2] * 3
+    x.fill_(1)
+    td, swapped = TensorDict(a=x, b=y, batch_size=3), TensorDict(a=y, b=x, batch_size=3)
+    td.update_(swapped)
+    assert (x[0], y[0]) == (2, 1)
+    td.add_(swapped)
+    assert (x[0], y[0]) == (3, 3)
+
+
+def test_results_have_graphs_of_their_own():
+    td = TensorDict(a=torch.ones(2), b=torch.ones(2), batch_size=2).requires_grad_()
+    out = td * td
+    out["a"].sum().backward()
+    assert td["b"].grad is None
+    out["b"].sum().backward()
+    assert td["b"].grad.tolist() == [2, 2]
+
+
+def inference():
+    with torch.inference_mode():
+        return torch.ones(3, 2)
+
+
+WRITES = {
+    "row": lambda td, new: td.__setitem__(0, new[0]),
+    "rows": lambda td, new: td.__setitem__(T([0, 2]), new[:2]),
+    "whole": lambda td, new: td.update_(new),
+    "maths": lambda td, new: td.add_(new),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize(
+    "make",
+    [
+        inference,
+        lambda: torch.ones(2).expand(3, 2),
+        lambda: torch.ones(3, 2, requires_grad=True),
+        lambda: torch.ones(3, 5),
+        lambda: torch.ones(3, 2, dtype=torch.int64),
+    ],
+)
+def test_a_write_that_fails_on_the_last_entry_leaves_the_first(make, write):
+    td = TensorDict(a=torch.zeros(3, 2), b=make(), batch_size=3)
+    with pytest.raises(RuntimeError, match="'b'"):
+        WRITES[write](td, TensorDict(a=torch.ones(3, 2), b=torch.full((3, 2), 0.5), batch_size=3))
+    assert not td["a"].any()
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_read_only_file_is_not_written(write, tmp_path):
+    td = TensorDict(a=torch.ones(3, 2), batch_size=3)
+    td.save(tmp_path / "file")
+    with pytest.raises(RuntimeError, match="read-only"):
+        WRITES[write](load(tmp_path / "file", mode="r"), td)
+
+
+def test_update_and_set_still_see_locks_and_indexes():
+    td = TensorDict({"n": {"a": torch.ones(2)}, "x": torch.ones(2)}, [2]).lock_()
+    for write in (lambda: td["n"].set("a", torch.zeros(2)), lambda: td["n"].update(td["n"] * 2)):
+        with pytest.raises(RuntimeError, match="locked"):
+            write()
+    td.unlock_().set("i", [0, 1], spec=Spec(role="index"))
+    with pytest.raises(RuntimeError, match="indexes differ"):
+        td.update(td.select("i").flip(0))
