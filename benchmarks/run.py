@@ -1,35 +1,50 @@
-"""Run the benchmarks: all groups, or those named as arguments."""
+"""Run the benchmarks, and print each ratio with its target."""
 
+import argparse
 import gc
+import importlib
+import importlib.metadata
+import json
+import os
 import platform
-import sys
+from pathlib import Path
 
-import core
-import tensordict
 import torch
-import travel
-import with_accelerate
-import with_datasets
-import with_lightning
-import with_pandas
-import with_pandera
-import with_transformers
-from harness import report
+from harness import results, to_line
 
-MODULES = [core, travel, with_lightning, with_accelerate, with_transformers]
-MODULES += [with_pandas, with_datasets, with_pandera]
-GROUPS = {name: group for module in MODULES for name, group in module.GROUPS.items()}
+MODULES = ["core", "operations", "feeding", "travel", "growth"]
+MODULES += sorted(path.stem for path in Path(__file__).parent.glob("with_*.py"))
 
-if __name__ == "__main__":
-    unknown = set(sys.argv[1:]) - GROUPS.keys()
-    if unknown:
-        sys.exit(f"No such group: {sorted(unknown)}. Choose from {list(GROUPS)}.")
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modules", nargs="*", help=f"of {MODULES}; all by default")
+    parser.add_argument("--json", type=Path, default="results.json", help="where the records go")
+    options = parser.parse_args()
+    if unknown := set(options.modules) - set(MODULES):
+        parser.error(f"no such module: {sorted(unknown)}. Choose from {MODULES}.")
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    gc.freeze()  # Collections then cost what the contenders allocate, not what was imported.
+    setting = {"python": platform.python_version(), "machine": platform.machine()}
+    setting |= {name: importlib.metadata.version(name) for name in ("torch", "tensordict")}
+    setting["cores"] = os.cpu_count()
+    setting["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    print(setting)
+    records = []
+    for module in options.modules or MODULES:
+        for group, items in importlib.import_module(module).GROUPS.items():
+            gc.collect()
+            gc.freeze()  # Collections then cost what the contenders allocate.
+            print(f"\n{group}")
+            for record in results(items()):
+                records.append({"group": group, **record})
+                print(to_line(record), flush=True)
+            options.json.write_text(json.dumps({"setting": setting, "results": records}, indent=1))
+    verdicts = [record["met"] for record in records]
     print(
-        f"Python {platform.python_version()}, torch {torch.__version__}, "
-        f"tensordict {tensordict.__version__}, {platform.machine()}, one thread"
+        f"\n{verdicts.count(True)} targets met, {verdicts.count(False)} missed. See {options.json}."
     )
-    for name in sys.argv[1:] or GROUPS:
-        report(name, GROUPS[name]())
+
+
+if __name__ == "__main__":
+    main()

@@ -11,8 +11,8 @@ import safetensors.torch
 import tensordict
 import torch
 import torch.distributed as dist
-from core import ROWS, nested_dict, same_tensors
-from harness import Case, Figure, measure
+from core import ROWS, nested_dict
+from harness import Case, Figure, measure, same
 from ranks import on_two_ranks
 from torch.utils.data import DataLoader
 
@@ -60,7 +60,7 @@ def pickles():
         lambda: pickle.loads(pickle.dumps(ours)),
         {"tensordict": lambda: pickle.loads(pickle.dumps(theirs))},
         {"tensordict": 1 / 5},
-        same_tensors,
+        same,
     )
 
 
@@ -77,7 +77,7 @@ def gatherers():
         return out
 
     contenders = [lambda: tdinterop.distributed.all_gather(td), key_by_key]
-    same_tensors(*[fn() for fn in contenders])
+    same(*[fn() for fn in contenders])
     return contenders
 
 
@@ -103,7 +103,7 @@ def files():
         yield Case("save 500 tensors", lambda: td.save(ours), others, target)
 
         def same_file(loaded, plain):
-            same_tensors(loaded, {key: plain[key] for key in data})
+            same(loaded, {key: plain[key] for key in data})
 
         others = {"safetensors": lambda: safetensors.torch.load_file(theirs)}
         yield Case("load 500 tensors", lambda: tdinterop.load(ours), others, target, same_file)
