@@ -5,15 +5,24 @@ from __future__ import annotations
 import html
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from tdinterop._entries.dense import kind
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.spec import Spec, null_of, to_python
+from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._plans.dims import NO_BATCH
 from tdinterop._plans.indexing import plan_index
+from tdinterop._tree.describing import holds_nulls, notes_of, validity
 from tdinterop._tree.node import Node, item, leaves
 from tdinterop._tree.rows import map_rows
 
 _WIDTH = 100
-_TABLE_ROWS = 5
+_TABLE_ROWS = 4
+_TABLE_ITEMS = 3
+_NULL = "<i>null</i>"
 
 
 class DisplayMethods(Node):
@@ -27,21 +36,26 @@ class DisplayMethods(Node):
         return line if len(line) <= _WIDTH else "\n".join([f"{start}{{", *_tree(self, "  "), "})"])
 
     def _repr_html_(self) -> str:
-        rank = len(self._batch_size)
-        if rank:
-            rows = range(min(self._batch_size[0], _TABLE_ROWS))
-            samples = [dict(leaves(map_rows(self, plan_index(self._batch_size, i)))) for i in rows]
-            titles = [str(row) for row in rows]
-        else:
-            samples, titles = [dict(leaves(self))], ["value"]
-        lines = [_cells("th", ["key", "type", *titles])]
+        batch, count = self._batch_size, self._batch_size.numel()
+        shown = [np.unravel_index(i, batch) for i in range(min(count, _TABLE_ROWS))]
+        places = [tuple(map(int, place)) for place in shown]
+        rows = [dict(leaves(map_rows(self, plan_index(batch, place)))) for place in places]
+        titles = [", ".join(map(str, place)) or "value" for place in places]
+        titles += [f"{count - len(rows):,} more"] * (count > len(rows))
+        lines = ["".join(_cell(html.escape(text), "th") for text in ["key", "type", *titles])]
         for path, entry in sorted(leaves(self), key=lambda pair: pair[0]):
-            previews = [_preview(item(sample[path])) for sample in samples]
-            lines.append(_cells("td", [" / ".join(path), kind(entry)._describe(rank), *previews]))
-        caption = html.escape(f"{type(self).__name__}({_settings(self)})")
-        return (
-            f'<table><caption style="text-align:left">{caption}</caption>{"".join(lines)}</table>'
-        )
+            name = _faint("".join(f"{key} / " for key in path[:-1])) + html.escape(path[-1])
+            line = _cell(name) + _cell(_faint(kind(entry)._describe(len(batch))))
+            if kind(entry)._is_whole() and rows:
+                line += _cell(_preview(entry), span=len(titles))
+            else:
+                sized = isinstance(notes_of(entry).data, RaggedTensor)
+                line += "".join(_cell(_preview(row[path], sized)) for row in rows)
+                line += _cell(_faint("…")) * (count > len(rows))
+            lines.append(line)
+        title = f"<b>{html.escape(type(self).__name__)}</b> {html.escape(_settings(self))}"
+        table = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f'<div>{title}</div><table style="margin-left:0">{table}</table>'
 
 
 def _settings(node: Node) -> str:
@@ -80,17 +94,44 @@ def _tree(node: Node, indent: str) -> list[str]:
     return lines
 
 
-def _preview(value: Any) -> str:
+def _preview(entry: Any, sized: bool = False) -> str:
+    """The start of one row's value, as HTML, with labels, times and nulls as `decode` has them."""
+    value, notes = item(entry), notes_of(entry)
+    if notes.rows is not None and not notes.rows.is_meta and not notes.rows.any():
+        return _NULL
     if not isinstance(value, Tensor):
-        text = repr(value)
-        return text if len(text) <= 40 else f"{text[:37]}..."
-    if value.is_meta or value.is_sparse:
+        return html.escape(_short(repr(value)))
+    if value.is_meta or value.layout != torch.strided:
         return ""
-    numbers = value.detach().flatten()[:3].tolist()
-    text = ", ".join(f"{n:.4g}" if isinstance(n, (float, complex)) else str(n) for n in numbers)
-    return text if value.ndim == 0 else f"[{text}{', ...' if value.numel() > 3 else ''}]"
+    numbers = value.detach().flatten()[:_TABLE_ITEMS].tolist()
+    texts = [html.escape(_number(number, notes.spec)) for number in numbers]
+    if holds_nulls(entry):
+        valid = validity(entry, NO_BATCH, "item").flatten()
+        texts = [text if valid[i] else _NULL for i, text in enumerate(texts)]
+    if value.ndim == 0:
+        return texts[0]
+    text = f"[{', '.join(texts + ['…'] * (value.numel() > _TABLE_ITEMS))}]"
+    return f"{text} {_faint(str(tuple(value.shape)))}" if sized else text
 
 
-def _cells(tag: str, texts: list[str]) -> str:
-    cells = "".join(f'<{tag} style="text-align:left">{html.escape(t)}</{tag}>' for t in texts)
-    return f"<tr>{cells}</tr>"
+def _number(number: Any, spec: Spec | None) -> str:
+    if spec is None or spec.logical is None or number == null_of(spec):
+        return f"{number:.4g}" if isinstance(number, (float, complex)) else str(number)
+    try:
+        return _short(str(to_python(spec, number)).removesuffix(" 00:00:00"))
+    except (BatchError, EntryTypeError):  # A code with no label, or a date that Python lacks.
+        return str(number)
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 40 else f"{text[:39]}…"
+
+
+def _faint(text: str) -> str:
+    # No colour is named, so that the table suits light and dark pages.
+    return text and f'<span style="opacity:0.65;white-space:nowrap">{html.escape(text)}</span>'
+
+
+def _cell(content: str, tag: str = "td", span: int = 1) -> str:
+    wide = f' colspan="{span}"' if span > 1 else ""
+    return f'<{tag}{wide} style="text-align:left">{content}</{tag}>'
