@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -52,6 +53,8 @@ __all__ = [
     "tree_unflatten",
     "was_written",
 ]
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -201,7 +204,7 @@ def are_untracked(*groups: list[Tensor]) -> bool:
         return False
     if torch.is_grad_enabled():
         for group in groups:
-            if torch._C._any_requires_grad(*group):
+            if any(map(_REQUIRES_GRAD, group)):
                 return False
     return True
 
