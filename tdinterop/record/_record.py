@@ -13,6 +13,7 @@ from torch import Size, Tensor
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.spec import Spec
 from tdinterop._tensordict import TensorDict
+from tdinterop._torch_private import base_of
 from tdinterop.record._ages import TOLERANCE, Ages
 from tdinterop.record._curves import Pair, extrap_nearest, interp_linear, interp_nearest
 from tdinterop.record._layout import Value
@@ -58,10 +59,11 @@ class RecordTensor(Ring):
 
     def push(self, obs: Value, inplace: bool = False) -> None:
         """Write at the pointer and advance it. An uninitialised record is allocated first."""
-        data = self._storage.buffers.get(self._storage.stem)
+        data = self._writable()
         if (
-            type(data) is Tensor is type(obs)
-            and not (data.requires_grad or obs.requires_grad)
+            data is not None
+            and type(obs) is Tensor
+            and not (obs.requires_grad or base_of(obs) is data)
             and (inplace or obs.dtype is data.dtype)
             and data.shape == (self._slots, *obs.shape)
         ):
@@ -131,13 +133,12 @@ class RecordTensor(Ring):
         start = self._range(length, offset, forward)
 
         def write(tensor: Tensor, value: Tensor) -> None:
-            value = value.clone(memory_format=torch.contiguous_format)  # It may view these slots.
+            value = value.clone(memory_format=torch.contiguous_format)
             if isinstance(start, Tensor):
                 _put(tensor, start, value, len(shape))
             else:
-                tensor[torch.arange(start, start + length, device=value.device) % len(tensor)] = (
-                    value
-                )
+                slots = torch.arange(start, start + length, device=value.device)
+                tensor[slots % self._slots] = value
 
         self._write(tensors, values, write, inplace, cast=isinstance(start, Tensor))
 
@@ -179,7 +180,12 @@ class RecordTensor(Ring):
                     parts.append(_take(tensor, ages.nearest(), rank))
                     continue
                 a, b = _take_both(tensor, slots, rank)
-                part = interp(a, b, _spread(since, a), self._dt, **(interp_kwargs or {}))
+                s = _spread(since, a)
+                part = interp(a, b, s, self._dt, **(interp_kwargs or {}))
+                if part.dtype is s.dtype is not a.dtype and a.is_floating_point():
+                    # Ages are worked out in more bits than they came in, which must not show.
+                    given = time.dtype if isinstance(time, Tensor) else a.dtype
+                    part = part.to(torch.promote_types(a.dtype, given))
                 # A line from a sample to itself is exact already, unless the sample is infinite.
                 if between is not True and (not is_line or cmath.isnan(part.sum().item())):
                     part = part.where(_spread(between, a).bool(), a)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Size, Tensor, nn
 
+from tdinterop._torch_private import base_of, is_broadcast
 from tdinterop.record._layout import Layout, Value, layout_of
-from tdinterop.record._shaped import ShapedTensor, kept_options
-from tdinterop.record._storage import is_ignored
+from tdinterop.record._shaped import ShapedTensor
+from tdinterop.record._storage import is_ignored, kept_options
 
 
 class Ring(ShapedTensor):
@@ -126,9 +128,8 @@ class Ring(ShapedTensor):
         """
         if fill is None and where is not None:
             raise ValueError("where= needs something to fill with. Give a number or observation.")
-        data = self._storage.buffers.get(self._storage.stem)
-        is_usual = where is None and isinstance(fill, (int, float)) and fill == 0
-        if is_usual and type(data) is Tensor and not data.requires_grad:
+        data = self._writable()
+        if data is not None and where is None and isinstance(fill, (int, float)) and fill == 0:
             data.zero_()
             self._point(0)
             return
@@ -142,12 +143,14 @@ class Ring(ShapedTensor):
         if hasattr(fill, "batch_size") or len(getattr(fill, "shape", ())):
             values = layout.split(fill, shape)
         else:
-            pairs = zip(tensors, layout.leaves, strict=True)
-            values = [torch.scalar_tensor(leaf.blank(fill), dtype=t.dtype) for t, leaf in pairs]  # type: ignore[arg-type]
+            blanks = [leaf.blank(fill) for leaf in layout.leaves]  # type: ignore[arg-type]
+            pairs = zip(blanks, tensors, strict=True)
+            values = [torch.as_tensor(blank, dtype=tensor.dtype) for blank, tensor in pairs]
         if where is None:
             if any(tensor.grad_fn for tensor in tensors):
                 self._storage.replace([torch.empty_like(tensor) for tensor in tensors])
-            self._write(self._storage.tensors(), values, _fill, cast=True)
+            inplace = not any(value.requires_grad for value in values)
+            self._write(self._storage.tensors(), values, Tensor.copy_, inplace, cast=True)
             self._point(0)
             return
         where = torch.as_tensor(where)
@@ -211,7 +214,20 @@ class Ring(ShapedTensor):
                 else f"{self._name} expected storage with {self._slots} slots, and was given the "
                 f"shape {list(self._size())}. Assign its value again, or use initialize()."
             )
+        if is_broadcast(first):
+            warnings.warn(
+                f"DDP overwrites the history of {self._name} with rank 0's before each forward "
+                "pass. Give it forward_sync_buffers=False (in older torch, broadcast_buffers).",
+                stacklevel=2,
+            )
         return tensors
+
+    def _writable(self) -> Tensor | None:
+        """The storage, if it is one buffer and nothing has to be done before a write."""
+        storage = self._storage
+        data = storage.buffers.get(storage.stem)
+        is_plain = type(data) is Tensor and not (data.requires_grad or storage.is_lent)
+        return data if is_plain and not is_broadcast(data) else None  # type: ignore[arg-type]
 
     def _write(
         self,
@@ -226,6 +242,12 @@ class Ring(ShapedTensor):
 
         Naming the `slot`, if there is just one, saves a copy in the backward pass.
         """
+        if self._storage.is_lent:
+            self._storage.reclaim()
+            tensors = self._storage.tensors()
+        if len(tensors) > 1 or base_of(values[0]) is base_of(tensors[0]):
+            own = list(map(base_of, tensors))  # A view of these would change while it is read.
+            values = [v.clone() if any(base_of(v) is t for t in own) else v for v in values]
         recording = torch.is_grad_enabled()
         for key, tensor, value in zip(self._storage.keys, tensors, values, strict=True):
             if tensor.requires_grad or value.requires_grad or value.dtype != tensor.dtype:
@@ -315,7 +337,3 @@ class Ring(ShapedTensor):
 
     def _misfit(self, shape: Sequence[int], constraints: dict[int, int] | None = None) -> str:
         return f"{super()._misfit(shape, constraints)} Storage has {self._slots} slots in front."
-
-
-def _fill(tensor: Tensor, value: Tensor) -> Tensor:
-    return tensor.copy_(value) if value.ndim else tensor.fill_(value)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tdinterop._torch_private import owner as memory_of
 from tdinterop.record._layout import Layout, Value, layout_of
 from tdinterop.record._state_dict import enrol
-from tdinterop.record._storage import Storage, is_ignored
+from tdinterop.record._storage import Storage, is_ignored, kept_options, set_data
 
 
 class ShapedTensor:
@@ -95,7 +95,7 @@ class ShapedTensor:
         out = torch.cat([padding, kept] if preserve_tail else [kept, padding], dim)
         if not isinstance(value, nn.Parameter):
             return out
-        value.grad, value.data = None, out.detach()
+        set_data(value, out.detach())
         return value
 
     def __repr__(self) -> str:
@@ -232,14 +232,6 @@ class ShapedTensor:
             f"{', each on a dim of its own' if self.strict else ''}, got {list(shape)}. "
             "Reshape it, or use reconstrain()."
         )
-
-
-def kept_options(old: Any) -> dict[str, Any]:
-    """What new storage takes from the old. A graph's `requires_grad` goes with the graph."""
-    if old is None:
-        return {}
-    is_learnt = old.requires_grad and old.grad_fn is None
-    return {"device": old.device, "dtype": old.dtype, "requires_grad": is_learnt}
 
 
 def _unshared(tensor: Tensor, old: Tensor | None) -> Tensor:

@@ -26,7 +26,10 @@ def enrol(owner: nn.Module, handle: Any, check_only: bool = False) -> None:
     if check_only:
         return
     if _HANDLES not in vars(owner):
-        vars(owner)[_HANDLES] = {}
+        # In front, so that deepcopy comes to the handles before their buffers.
+        attributes = {_HANDLES: {}, **vars(owner)}
+        vars(owner).clear()
+        vars(owner).update(attributes)
         module: Any = owner
         module.register_state_dict_pre_hook(before_save)
         module.register_state_dict_post_hook(after_save)
@@ -65,9 +68,8 @@ def after_save(owner: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> 
                 state.pop(prefix + key, None)
             elif prefix + key not in state:
                 state[prefix + key] = torch.empty(0, dtype=getattr(live, "dtype", None))
-            elif handle._LEAD and state[prefix + key] is not live:
-                # Later pushes would change the slots, and not the pointer that goes with them.
-                state[prefix + key] = state[prefix + key].clone()
+            else:
+                storage.is_lent = bool(handle._LEAD)
         if handle._persist["data"] and storage.layout.entries is not None:
             text = json.dumps({"version": 1, **storage.layout.to_json()})
             state[stem + "layout"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
@@ -107,6 +109,10 @@ def before_load(
         except (ValueError, TypeError, RuntimeError) as error:
             errors.append(f"cannot load {prefix}{handle.name}: {error}")
             saved = {}
+        if storage.is_lent:
+            storage.reclaim()
+        if handle._LEAD and metadata.get("assign_to_params_buffers"):
+            storage.is_lent, saved = True, {key: tensor.detach() for key, tensor in saved.items()}
         for key, live in zip(storage.keys, storage.tensors(), strict=True):
             if isinstance(live, LAZY):  # torch cannot copy into one.
                 storage.put(key, torch.empty(0, dtype=live.dtype, device=live.device))
@@ -192,10 +198,16 @@ def _check_shapes(
 
 
 def _room(live: Any, saved: Tensor) -> Tensor:
-    """Storage to copy into. As torch does, it keeps its dtype, unless that would truncate."""
+    """Storage to copy into. Pushes may have promoted the saved dtype, so this does too."""
     if live is None:
         return torch.empty_like(saved)
-    dtype = live.dtype if torch.can_cast(saved.dtype, live.dtype) else saved.dtype
+    is_chosen = isinstance(live, nn.Parameter) or live.dtype in (torch.float16, torch.bfloat16)
+    if is_chosen and torch.can_cast(saved.dtype, live.dtype):
+        dtype = live.dtype
+    elif is_ignored(live) and not (is_ignored(saved) or saved.is_floating_point()):
+        dtype = saved.dtype
+    else:
+        dtype = torch.promote_types(live.dtype, saved.dtype)
     fits = not is_ignored(live) and (live.shape, live.dtype) == (saved.shape, dtype)
     if fits and live.grad_fn is None:
         return live  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tdinterop._torch_private import module_tables, outside_graph
 from tdinterop.record._layout import Layout
 
 LAZY = (nn.UninitializedBuffer, nn.UninitializedParameter)
@@ -27,14 +29,29 @@ class Storage:
         self.parameters: dict[str, Any] = {}
         self.shown: dict[str, Any] = {}  # Plain attributes, which the owner has a copy of.
         self.hidden: list[Any] = []  # Uninitialised tensors, while a state dict is made.
+        self.is_lent = False  # Whether a state dict may share the memory.
         self._owner: weakref.ref[nn.Module] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_owner": self.owner}
+        in_graph = [t for t in self.tensors() if t is not None and t.grad_fn is not None]
+        return vars(self) | {"_owner": self.owner, "in_graph": in_graph}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for tensor in state.pop("in_graph"):  # The graph stays with the original.
+            tensor.requires_grad_(False)
         vars(self).update(state)
         self._owner = None if state["_owner"] is None else weakref.ref(state["_owner"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Storage:
+        # torch refuses these two kinds. The table may hold those of other records too.
+        for t in self.buffers.values():
+            if isinstance(t, nn.UninitializedBuffer):
+                memo.setdefault(id(t), nn.UninitializedBuffer(**kept_options(t)))
+            elif t is not None and t.grad_fn is not None and id(t) not in memo:
+                memo[id(t)] = t.detach().clone()
+        new = memo[id(self)] = Storage(self.stem)
+        new.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return new
 
     @property
     def owner(self) -> nn.Module | None:
@@ -44,19 +61,31 @@ class Storage:
     def move_to(self, owner: nn.Module | None) -> None:
         """Take the tensors and attributes off their owner, and put them on another."""
         old = self.owner
-        tables: Any = ({}, {}) if owner is None else (owner._buffers, owner._parameters)
-        for source, target in zip((self.buffers, self.parameters), tables, strict=True):
-            target.update({key: source.pop(key) for key in self.names() if key in source})
-        self.buffers, self.parameters = tables
+        tables: Any = ({}, {}) if owner is None else module_tables(owner)
+        for source, target in zip((self.parameters, self.buffers), tables, strict=True):
+            # A container has None under the stem.
+            target.update({k: source.pop(k) for k in (self.stem, *self.keys) if k in source})
+        self.parameters, self.buffers = tables
         self._owner = None if owner is None else weakref.ref(owner)
         for name, value in self.shown.items():
             if old is not None:
                 vars(old).pop(name, None)
             self.show(name, value)
 
-    def names(self) -> list[str]:
-        """The keys, and the stem, under which a container has None."""
-        return list(dict.fromkeys([self.stem, *self.keys]))
+    def reclaim(self) -> None:
+        """Leave the memory to the state dicts, in step with their pointers, and go on in a copy."""
+        is_compiling = torch.compiler.is_compiling()
+        if is_compiling and self.stem in self.parameters:
+            outside_graph(self.reclaim)  # A graph cannot both move a parameter and write to it.
+            return
+        self.is_lent = False
+        for key, tensor in zip(self.keys, self.tensors(), strict=True):
+            if is_ignored(tensor):
+                continue
+            if is_compiling:
+                self.buffers[key] = tensor.clone()
+            else:
+                set_data(tensor, tensor.detach().clone())
 
     def show(self, name: str, value: Any) -> None:
         """Set a plain attribute of the owner."""
@@ -86,9 +115,7 @@ class Storage:
         else:
             if isinstance(parameter, LAZY):
                 parameter.materialize((0,))
-            if (parameter.shape, parameter.dtype) != (tensor.shape, tensor.dtype):
-                parameter.grad = None
-            parameter.data = _usable(tensor.detach())
+            set_data(parameter, tensor.detach())
 
     def replace(self, tensors: Sequence[Tensor | None], layout: Layout | None = None) -> None:
         """Replace all the tensors, and maybe the layout."""
@@ -112,6 +139,20 @@ def is_ignored(value: object) -> bool:
     if type(value) is not Tensor and (value is None or isinstance(value, LAZY)):
         return True
     return isinstance(value, Tensor) and value.shape == (0,)
+
+
+def kept_options(old: Any) -> dict[str, Any]:
+    """What new storage takes from the old."""
+    if old is None:
+        return {}
+    return {"device": old.device, "dtype": old.dtype, "requires_grad": old.requires_grad}
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """Give a tensor other memory, so that it stays the same object."""
+    if (tensor.shape, tensor.dtype) != (data.shape, data.dtype):
+        tensor.grad = None
+    tensor.data = data if tensor.is_inference() else _usable(data)
 
 
 def _usable(tensor: Tensor | None) -> Any:

@@ -197,6 +197,14 @@ def test_emptied_storage_keeps_its_settings(wrap, lazy):
     assert value.requires_grad == isinstance(value, nn.Parameter) == (wrap is nn.Parameter)
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_an_emptied_buffer_still_requires_grad(lazy):
+    ring = six(torch.zeros((), requires_grad=True))
+    assert ring.deinitialize(lazy).requires_grad
+    ring.push(tensor(1.0))
+    assert (state(ring), ring.value.requires_grad) == (([1, 0, 0, 0], 1), True)
+
+
 def test_only_a_buffer_takes_none():
     ring = six()
     ring.value = None
@@ -266,6 +274,33 @@ def test_dtypes_are_promoted_unless_the_write_casts():
         ring = six(tensor(0))
         write(ring)
         assert (ring.value.dtype, ring.value[2]) == (dtype, half.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_interpolation_keeps_the_dtype_of_the_storage_and_times(dtype):
+    ring = six(torch.zeros((), dtype=dtype))
+    ring.duration = 2**16 + 1
+    for time in (0.25, tensor(0.25, dtype=dtype)):
+        found = ring.select(time, record.interp_linear)
+        torch.testing.assert_close(found, tensor(5.75, dtype=dtype))
+
+
+def test_what_is_written_may_view_the_storage():
+    ring = RecordTensor(nn.Module(), "ring", 1, 2, tensor([[1.0, 2], [3, 4]]))
+    ring.push(ring.value[0].T)
+    ring.push(ring.value[:, 1])
+    assert ring.value.tolist() == [[[1, 3], [2, 4]], [[2, 4], [3, 4]]]
+    ring.reset(ring.value[1])
+    assert ring.value.tolist() == [[[2, 4], [3, 4]]] * 2
+
+
+def test_a_reset_is_differentiable_in_its_fill_alone():
+    ring, x = six(), tensor(2.0, requires_grad=True)
+    ring.reset(x)
+    assert torch.autograd.grad(ring.value.sum(), x)[0] == 4
+    ring.initialize([])
+    ring.reset(3)
+    assert (state(ring), ring.value.is_leaf, ring.value.requires_grad) == (([3] * 4, 0), True, True)
 
 
 def test_a_push_copies_no_storage_and_leaves_earlier_reads_alone():
@@ -345,8 +380,9 @@ def test_a_parameter_can_be_written_between_a_read_and_its_backward():
     assert ring.value.grad.tolist() == [0.25, 0.75, 0, 0]
 
 
-def test_what_inference_mode_allocates_takes_writes_later():
-    ring = RecordTensor(nn.Module(), "ring", 1, 2, None)
+@pytest.mark.parametrize("value", [None, nn.Parameter(torch.zeros(()))], ids=type)
+def test_what_inference_mode_allocates_takes_writes_later(value):
+    ring = RecordTensor(nn.Module(), "ring", 1, 2, value)
     with torch.inference_mode():
         ring.push(tensor(1.0))
         ring.duration = 3

@@ -199,6 +199,12 @@ def test_the_value_is_live_and_can_be_assigned():
     assert (ring.peek()["a"][0], ring.peek()["b"][0], ones.max()) == (2, 3, 1)
 
 
+def test_entries_can_be_swapped_through_views_of_the_storage():
+    ring = RecordTensor(nn.Module(), "ring", 1, 1, TensorDict(a=1.0, b=2.0))
+    ring.push(TensorDict(a=ring.value["b"][0], b=ring.value["a"][0]))
+    assert ring.peek().decode() == {"a": 2, "b": 1}
+
+
 def test_history_is_oldest_first_with_ages():
     history = six().history()
     assert (history.names, history["age"][0].tolist()) == (["env", "time"], [3, 2, 1, 0])

@@ -58,10 +58,7 @@ def through_torch(thing, **options):
 
 
 each_form = pytest.mark.parametrize("make", [plain, container])
-
-
-@each_form
-@pytest.mark.parametrize(
+each_copy = pytest.mark.parametrize(
     "duplicate",
     [
         copy.deepcopy,
@@ -69,6 +66,10 @@ each_form = pytest.mark.parametrize("make", [plain, container])
         lambda m: through_torch(m, weights_only=False),
     ],
 )
+
+
+@each_form
+@each_copy
 def test_a_copied_owner_has_its_own_record(duplicate, make):
     first = six(make)
     second = duplicate(first)
@@ -98,6 +99,81 @@ def test_a_state_dict_brings_back_the_entries_and_the_pointer(store, make):
         target.load_state_dict(state)
         assert contents(target) == contents(six(make))
         target[0].ring.push(make(0))
+
+
+@each_copy
+def test_a_copy_leaves_the_graph_behind_and_may_be_uninitialised(duplicate):
+    first, x = nn.Module(), tensor(1.0, requires_grad=True)
+    RecordTensor.create(first, "lazy", 1, 2, nn.UninitializedBuffer())
+    RecordTensor.create(first, "bare", 1, 2, None).push(x * 2)
+    RecordTensor.create(first, "boxed", 1, 2, None).push(TensorDict(x=x * 3))
+    second = duplicate(duplicate(first.double()))
+    second.lazy.push(tensor(4.0))
+    second.bare.push(tensor(5.0))
+    assert [t.tolist() for t in second.buffers()] == [[4, 0], [2, 5], [3, 0]]
+    assert not any(t.requires_grad for t in second.buffers())
+    assert (first.lazy.peek(), first.bare.value.tolist()) == (None, [2, 0])
+    assert torch.autograd.grad(first.bare.peek() + first.boxed.peek()["x"], x)[0] == 5
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("wrap", [torch.as_tensor, nn.Parameter])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m: m[0].ring.push(plain(7)),
+        lambda m: m[0].ring.push(plain(7), inplace=True),
+        lambda m: m[0].ring.insert(plain(7), 0.5),
+        lambda m: m[0].ring.writerange(torch.ones(2, 3)),
+        lambda m: m[0].ring.reset(),
+        lambda m: m[0].ring.reset(where=tensor([True, False])),
+        lambda m: m.load_state_dict(model(plain(7)).state_dict()),
+    ],
+)
+def test_a_state_dict_shares_the_storage_until_the_next_write(write, wrap, mode):
+    outer, expected = model(wrap(plain(0)), range(1, 7)), six()
+    live, state = outer[0].ring.value, outer.state_dict()
+    assert state["0._ring_data"].data_ptr() == live.data_ptr()
+    with mode():
+        write(outer)
+    write(expected)
+    assert (outer[0].ring.value is live, live.tolist()) == (True, expected[0].ring.value.tolist())
+    address = live.data_ptr()
+    outer.load_state_dict(state)
+    assert (contents(outer), live.data_ptr()) == (contents(six()), address)
+
+
+@each_form
+def test_records_that_were_assigned_one_state_dict_stay_apart(make):
+    source, targets = six(make), [model(None), model(make(0))]
+    state = source.state_dict()
+    for outer in targets:
+        outer.load_state_dict(state, assign=True)
+    for outer in (*targets, source):
+        assert contents(outer) == contents(six(make))
+        outer[0].ring.push(make(7))
+    source.load_state_dict(state)
+    assert contents(source) == contents(six(make))
+
+
+@pytest.mark.parametrize(
+    ("start", "obs"),
+    [
+        (tensor(0.0), tensor(0.1, dtype=torch.float64)),
+        (tensor(0, dtype=torch.int8), tensor(300)),
+        (torch.empty(0), tensor(2**40 + 1)),
+    ],
+)
+def test_a_promoted_record_is_loaded_exactly(start, obs):
+    target = model(start)
+    target.load_state_dict(model(obs).state_dict())
+    torch.testing.assert_close(target[0].ring.peek(), obs, rtol=0, atol=0)
+
+
+def test_a_half_precision_owner_stays_so_when_loaded():
+    target = model(plain(0)).half()
+    target.load_state_dict(six().state_dict())
+    torch.testing.assert_close(target[0].ring.peek(), plain(6).half())
 
 
 def test_the_stored_format():
@@ -237,6 +313,22 @@ class Delay(nn.Module):
 def test_a_compiled_owner_gives_the_same():
     compiled = torch.compile(Delay(), backend="eager")
     assert [compiled(plain(step))[0] for step in (2, 4, 6)] == [1, 3, 5]
+
+
+@pytest.mark.parametrize("wrap", [torch.as_tensor, nn.Parameter])
+def test_compiled_pushes_share_a_few_graphs_and_leave_a_state_dict_alone(wrap):
+    outer = model(wrap(plain(0)), duration=12)
+    state = outer.state_dict()
+
+    @torch.compile(backend="aot_eager", fullgraph=wrap is not nn.Parameter)
+    def delay(outer, x):
+        outer[0].ring.push(x)
+        return outer[0].ring.read(2)
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True):
+        assert [delay(outer, plain(step + 1))[0] for step in range(14)] == list(range(14))
+    assert not state["0._ring_data"].any()
 
 
 def test_the_example_learns_its_delays():

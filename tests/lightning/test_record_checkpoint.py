@@ -1,6 +1,7 @@
 """Records come back from a checkpoint of the stock Trainer, and what DDP does to them."""
 
 import inspect
+import warnings
 
 import lightning
 import pytest
@@ -70,13 +71,16 @@ def two_steps_under_ddp(rank, broadcast):
     option = {"forward_sync_buffers" if is_new else "broadcast_buffers": broadcast}
     layer = Delayed(1, 1)
     RecordTensor.create(layer, "inputs", 1, 2, torch.zeros(1))
-    wrapped = DistributedDataParallel(layer, **option)
-    for _ in range(2):
-        wrapped(torch.tensor([rank + 1.0])).sum().backward()
-    return layer.inputs.readrange(2)[0].tolist()
+    wrapped = DistributedDataParallel(nn.Sequential(layer), **option)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            wrapped(torch.tensor([rank + 1.0])).sum().backward()
+    has_warned = any("DDP overwrites the history of inputs" in str(w.message) for w in caught)
+    return layer.inputs.readrange(2)[0].tolist(), has_warned
 
 
-def test_ranks_keep_their_own_history_only_without_ddps_broadcast():
+def test_ranks_keep_their_own_history_or_are_warned_of_ddps_broadcast():
     with Processes(2) as processes:
-        assert processes.run(two_steps_under_ddp, False) == [[1, 1], [2, 2]]
-        assert processes.run(two_steps_under_ddp, True) == [[1, 1], [1, 2]]
+        assert processes.run(two_steps_under_ddp, False) == [([1, 1], False), ([2, 2], False)]
+        assert processes.run(two_steps_under_ddp, True) == [([1, 1], True), ([1, 2], True)]
