@@ -52,7 +52,8 @@ class Spec:
         attrs: The user's own attributes, such as units.
         label: The name that it had in its source, if that was no string.
         dtype: The dtype that it had there.
-        source: Whatever else an adapter needs to give it back, under the adapter's name.
+        source: Whatever else an adapter needs to give it back, under the adapter's name. Under
+            "storage" is a dict about how it was stored, of which a join keeps what all agree on.
     """
 
     logical: str | None = None
@@ -90,6 +91,10 @@ class Spec:
             raise ArgumentError(f"expected a unit in {list(_UNITS)}, got {self.unit!r}.")
         if self.logical == "decimal" and self.scale is None:
             raise ArgumentError("a decimal needs a scale.")
+        if self.zone is not None and not isinstance(self.zone, str):
+            raise EntryTypeError(f"expected a name as the zone, got {self.zone!r:.60}.")
+        if self.scale is not None and not isinstance(self.scale, (int, np.integer)):
+            raise EntryTypeError(f"expected a whole number as the scale, got {self.scale!r:.60}.")
         if self.labels and self.logical != "categorical":
             raise ArgumentError("only a categorical has labels. Pass logical='categorical'.")
         if len(set(map(_identity, self.labels))) != len(self.labels):
@@ -165,6 +170,10 @@ def unite(spec: Spec, other: Spec) -> Spec:
     if spec == other:
         return spec
     check_meaning(spec, other)
+    mine, theirs = spec.source.get("storage", {}), other.source.get("storage", {})
+    if not same_object(mine, theirs):
+        agreed = {n: v for n, v in mine.items() if n in theirs and same_object(v, theirs[n])}
+        spec, other = (s.replace(source={**s.source, "storage": agreed}) for s in (spec, other))
     _refuse(spec, other, [name for name in differences(spec, other) if name != "labels"])
     labels = {_identity(label): label for label in (*spec.labels, *other.labels)}
     return spec if len(labels) == len(spec.labels) else spec.replace(labels=labels.values())
@@ -202,9 +211,15 @@ def to_python(spec: Spec, number: int) -> Any:
 
 def _zone(name: str) -> dt.tzinfo:
     offset = name.removeprefix("UTC")
-    if offset[:1] not in "+-":
-        return zoneinfo.ZoneInfo(name)
-    return dt.datetime.strptime(offset or "Z", "%z").tzinfo or dt.UTC
+    try:
+        if offset[:1] not in "+-":
+            return zoneinfo.ZoneInfo(name)
+        return dt.datetime.strptime(offset or "Z", "%z").tzinfo or dt.UTC
+    except (KeyError, ValueError, OSError) as error:
+        raise ArgumentError(
+            f"expected a time zone that this system knows, got {name!r:.60}. Correct the spec, "
+            "or install tzdata."
+        ) from error
 
 
 def _identity(label: Any) -> Any:

@@ -13,6 +13,7 @@ from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
 from tdinterop._entries.objects import NonTensorData
 from tdinterop._entries.spec import Spec, check_meaning, null_of, to_python
+from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import BatchError, EntryTypeError, blame
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
@@ -32,6 +33,15 @@ def notes_of(entry: Any) -> Described:
 
 def put_described(node: Node, path: Path, value: Any, spec: Spec | None, valid: Any) -> None:
     """Set an entry with a spec and masks."""
+    if valid is None and len(path) == 1 and _needs_no_check(node, path[0], value, spec):
+        check_unlocked(node, path)
+        try:
+            data = admit(node, value)
+        except Exception as error:
+            blame(error, *path)
+            raise
+        node._entries[path[0]] = Described(data, spec)
+        return
     with Journal() as journal:
         put(node, path, value, journal)
         parent, entry = find(node, path[:-1]), find(node, path)
@@ -49,9 +59,22 @@ def put_described(node: Node, path: Path, value: Any, spec: Spec | None, valid: 
         attach(parent, path[-1], entry)
 
 
+def _needs_no_check(node: Node, key: str, value: Any, spec: Spec | None) -> bool:
+    """The usual case in an import: a new key, and a spec that suits any numbers."""
+    is_new = node._fields_by_name is None and key not in node._entries
+    return is_new and type(value) in (Tensor, UnbatchedTensor) and _is_plain(spec)
+
+
+def _is_plain(spec: Spec | None) -> bool:
+    return type(spec) is Spec and spec.logical is None
+
+
 def set_own_spec(node: Node, spec: Spec | None) -> None:
     """Give a container a spec of its own, or take it away."""
     check_unlocked(node)
+    if node._notes is None and _is_plain(spec):
+        node._notes = Described(NonTensorData(None)._fit(node._batch_size), spec)
+        return
     rows = notes_of(node).rows
     is_bare = spec is None and rows is None
     node._notes = None if is_bare else _describe(node, NonTensorData(None), spec, rows)
