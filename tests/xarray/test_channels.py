@@ -2,10 +2,12 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
+import xarray as xr
 
-from tdinterop import TensorDict, UnbatchedTensor
+from tdinterop import TensorDict, UnbatchedTensor, collate
 from tdinterop.adapters.xarray import Channels, Windows, from_xarray, to_xarray
 
 NAMES = ["t2m", "z", "lsm"]
@@ -59,6 +61,51 @@ def test_a_prediction_is_neither_rounded_nor_cut_to_its_first_row(weather):
     assert out["lsm"].to_numpy().tolist() == tensor[:, 4].tolist()
     assert (out["t2m"].units, out["z"].units) == ("K", "m")
     assert channels.unstack(tensor).spec("z") == td.spec("z")
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("has_like", [True, False])
+def test_a_prediction_of_zeros_keeps_its_rows_and_gradients(weather, rows, has_like):
+    td = from_xarray(weather(rows), "time")
+    tensor = torch.zeros(rows, 5, 3, 4, requires_grad=True)
+    Channels(td, NAMES).unstack(tensor, like=td if has_like else None)["lsm"].sum().backward()
+    assert tensor.grad[:, 4].all()
+
+
+def test_a_flipped_grid_and_other_units_are_refused_but_not_another_patch(weather):
+    data = weather()
+    td = from_xarray(data, "time")
+    channels = Channels(td, NAMES)
+    for dim, other in [("lat", data.sortby("lat")), ("lon", data.roll(lon=2, roll_coords=True))]:
+        with pytest.raises(ValueError, match=f"'t2m': expected {dim} in the order"):
+            channels.stack(from_xarray(other, "time"))
+        with pytest.raises(ValueError, match=f"'t2m': expected {dim} in the order"):
+            channels.unstack(channels.stack(td), like=from_xarray(other, "time"))
+    with pytest.raises(ValueError, match="'z': expected the units 'm', got 'dam'"):
+        channels.stack(from_xarray(data.assign(z=data["z"].assign_attrs(units="dam")), "time"))
+    moved = from_xarray(data.assign_coords(lat=data["lat"] + 5), "time")
+    assert torch.equal(channels.stack(moved), channels.stack(td))
+
+
+@pytest.mark.parametrize(
+    "levels", [np.array([0.1, 0.2, 0.3], "f4"), list("abc"), np.arange(3).astype("m8[s]")], ids=str
+)
+def test_collated_samples_have_the_levels_of_their_source(weather, levels):
+    data = weather()[["z"]].assign_coords(level=levels)
+    td = from_xarray(data, "time")
+    samples = [from_xarray(data.isel(time=i), []) for i in range(3)]
+    channels = Channels(td, ["z"])
+    assert torch.equal(channels.stack(collate(samples)), channels.stack(td))
+    mixed = collate([samples[0], from_xarray(data.isel(time=1, level=[2, 1, 0]), [])])
+    with pytest.raises(ValueError, match="'z': expected level"):
+        channels.stack(mixed)
+    with pytest.raises(ValueError, match="'z': expected the same level in all rows"):
+        Channels(mixed, ["z"])
+
+
+def test_a_trees_variables_go_by_path(weather):
+    td = from_xarray(xr.DataTree.from_dict({"surface": weather()[["t2m"]]}), "time")
+    assert torch.equal(Channels(td, ["surface/t2m"]).stack(td)[:, 0], td["surface", "t2m"])
 
 
 def test_dims_in_another_order_go_by_name(weather):

@@ -93,6 +93,8 @@ def test_variables_picks_with_their_coordinates(weather, same):
         pd.CategoricalIndex(pd.cut([1, 5], 2)),
         pd.date_range("2020", periods=2, tz="+02:00"),
         np.array(["a", None], object),
+        pd.Index([2**53 + 1, None], dtype="Int64"),
+        pd.CategoricalIndex(["b", "a"], ["b", "c", "a"], ordered=True),
         np.array(["a", "bc"], "T"),
         np.array([1.5, 2.5], ">f8"),
         np.array([2**64 - 1, 0], "uint64"),
@@ -128,6 +130,61 @@ def test_like_gives_predictions_their_names_and_coordinates(weather, same, conve
     )
     with pytest.raises(RuntimeError, match=r"t2m.*sizes \[3, 4\]"):
         to_xarray(TensorDict(t2m=values.mT, batch_size=[3], names=["time"]), like=convert(data))
+
+
+def test_like_may_not_mislabel_dims_or_lend_the_coordinates_of_other_rows(weather):
+    data = weather()[["t2m"]].isel(lon=[0, 1, 2]).drop_vars("area")
+    td = from_xarray(data, "time")
+    with pytest.raises(ValueError, match=r"'t2m'.*\['lon', 'lat'\], got \['lat', 'lon'\]"):
+        to_xarray(td.select("t2m"), like=data.transpose())
+    with pytest.raises(ValueError, match=r"\('a', 'time'\).*values that like has"):
+        to_xarray(TensorDict(a=td.exclude("day").flip(0)), like=TensorDict(a=td))
+    xr.testing.assert_identical(to_xarray(td.exclude("day"), like=data), data)
+
+
+def test_like_reads_no_variable_that_it_does_not_describe(weather):
+    data = weather()[["t2m"]]
+    model = data.assign(refused=("time", np.zeros(3, "i4,f4")))
+    xr.testing.assert_identical(to_xarray(from_xarray(data, "time"), like=model), data)
+
+
+def test_the_order_of_unnamed_dims_is_not_guessed(weather):
+    data = weather()[["t2m"]]
+    turned = from_xarray(data, ["time", "lat"]).transpose(0, 1)
+    assert not {"time", "lat"} & set(to_xarray(turned.rename(None)).dims)
+    xr.testing.assert_identical(to_xarray(turned.rename(None, "time"), like=data), data)
+
+
+PACKED = {"dtype": "int16", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -9999}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "values", "is_packed"),
+    [
+        (PACKED, [np.nan, 300.25], True),
+        (PACKED, [np.nan, np.nan], True),
+        (PACKED, [300, 700], False),
+        (PACKED, [-50, 300], False),
+        (PACKED, [np.inf, 300], False),
+        (PACKED, [180.01, 300], False),
+        ({"dtype": "int8", "_FillValue": -1}, [0.5, 1], False),
+        ({"dtype": "int8"}, [np.nan, 1], False),
+        ({"dtype": "int8", "_FillValue": -1, "_Unsigned": "true"}, [200, np.nan], True),
+    ],
+)
+def test_a_prediction_is_packed_only_if_it_fits(tmp_path, encoding, values, is_packed):
+    like = xr.Dataset({"v": xr.Variable("x", [1.0, 2.0], encoding=encoding)})
+    td = TensorDict(v=np.array(values, "f8"), batch_size=[2], names=["x"])
+    out = to_xarray(td, like=like)
+    assert out["v"].encoding == (encoding if is_packed else {})
+    out.to_netcdf(tmp_path / "out.nc")
+    np.testing.assert_allclose(xr.load_dataset(tmp_path / "out.nc")["v"], values)
+
+
+def test_objects_in_cells_are_copied_too():
+    data = xr.Dataset({"v": ("x", np.array([[1], [1, 2]], object))})
+    from_xarray(data, "x")["v"][0].append(3)
+    assert data["v"].to_numpy()[0] == [1]
 
 
 def test_an_import_inside_another_container_is_a_group_on_the_same_rows(weather, same):

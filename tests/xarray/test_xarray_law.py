@@ -131,6 +131,30 @@ def test_any_dims_may_be_the_batch(weather, same, tmp_path_factory, dims, draws)
     same(to_xarray(tdinterop.load(path)), expected)
 
 
+def test_files_join_whatever_their_packing_and_string_widths(tmp_path):
+    parts = []
+    for year, offset, name in [("2000", 0.0, "a"), ("2001", 900.0, "longer")]:
+        times = pd.date_range(year, periods=2, freq="6h")
+        data = xr.Dataset({"v": ("time", offset + np.arange(2))}, {"time": times})
+        data["v"].encoding = {"dtype": "i2", "scale_factor": 0.25, "_FillValue": -1, "zlib": True}
+        data["v"].encoding["add_offset"] = offset
+        data.to_netcdf(tmp_path / year)
+        numbers = np.arange(2, dtype=">i4" if offset else "<i4")
+        data = xr.load_dataset(tmp_path / year, engine="netcdf4")
+        parts.append(data.assign(name=("time", [name] * 2), n=("time", numbers)))
+    tds, expected = [from_xarray(part, "time") for part in parts], xr.concat(parts, "time")
+    tdinterop.save_batches(tds, tmp_path / "all", progress=False)
+    rows = [row for td in tds for row in td]
+    for td in (torch.cat(tds), tdinterop.collate(rows), tdinterop.load(tmp_path / "all")):
+        out = to_xarray(td)
+        xr.testing.assert_identical(out, expected)
+        assert dict(out.dtypes) == dict(expected.dtypes)
+        assert out["v"].encoding["zlib"]
+        assert not {"source", "dtype", "scale_factor"} & {*out["v"].encoding, *out.encoding}
+    out.to_netcdf(tmp_path / "joined.nc")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "joined.nc"), expected)
+
+
 @pytest.mark.parametrize("store", ["netcdf", "zarr2", "zarr3"])
 @pytest.mark.filterwarnings("ignore:.*(Zarr|Consolidated)")
 def test_a_files_encoding_survives_saving_and_writes_again(weather, same, store, tmp_path):

@@ -12,6 +12,7 @@ import xarray as xr
 
 from tdinterop import Spec
 from tdinterop.adapters.xarray._notes import notes_of
+from tdinterop.adapters.xarray._storage import DTYPE
 
 NAT = -(2**63)
 _MICROSECOND = dt.timedelta(microseconds=1)
@@ -25,6 +26,7 @@ class Encoded(NamedTuple):
     fields: dict[str, Any]
     notes: dict[str, Any]
     valid: Any = None
+    exact_dtype: str | None = None  # If it has a width or byte order that the spec's has not.
 
 
 def encode(variable: xr.Variable) -> Encoded:
@@ -40,7 +42,8 @@ def encode(variable: xr.Variable) -> Encoded:
         )
     values = np.asarray(values)
     dtype = values.dtype
-    fields: dict[str, Any] = {"dtype": "T" if dtype.kind == "T" else dtype.str}
+    name = dtype.kind if dtype.kind in "SUT" else dtype.newbyteorder("=").str
+    fields: dict[str, Any] = {"dtype": name}
     if dtype.kind in "mM":
         logical = "datetime" if dtype.kind == "M" else "duration"
         fields |= {"logical": logical, "unit": np.datetime_data(dtype)[0]}
@@ -49,7 +52,8 @@ def encode(variable: xr.Variable) -> Encoded:
         return _from_cftime(values)
     elif dtype.kind == "V" or dtype.char in "gG":
         raise TypeError(f"torch has no dtype for {dtype}. Convert it with astype(), or drop it.")
-    return Encoded(values, fields, {})
+    is_special = dtype.kind in "SU" or not dtype.isnative
+    return Encoded(values, fields, {}, None, dtype.str if is_special else None)
 
 
 def _is_cftime(value: Any) -> bool:
@@ -107,7 +111,8 @@ def decode(array: Any, valid: Any, spec: Spec) -> Any:
         return _shaped(pd.Index(array.reshape(-1), dtype=spec.dtype), array.shape)
     elif notes.get("extension") or (valid is not None and array.dtype.kind in "biu"):
         return _masked(array, valid)
-    return _as_source(array, np.dtype(spec.dtype)) if notes and spec.dtype else array
+    dtype = spec.source.get("storage", {}).get(DTYPE, spec.dtype)
+    return _as_source(array, np.dtype(dtype)) if notes and dtype else array
 
 
 def _from_logical(flat: Any, valid: Any, spec: Spec) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdinterop import Spec, TensorCollection, TensorDict, UnbatchedTensor
+from tdinterop import NonTensorData, Spec, TensorCollection, TensorDict, UnbatchedTensor
 from tdinterop.adapters.xarray._notes import as_names, blaming, require
 
 
@@ -21,6 +21,7 @@ class _Variable(NamedTuple):
     dtype: torch.dtype
     is_static: bool
     levels: dict[Any, list[Any]]  # For each dim that becomes channels, its labels.
+    grid: dict[Any, list[Any] | None]  # The same for the dims that are kept, if they have any.
 
     @property
     def sizes(self) -> list[int]:
@@ -35,7 +36,7 @@ class Channels:
 
     Args:
         td: A container from `from_xarray` or `Windows`, or any whose specs name their dims.
-        variables: Their keys, in the order of the channels.
+        variables: Their keys, or their paths in a tree, in the order of the channels.
         keep: The dims that follow the channels. Every variable must have them.
 
     Attributes:
@@ -49,6 +50,7 @@ class Channels:
         keep: str | Iterable[str] = ("lat", "lon"),
     ) -> None:
         td, keys = _plain(td), as_names(variables, "variables")
+        keys = tuple(_as_key(td, key) for key in keys)
         if not keys:
             raise ValueError("expected at least one variable, got none.")
         require(keys, td.keys(include_nested=True, leaves_only=True), "variable")
@@ -71,12 +73,16 @@ class Channels:
                 )
             require(self._keep, spec.dims, "dim")
             sizes = zip(spec.dims, entry.shape[len(entry.shape) - len(spec.dims) :], strict=True)
-        levels = {
-            dim: _coordinate(td, key, dim) or list(range(size))
-            for dim, size in sizes
-            if dim not in self._keep
-        }
-        return _Variable(key, spec, entry.dtype, isinstance(entry, UnbatchedTensor), levels)
+            levels = {
+                dim: _coordinate(td, key, dim) or list(range(size))
+                for dim, size in sizes
+                if dim not in self._keep
+            }
+            for dim, labels in levels.items():
+                if labels and isinstance(labels[0], list):
+                    raise ValueError(f"expected the same {dim} in all rows, got {labels!r:.200}.")
+        grid = {dim: _coordinate(td, key, dim) for dim in self._keep}
+        return _Variable(key, spec, entry.dtype, isinstance(entry, UnbatchedTensor), levels, grid)
 
     def stack(self, td: TensorCollection) -> Tensor:
         """A new tensor in the variables' common dtype. A static one is repeated for every row."""
@@ -120,13 +126,26 @@ class Channels:
             found = _coordinate(td, variable.key, dim)
             if found and found != labels:
                 raise ValueError(f"expected {dim} = {labels}, got {found}. Select the same ones.")
+        for dim, known in variable.grid.items():
+            found = _coordinate(td, variable.key, dim)
+            # Other places may be another patch. The same ones are a flipped or rolled field.
+            if known and found and found != known and _is_reordered(found, known):
+                raise ValueError(
+                    f"expected {dim} in the order {known!r:.80}, got {found!r:.80}. Use sortby()."
+                )
+        units = [each.attrs.get("units") for each in (variable.spec, spec)]
+        if all(isinstance(unit, str) for unit in units) and units[0] != units[1]:
+            raise ValueError(
+                f"expected the units {units[0]!r}, got {units[1]!r}. Convert it, or correct attrs."
+            )
         return spec
 
     def unstack(self, tensor: Tensor, like: TensorCollection | None = None) -> TensorDict:
         """The variables in `tensor`, with their specs. Gradients pass, and no value is changed.
 
-        So a variable gets its old dtype only if that holds its values, and a static one is
-        unbatched again only if its rows are equal. Both hold for what `stack` gave.
+        So a float gets its old dtype only if that holds its values. A variable is an int, a bool
+        or static again if it equals `like`'s; where `like` lacks it, if its values allow that and
+        need no gradient.
 
         Args:
             tensor: What `stack` gives, or a prediction of that shape.
@@ -150,9 +169,7 @@ class Channels:
             values = values.permute(
                 (*range(rank), *(rank + packed.index(d) for d in spec.dims or ()))
             )
-            values = values.to(variable.dtype) if _fits(values, variable.dtype) else values
-            entry = _static(values, rank, model.get(variable.key)) if variable.is_static else values
-            out.set(variable.key, entry, spec=spec)
+            out.set(variable.key, _restored(values, variable, model), spec=spec)
         return out
 
 
@@ -162,20 +179,29 @@ def _plain(td: TensorCollection) -> TensorDict:
     return TensorDict(td)
 
 
+def _as_key(td: TensorDict, name: Any) -> Any:
+    is_path = isinstance(name, str) and "/" in name and name not in td
+    return tuple(name.strip("/").split("/")) if is_path else name
+
+
+def _is_reordered(first: list[Any], second: list[Any]) -> bool:
+    return not isinstance(first[0], list) and set(first) == set(second)
+
+
 def _coordinate(td: TensorDict, key: Any, dim: Any) -> list[Any] | None:
-    """A dim's labels, from the variable's own group or one above it."""
+    """A dim's labels, from the variable's own group or one above; each row's, if they differ."""
     path = (key,) if isinstance(key, str) else key
     for depth in reversed(range(len(path))):
         name = (*path[:depth], str(dim))
         spec = td.spec(name) if name in td else None
         if spec is not None and spec.dims == (dim,):
-            values = td[name]
-            if isinstance(values, Tensor) and values.ndim > 1:  # Collated samples have one each.
-                rows = torch.unique(values.flatten(0, -2), dim=0)
-                return rows[0].tolist() if len(rows) == 1 else rows.tolist()  # type: ignore[no-any-return]
-            if isinstance(values, Tensor) and values.is_floating_point():
-                return [float(f"{value:.7g}") for value in values.tolist()]
-            return td[name].tolist() if spec.calendar else td.decode(name)  # type: ignore[no-any-return]
+            rows = [td[name].tolist() if spec.calendar else td.decode(name)]
+            if not isinstance(td.get(name), (UnbatchedTensor, NonTensorData)):
+                for _ in td.shape:  # Collated samples have one each.
+                    rows = [row for part in rows for row in part]
+            if not rows or any(row != rows[0] for row in rows):
+                return rows
+            return [float(f"{v:.7g}") if isinstance(v, float) else v for v in rows[0]]
     return None
 
 
@@ -200,8 +226,24 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _static(values: Tensor, rank: int, original: Any) -> Any:
-    if not values.shape[:rank].numel():  # No row is left to hold it.
+def _restored(values: Tensor, variable: _Variable, model: TensorDict) -> Any:
+    """A prediction stays a float with rows, even if it happens to be all zeros or one row."""
+    has_grad = variable.dtype.is_floating_point or variable.dtype.is_complex
+    if has_grad and _fits(values, variable.dtype):
+        values = values.to(variable.dtype)
+    if has_grad and not variable.is_static:
+        return values
+    original, shapes = model.get(variable.key), (values.shape, values.shape[model.ndim :])
+    if isinstance(original, (Tensor, UnbatchedTensor)) and original.shape in shapes:
+        is_unchanged = _equal(values, original.data.to(values.device))
+    else:
+        original, is_unchanged = None, not values.requires_grad
+    if not is_unchanged:
+        return values
+    values = values.to(variable.dtype) if _fits(values, variable.dtype) else values
+    if not variable.is_static:
+        return values
+    if not model.shape.numel():  # No row is left to hold it.
         return original if isinstance(original, UnbatchedTensor) else values
-    first = values[(0,) * rank]
+    first = values[(0,) * model.ndim]
     return UnbatchedTensor(first) if _equal(values, first) else values

@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
@@ -21,7 +22,8 @@ from tdinterop import (
 )
 from tdinterop.adapters.xarray._arrays import decode
 from tdinterop.adapters.xarray._import import from_xarray
-from tdinterop.adapters.xarray._notes import attrs_of, blaming, from_plain, notes_of
+from tdinterop.adapters.xarray._notes import attrs_of, blaming, notes_of
+from tdinterop.adapters.xarray._storage import encoding_of
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -50,22 +52,57 @@ def to_xarray(
         raise TypeError(f"expected a container, got {type(td).__name__}. Use TensorDict(...).")
     td = TensorDict(td)  # A TensorClass may have fields in the place of methods.
     if like is not None:
-        td = td.like(like if isinstance(like, TensorCollection) else _model(td, like))
+        model = TensorDict(like) if isinstance(like, TensorCollection) else _model(td, like)
+        _check_model(td, model, ())
+        td = td.like(model)
     return _group(td, (), _batch_dims(td, [], ""), None)
 
 
 def _model(td: TensorDict, like: Any) -> TensorDict:
-    dims = td.names if None not in td.names else notes_of(td.spec()).get("batch", ())
-    if len(dims) != td.ndim:
+    dims = _known_dims(td, is_top=True)
+    if None in dims:
         raise ValueError(
             f"expected a name for each batch dim, to find them in like=, got {td.names}. "
             "Set td.names, or pass a container as like=."
         )
-    return from_xarray(like, [str(dim) for dim in dims], copy=False)
+    if isinstance(like, xr.Dataset):  # It may be lazy, and far larger than what it lends.
+        unused = [name for name in like.data_vars if isinstance(name, str) and name not in td]
+        kept = like.drop_vars(unused)
+        like = kept if set(dims) <= set(kept.dims) else like
+    return from_xarray(like, dims, copy=False)
 
 
-def _batch_dims(td: TensorDict, above: list[Any], prefix: str) -> list[Any]:
-    """Names for the batch dims. Stacking rows leaves one unnamed, where they had lost one."""
+def _check_model(td: TensorDict, model: TensorDict, path: tuple[str, ...]) -> None:
+    """Refuse to label values with dims or coordinates that they are known not to have."""
+    specs = {key: model.spec(key) or Spec() for key, _ in model.items()}
+    lent = [spec for key, spec in specs.items() if key not in td and spec.role != "data"]
+    lent_dims = {dim for spec in lent for dim in notes_of(spec).get("dims", ())}
+    for key, spec in specs.items():
+        mine, theirs, name = td.get(key), model.get(key), (*path, key) if path else key
+        if isinstance(mine, TensorCollection) and isinstance(theirs, TensorCollection):
+            _check_model(TensorDict(mine), TensorDict(theirs), (*path, key))
+        elif key in td and (own := td.spec(key)) is not None:
+            dims, others = own.dims or (), spec.dims or ()
+            if any(dim in others and others.index(dim) != i for i, dim in enumerate(dims)):
+                raise ValueError(
+                    f"entry {name!r}: expected like's dims {list(others)}, got {list(dims)}. "
+                    "transpose() like to the same order."
+                )
+            is_shared = spec.role != "data" and lent_dims & set(notes_of(spec).get("dims", ()))
+            if is_shared and not np.array_equal(*(_labels(each, key) for each in (td, model))):
+                raise ValueError(
+                    f"entry {name!r}: expected the values that like has, since like lends other "
+                    "coordinates along the same dim, got others. Select the same ones in like."
+                )
+
+
+def _labels(td: TensorDict, key: str) -> Any:
+    value = td[key]
+    return value.nan_to_num().numpy(force=True) if isinstance(value, Tensor) else value
+
+
+def _known_dims(td: TensorDict, is_top: bool) -> list[Any]:
+    """The batch dims' names, or None. Stacking rows leaves one unnamed, where they had lost one."""
     names = td.names
     for entry in td.values():  # A nested container may have named them already.
         if isinstance(entry, TensorCollection):
@@ -75,9 +112,14 @@ def _batch_dims(td: TensorDict, above: list[Any], prefix: str) -> list[Any]:
     if notes:
         lost = [dim for dim in notes["batch"] if dim not in names]
     else:  # A frame's index names its rows.
-        lost = [key for key, spec in specs.items() if spec and spec.role == "index" and not above]
-    if len(lost) == names.count(None):
-        names = [lost.pop(0) if name is None else name for name in names]
+        lost = [key for key, spec in specs.items() if spec and spec.role == "index" and is_top]
+    if len(lost) == names.count(None) == 1:  # Of several, nothing tells the order.
+        return [name or lost[0] for name in names]
+    return list(names)
+
+
+def _batch_dims(td: TensorDict, above: list[Any], prefix: str) -> list[Any]:
+    names = _known_dims(td, is_top=not above)
     spare = [*above, *(f"{prefix}dim_{i}" for i in range(len(above), td.ndim))]
     return [name or other for name, other in zip(names, spare, strict=True)]
 
@@ -100,7 +142,7 @@ def _group(td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Any) -
         out.name, out.encoding = array.name, array.variable.encoding
         return out
     dataset = _dataset(items)
-    dataset.attrs, dataset.encoding = attrs_of(td.spec()), from_plain(notes.get("encoding", {}))
+    dataset.attrs, dataset.encoding = attrs_of(td.spec()), encoding_of(td.spec())
     if not (children or path or notes.get("kind") == "DataTree"):
         return dataset
     groups = {
@@ -180,8 +222,7 @@ def _variable(
     values = decode(array.transpose(axes).copy(), valid, spec)
     # Without fastpath, xarray infers a type for objects again, and makes NaN of None.
     as_is = bool(notes) and isinstance(values, np.ndarray) and values.dtype == object
-    encoding = from_plain(notes.get("encoding", {}))
-    return xr.Variable(order, values, attrs_of(spec), encoding, fastpath=as_is)
+    return xr.Variable(order, values, attrs_of(spec), encoding_of(spec, values), fastpath=as_is)
 
 
 def _read(td: TensorDict, key: str, rank: int, notes: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -240,6 +281,11 @@ def _dataset(items: list[_Item]) -> xr.Dataset:
     # An entry that is named after a dim is a coordinate to xarray, whatever its role here.
     dims = {dim for item in items for dim in item.variable.dims}
     coords = {i.name: i.variable for i in items if i.is_coord or i.name in dims}
+    for name, variable in coords.items():
+        if isinstance(variable.data, pd.api.extensions.ExtensionArray):
+            # Or an index is made by way of NumPy, where nullable ints are floats.
+            index = pd.Index(variable.data)
+            coords[name] = xr.Variable(variable.dims, index, variable.attrs, variable.encoding)
     data = {name: variable for name, variable in variables.items() if name not in coords}
     out = xr.Dataset(data, xr.Coordinates(coords, indexes={}))[list(variables)]
     for name, variable, _, notes in items:

@@ -13,7 +13,8 @@ from xarray.indexes import PandasIndex, PandasMultiIndex
 
 from tdinterop import NonTensorData, NonTensorStack, Spec, TensorDict, UnbatchedTensor
 from tdinterop.adapters.xarray._arrays import encode
-from tdinterop.adapters.xarray._notes import as_names, blaming, require, to_plain
+from tdinterop.adapters.xarray._notes import as_names, blaming, require
+from tdinterop.adapters.xarray._storage import DTYPE, storage_of
 
 
 def from_xarray(
@@ -43,11 +44,10 @@ def from_xarray(
         groups = _selected(groups, as_names(variables, "variables"))
     if isinstance(data, xr.DataArray):
         return to_container(data, batch, copy=copy)
-    kind = "DataTree" if isinstance(data, xr.DataTree) else "Dataset"
     nodes = {path: to_container(g, batch, copy=copy, path=path) for path, g in groups.items()}
-    if kind == "DataTree":
+    if isinstance(data, xr.DataTree):
         for path, node in nodes.items():
-            node.set_spec(_own_spec(groups[path], kind, batch, None if path else data.name))
+            node.set_spec(_own_spec(groups[path], "DataTree", batch, None if path else data.name))
             if path:
                 nodes[()].set(path, node)
     return nodes[()]
@@ -133,8 +133,9 @@ def to_container(
 
 
 def _own_spec(data: xr.Dataset, kind: str, batch: Iterable[str], name: Any) -> Spec:
-    notes = {"kind": kind, "batch": tuple(batch), "name": name, "encoding": to_plain(data.encoding)}
-    return Spec(attrs=deepcopy(data.attrs), source={"xarray": notes})
+    notes = {"kind": kind, "batch": tuple(batch), "name": name}
+    source = {"xarray": notes, "storage": storage_of(data.encoding)}
+    return Spec(attrs=data.attrs and deepcopy(data.attrs), source=source)
 
 
 def _index_notes(index: Any, coords: Mapping[Any, xr.Variable]) -> dict[str, Any]:
@@ -164,7 +165,7 @@ def _put(
         raise ValueError(f"expected dims that differ, got {own}. Rename one of them.")
     others = [dim for dim in own if dim not in batch]
     order = [own.index(dim) for dim in (*batch, *others) if dim in own]
-    sizes = tuple(variable.sizes[dim] for dim in others)
+    sizes = tuple(encoded.array.shape[own.index(dim)] for dim in others)
     is_static = bool(batch) and len(others) == len(own)
     shape = sizes if is_static else (*batch.values(), *sizes)
     spread = (*(slice(None) if dim in own else None for dim in batch if not is_static), ...)
@@ -174,12 +175,18 @@ def _put(
 
     entry: Any
     array, valid = arranged(encoded.array), None
+    if encoded.valid is not None and not encoded.valid.all():
+        if is_static:  # Only rows have masks.
+            array = np.where(arranged(encoded.valid), array.astype(object), np.array(None))
+        else:
+            valid = torch.tensor(arranged(encoded.valid)).expand(shape).clone()
     if array.dtype.kind in "biufc":
         entry = _to_tensor(array, copy)
         entry = entry if entry.shape == shape else entry.expand(shape)
         entry = UnbatchedTensor(entry) if is_static else entry
     else:
         notes["sizes"] = sizes  # Nested lists cannot tell them, if they are empty or hold lists.
+        array = deepcopy(array) if copy and array.dtype == object else array
         objects = np.broadcast_to(array, shape).tolist()
         if is_static:
             entry = NonTensorData(objects)
@@ -187,19 +194,24 @@ def _put(
             entry = (
                 NonTensorStack.from_list(objects, shape) if shape else NonTensorStack(objects)[0]
             )
-    if encoded.valid is not None and not encoded.valid.all():
-        valid = torch.tensor(arranged(encoded.valid)).expand(shape).clone()
-    notes |= encoded.notes
-    notes |= {"dims": own, "batch": tuple(batch), "encoding": to_plain(variable.encoding)}
+    notes |= {**encoded.notes, "dims": own, "batch": tuple(batch)}
+    storage = storage_of(variable.encoding)
+    if encoded.exact_dtype:
+        storage[DTYPE] = encoded.exact_dtype
+    attrs, source = variable.attrs, {"xarray": notes, "storage": storage}
     fields |= encoded.fields
-    spec = Spec(dims=others, attrs=deepcopy(variable.attrs), source={"xarray": notes}, **fields)
+    spec = Spec(dims=others, attrs=attrs and deepcopy(attrs), source=source, **fields)
     td.set(key, entry, spec=spec, valid=valid)
 
 
 def _to_tensor(array: Any, copy: bool) -> torch.Tensor:
-    fits = array.flags.writeable and array.flags.aligned
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    elif copy or not fits or any(step < 0 or step % array.itemsize for step in array.strides):
+    elif copy or not _can_share(array):
         array = array.copy()
     return torch.from_numpy(array)
+
+
+def _can_share(array: Any) -> bool:
+    is_odd = any(step < 0 or step % array.itemsize for step in array.strides)
+    return array.flags.writeable and array.flags.aligned and not is_odd

@@ -13,7 +13,7 @@ import torch
 import xarray as xr
 from torch.utils.data import Dataset
 
-from tdinterop import TensorDict
+from tdinterop import TensorDict, UnbatchedTensor
 from tdinterop.adapters.xarray._arrays import NAT, encode
 from tdinterop.adapters.xarray._import import to_container
 from tdinterop.adapters.xarray._notes import require
@@ -121,7 +121,10 @@ class Windows(Dataset[TensorDict]):
         steps = self.starts[chosen, None] + np.arange(self._length)
         unique, places = np.unique(steps, return_inverse=True)
         # Windows differ in their times, so those are no index that the batch could share.
-        block = to_container(self._read(unique), {self._dim: len(unique)}, index_role="coordinate")
+        batch = {self._dim: len(unique)}
+        block = to_container(self._read(unique), batch, copy=False, index_role="coordinate")
+        static = [key for key, entry in block.items() if isinstance(entry, UnbatchedTensor)]
+        block.update(block.select(*static).clone())  # Indexing copies the rest.
         rows = torch.from_numpy(places.reshape(steps.shape))
         inputs, targets = block[rows[:, : self._inputs]], block[rows[:, self._inputs :]]
         inputs.names = targets.names = [None, self._dim]
