@@ -92,6 +92,20 @@ def test_classes_of_one_name_and_static_fields_are_kept_apart():
             torch.cat([first, second])
 
 
+def test_a_dict_does_not_join_a_class_but_may_gain_keys():
+    plain, named = from_jax({"x": grid(), "rest": grid()}), from_jax(State(grid(), grid()))
+    for parts in ([plain, named], [named, plain]):
+        with pytest.raises(RuntimeError, match="dict"):
+            torch.cat(parts)
+    assert list(to_jax(plain.select("x").set("y", torch.ones(4)))) == ["x", "y"]
+
+
+def test_equal_static_values_of_different_types_are_kept_apart():
+    keys = [1, True, 1.0]
+    back = [key for each in keys for key in to_jax(from_jax({each: grid()}))]
+    assert list(map(type, back)) == [int, bool, float]
+
+
 def test_like_gives_a_structure_to_a_container_made_in_torch():
     class Fields(TensorClass):
         rest: torch.Tensor | None = None

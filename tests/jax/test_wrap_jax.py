@@ -162,3 +162,26 @@ def test_a_class_that_would_lose_a_gradient_is_refused():
 def test_the_example_learns_to_park():
     before, after = runpy.run_path(str(ROOT / "examples" / "simulator.py"))["main"]()
     assert after < 0.1 < 1 < before
+
+
+def test_a_python_number_in_a_state_neither_widens_it_nor_retraces():
+    traces = []
+
+    def step(state):
+        traces.append(state)
+        return {"x": state["x"] * state["dt"], "dt": state["dt"]}
+
+    with jax.enable_x64(False):
+        wrapped, state = wrap_jax(step), from_jax({"x": jnp.ones(2, "bfloat16"), "dt": 0.5})
+        for _ in range(3):
+            state = wrapped(state)
+    assert (state["x"].dtype, state["x"][0], len(traces)) == (torch.bfloat16, 0.125, 1)
+
+
+def test_a_result_has_rows_if_its_own_argument_had_even_when_sizes_coincide():
+    mass = jnp.arange(3.0)
+    state = from_jax({"mass": mass, "body": {"mass": mass}}, unbatched=["mass"])
+    params = TensorDict(gain=torch.arange(3.0))
+    state, params = wrap_jax(lambda *trees: trees)(state, params)
+    assert state.flip(0)["body", "mass"].tolist() == [2, 1, 0]
+    assert state.flip(0)["mass"].tolist() == params.flip(0)["gain"].tolist() == [0, 1, 2]

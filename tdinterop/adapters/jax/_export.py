@@ -67,7 +67,7 @@ class Writer:
         _check_valid(td, None, path)
         values = dict(td.items())
         if like is not _OWN:
-            models, treedef = one_level(like) or ({ONLY: like}, jax.tree.structure(0))
+            models, treedef, _ = one_level(like) or ({ONLY: like}, jax.tree.structure(0), None)
             # A TensorClass has no key for a field that is None.
             values = {key: None for key, model in models.items() if model is None} | values
             _check_keys(values, models, path, "like has", "change like=")
@@ -77,7 +77,7 @@ class Writer:
         spec = TensorCollection.spec(td)
         note = spec and spec.source.get("jax")
         children = {key: self._child(td, (*path, key), v, _OWN) for key, v in values.items()}
-        if not note:
+        if not note or note["type"] == "dict":
             return children
         name = note["type"].rpartition(":")[2]
         _check_keys(values, note["keys"], path, f"its {name} has", "call set_spec(None) for a dict")
@@ -104,14 +104,14 @@ class Writer:
             return check_scalar(value, path)
         whole, spec = isinstance(value, UnbatchedTensor), TensorCollection.spec(td, path[-1])
         tensor = value.data if whole else _numbers(value, td, path)
-        if (
-            spec
-            and spec.source.get("jax") == "scalar"
-            and not (tensor.ndim or tensor.requires_grad)
-        ):
-            return check_scalar(tensor.item(), path)
         array = self.array(tensor, path)
-        if spec and spec.logical == "prng_key":
+        source = spec.source if spec and not (tensor.ndim or tensor.requires_grad) else {}
+        if source.get("jax") == "scalar":
+            if not source.get("storage"):
+                return tensor.item()
+            weak = jnp.asarray(tensor.item())  # Or it would widen the half floats that it meets.
+            array = weak if weak.dtype == array.dtype else array
+        elif spec and spec.logical == "prng_key":
             array = _wrap_keys(array, spec.impl, path)
         elif like is not _OWN and is_key(like):
             array = _wrap_keys(array, jax.random.key_impl(jnp.zeros((), like.dtype)), path)

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from tdinterop import NonTensorData, Spec, TensorDict, UnbatchedTensor
 from tdinterop.adapters.jax._arrays import SCALARS, Path, entry, is_key, scalar_tensor, to_tensor
-from tdinterop.adapters.jax._nodes import LEAF, ONLY, describe, is_plain_dict, one_level
+from tdinterop.adapters.jax._nodes import DICT, LEAF, ONLY, is_plain_dict, one_level
 
 Keys = Iterable[str | tuple[str | int, ...]]
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
 _SCALAR = Spec(source={"jax": "scalar"})
+_WEAK = Spec(source={"jax": "scalar", "storage": {"weak": True}})
 
 
 def from_jax(
@@ -94,12 +95,13 @@ class Reader:
         return not shape and self.rank > 0
 
     def _node(self, node: Any, path: Path, whole: bool) -> dict[str, Any] | None:
+        spec = DICT
         if not is_plain_dict(node):
             level = one_level(node)
             if level is None:
                 return None
-            node, treedef = level
-            self.node_specs.append((path, describe(treedef, node)))
+            node, _, spec = level
+        self.node_specs.append((path, spec))
         entries = {}
         for key, child in node.items():
             here = (*path, key)
@@ -133,6 +135,8 @@ class Reader:
             if not isinstance(impl, str):
                 raise TypeError(f"{entry(path)} has keys of a custom kind. Pass their key_data().")
             self.leaf_specs.append((path, value, Spec("prng_key", impl=impl)))
+        elif not shape and getattr(leaf, "weak_type", False):  # A Python number that met jit.
+            self.leaf_specs.append((path, value, _WEAK))
         return value
 
     def _object(self, leaf: Any, path: Path, whole: bool) -> Any:

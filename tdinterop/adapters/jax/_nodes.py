@@ -23,42 +23,48 @@ from tdinterop.adapters.jax._arrays import Path, entry
 # A tree that is one leaf, such as a bare array, goes under this key.
 ONLY = "value"
 LEAF = Spec(source={"jax": {"type": "leaf", "keys": (ONLY,)}})
+# A dict may gain and lose keys. It has a spec all the same, or a join would make it a class.
+DICT = Spec(source={"jax": {"type": "dict"}})
 
 _SPECS: dict[Any, Spec] = {}
 _TREEDEFS: dict[str, Any] = {}
 
 
 def is_plain_dict(node: Any) -> bool:
-    """Whether a node needs no spec, being what any container exports as."""
+    """Whether a node is what any container exports as."""
     return type(node) is dict and all(type(key) is str for key in node)
 
 
-def one_level(node: Any) -> tuple[dict[str, Any], Any] | None:
-    """A node's children by key, and the treedef that joins them. None for a leaf, and for None."""
+def one_level(node: Any) -> tuple[dict[str, Any], Any, Spec] | None:
+    """A node's children by key, their treedef and its spec. None for a leaf, and for None."""
     treedef: Any
     children, treedef = tree_util.tree_flatten(node, is_leaf=lambda child: child is not node)
-    if node is None or treedef.node_data() is None:
+    if node is None or (data := treedef.node_data()) is None:
         return None
-    spec = _SPECS.get(treedef)
-    keys = _keys(node) if spec is None else spec.source["jax"]["keys"]
-    return dict(zip(keys, children, strict=True)), treedef
-
-
-def describe(treedef: Any, children: Mapping[str, Any]) -> Spec:
-    """The spec for what `one_level` gave. Equal nodes get equal specs, in any process."""
-    spec = _SPECS.get(treedef)
+    known = treedef, _types(data[1])
+    spec = _SPECS.get(known)
     if spec is None:
-        cls, static = treedef.node_data()
-        note = {"type": f"{cls.__module__}:{cls.__qualname__}", "keys": tuple(children)}
-        if _is_plain(static):
-            note["static"] = static
-        digest = repr(note).encode() + (b"" if "static" in note else _fingerprint(static))
-        name = hashlib.sha256(digest).hexdigest()[:16]
-        if _TREEDEFS.setdefault(name, treedef) != treedef:  # Another class of the same name.
-            name = uuid.uuid4().hex
-            _TREEDEFS[name] = treedef
-        spec = _SPECS[treedef] = Spec(source={"jax": {**note, "id": name}})
-    return spec
+        spec = _SPECS[known] = _describe(treedef, _keys(node))
+    return dict(zip(spec.source["jax"]["keys"], children, strict=True)), treedef, spec
+
+
+def _types(static: Any) -> Any:
+    """To a treedef, 1, 1.0 and True are the same field or key."""
+    return tuple(map(_types, static)) if type(static) in (tuple, list) else type(static)
+
+
+def _describe(treedef: Any, keys: tuple[str, ...]) -> Spec:
+    """Equal nodes get equal specs, in any process."""
+    cls, static = treedef.node_data()
+    note = {"type": f"{cls.__module__}:{cls.__qualname__}", "keys": keys}
+    if _is_plain(static):
+        note["static"] = static
+    digest = repr(note).encode() + (b"" if "static" in note else _fingerprint(static))
+    name = hashlib.sha256(digest).hexdigest()[:16]
+    if _TREEDEFS.setdefault(name, treedef) != treedef:  # Another class of the same name.
+        name = uuid.uuid4().hex
+        _TREEDEFS[name] = treedef
+    return Spec(source={"jax": {**note, "id": name}})
 
 
 def rebuild(note: Mapping[str, Any], children: list[Any], path: Path) -> Any:

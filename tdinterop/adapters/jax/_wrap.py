@@ -32,6 +32,7 @@ from tdinterop.adapters.jax._export import Writer
 from tdinterop.adapters.jax._import import ARRAYS, Keys, Reader
 
 _Flat = Callable[[list[Any]], Any]  # From leaves to a pytree.
+_Given = tuple[Path, tuple[int, ...], int | None]  # A key, a shape, and the rank unless unbatched.
 
 
 def wrap_jax(
@@ -49,7 +50,7 @@ def wrap_jax(
         batch_dims: How many batch dims the resulting containers have. By default they have the
             batch size and dim names of the first argument that is a container with batch dims.
         unbatched: Keys in the results that are for the whole batch. So is an array with the key
-            and the shape of an argument's unbatched entry, and a 0-d one.
+            and the shape of an argument's entry that has no rows, and a 0-d one.
     """
     inner = jax.jit(fn) if jit else fn
     keys = unbatched if isinstance(unbatched, str) else tuple(unbatched)
@@ -67,7 +68,7 @@ def wrap_jax(
         tensors = _link(_Call(flat, leaves, pull), result, given.sources(leaves))
         batches = [a for a in (*args, *kwargs.values()) if isinstance(a, TensorCollection)]
         batch = next((td for td in batches if td.batch_dims), None)
-        reader = _Results(batch_dims, keys, batch, given.whole, tensors)
+        reader = _Results(batch_dims, keys, batch, given.entries, tensors)
         result = reader.convert(result)
         reader.check_unbatched()
         return result
@@ -76,12 +77,12 @@ def wrap_jax(
 
 
 class _Arguments(Writer):
-    """Notes which arrays need gradients, and which entries are unbatched."""
+    """Notes which arrays need gradients, and which entries have rows."""
 
     def __init__(self) -> None:
         super().__init__(copy=True)
         self.moving: dict[int, tuple[Any, Tensor, Path]] = {}
-        self.whole: list[tuple[Path, tuple[int, ...]]] = []
+        self.entries: list[_Given] = []
 
     def convert(self, argument: Any, name: str) -> Any:
         return jax.tree.map(lambda leaf: self._leaf(leaf, (name,)), argument)
@@ -105,10 +106,11 @@ class _Arguments(Writer):
     def _leaf(self, leaf: Any, path: Path) -> Any:
         if isinstance(leaf, TensorCollection):
             for key, value in leaf.items(include_nested=True):
-                if isinstance(value, UnbatchedTensor):
+                if isinstance(value, (Tensor, UnbatchedTensor)):
                     spec, shape = TensorCollection.spec(leaf, key), tuple(value.shape)
                     shape = shape[:-1] if spec and spec.logical == "prng_key" else shape
-                    self.whole.append(((key,) if isinstance(key, str) else key, shape))
+                    rank = None if isinstance(value, UnbatchedTensor) else leaf.batch_dims
+                    self.entries.append(((key,) if isinstance(key, str) else key, shape, rank))
             return self.tree(leaf, path)
         if type(leaf) in SCALARS:
             return check_scalar(leaf, path)
@@ -125,13 +127,19 @@ class _Results(Reader):
         rank: int | None,
         unbatched: Keys,
         batch: TensorCollection | None,
-        whole: list[tuple[Path, tuple[int, ...]]],
+        given: list[_Given],
         tensors: dict[int, Tensor],
     ) -> None:
         self.batch = batch if rank is None else None
         size = None if self.batch is None else tuple(self.batch.batch_size)
         super().__init__(len(size or ()) if rank is None else rank, unbatched, True, size)
-        self.whole, self.tensors = whole, tensors
+        self.tensors = tensors
+        # Beside a batch, a container with no batch dims holds parameters.
+        whole = (None,) if self.batch is None else (None, 0)
+        self.is_unbatched: dict[tuple[Path, tuple[int, ...]], bool] = {}
+        for path, shape, dims in given:
+            others = self.is_unbatched.get((path, shape), True)
+            self.is_unbatched[path, shape] = others and dims in whole
         self.used: set[int] = set()
 
     def convert(self, result: Any) -> Any:
@@ -155,8 +163,9 @@ class _Results(Reader):
         return tensor.clone() if repeated else tensor
 
     def is_whole(self, shape: tuple[int, ...], path: Path) -> bool:
-        inherited = any(path[-len(key) :] == key and shape == size for key, size in self.whole)
-        return inherited or super().is_whole(shape, path)
+        """The argument's entry that shares the longest end of the path decides."""
+        found = (self.is_unbatched.get((path[start:], shape)) for start in range(len(path)))
+        return next((f for f in found if f is not None), False) or super().is_whole(shape, path)
 
 
 @dataclass(frozen=True)
