@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
+from torch.autograd import forward_ad
 from torch.utils._pytree import (
     KeyEntry,
     MappingKey,
@@ -25,6 +25,7 @@ __all__ = [
     "DisableTorchFunctionSubclass",
     "KeyEntry",
     "MappingKey",
+    "anywhere",
     "are_untracked",
     "base_of",
     "broadcast_to_leaves",
@@ -47,8 +48,8 @@ __all__ = [
     "outside_graph",
     "outside_transforms",
     "owner",
-    "owners",
     "register_pytree_node",
+    "to_list",
     "tree_flatten",
     "tree_unflatten",
     "was_written",
@@ -141,6 +142,13 @@ def is_mapped(tensor: Tensor) -> bool:
     return functorch.is_batchedtensor(tensor)
 
 
+def anywhere(flags: Tensor) -> bool:
+    """Whether any is true, in any of the rows that `vmap` hides."""
+    while is_transformed(flags):
+        flags = torch._C._functorch.get_unwrapped(flags)
+    return bool(flags.any())
+
+
 def depends_on_mapped(tensor: Tensor) -> bool:
     """Whether a tensor differs along the dim of the innermost `vmap`."""
     if torch.compiler.is_compiling():
@@ -193,14 +201,9 @@ def foreach(name: str) -> Any:
     return getattr(torch, f"_foreach_{name}")
 
 
-def owners(tensors: Iterable[Tensor]) -> set[int]:
-    """`owner` of many tensors that have memory."""
-    return set(map(torch._C._storage_address, tensors))  # type: ignore[attr-defined]
-
-
 def are_untracked(*groups: list[Tensor]) -> bool:
     """Whether neither autograd nor `torch.func` would follow work on these tensors."""
-    if torch._C._are_functorch_transforms_active():
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     if torch.is_grad_enabled():
         for group in groups:
@@ -217,3 +220,13 @@ def is_broadcast(buffer: Tensor) -> bool:
     if ddp is None or not ddp.will_sync_module_buffers() or ddp.process_group.size() == 1:
         return False
     return any(synced is buffer for synced in ddp.modules_buffers)
+
+
+def to_list(table: Tensor) -> Any:
+    """`tolist`, which in torch 2.6 fails on whatever was computed inside `torch.func.grad`."""
+    if not is_transformed(table) or is_mapped(table):
+        return table.tolist()
+    while is_transformed(table):
+        table = torch._C._functorch.get_unwrapped(table)
+    with outside_transforms(table):
+        return table.tolist()

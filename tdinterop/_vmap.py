@@ -47,19 +47,20 @@ def vmap(
         given, structure, dims = _flatten(args, in_dims, "in_dims")
         sent, sent_dims, name = _take_apart(given, dims)
         size = _common_size(sent, sent_dims)
-        returned: list[Any] = []
+        returned: list[Any] = []  # It also tells this call from those around it.
 
         def on_tensors(*tensors: Tensor) -> list[Tensor]:
             inner, rest = [], iter(tensors)
             for value, dim in zip(given, dims, strict=True):
                 if dim is not None:
                     inner_value = next(rest)
-                    value = _enter(value, dim, rest) if isinstance(value, Node) else inner_value
+                    is_node = isinstance(value, Node)
+                    value = _enter(value, dim, rest, returned) if is_node else inner_value
                 inner.append(value)
             result = func(*tree_unflatten(inner, structure), **kwargs)
             values, out_structure, places = _flatten(result, out_dims, "out_dims")
             found = [tensors[0].new_empty(0)]  # torch needs one result that it can map.
-            shells = [_result(*pair, found) for pair in zip(values, places, strict=True)]
+            shells = [_result(*pair, found, returned) for pair in zip(values, places, strict=True)]
             returned[:] = shells, out_structure, places
             return found
 
@@ -68,7 +69,7 @@ def vmap(
         outer = []
         for value, dim in zip(returned[0], returned[2], strict=True):
             if dim is not None and isinstance(value, Node):
-                value = _leave(value, dim, size, name, rest)
+                value = _leave(value, dim, size, name, rest, returned)
             elif dim is not None:
                 value = next(rest).movedim(0, dim)
             outer.append(value)
@@ -80,11 +81,11 @@ def vmap(
 class _Unmapped(Entry):
     """Stands in for strings or ragged rows while the function runs."""
 
-    __slots__ = ("dim", "entry", "inside", "outside")
+    __slots__ = ("call", "dim", "entry", "inside", "outside")
     _label = "strings or ragged rows inside vmap"
 
-    def __init__(self, entry: Any, dim: int, outside: Size) -> None:
-        self.entry, self.dim, self.outside = entry, dim, outside
+    def __init__(self, entry: Any, dim: int, outside: Size, call: object) -> None:
+        self.entry, self.dim, self.outside, self.call = entry, dim, outside, call
         self.inside = outside[:dim] + outside[dim + 1 :]
 
     @property
@@ -114,6 +115,11 @@ class _Unmapped(Entry):
     def _again(self, leaves: Iterator[Any]) -> _Unmapped:
         return self
 
+    def repeated(self, op: RowOp) -> _Unmapped:
+        """With the dim that an inner vmap, which did not map this, puts in front."""
+        outside = op.batch + self.outside
+        return _Unmapped(kind(self.entry)._map_rows(op, outside), self.dim + 1, outside, self.call)
+
     def restored(self, batch: Size) -> Any:
         """The entry with the mapped dim first, for a container of size `batch`."""
         if batch != (self.outside[self.dim], *self.inside):
@@ -125,7 +131,7 @@ class _Unmapped(Entry):
 
 def _flatten(tree: Any, dims: Any, argument: str) -> tuple[list[Any], Any, list[Any]]:
     """The leaves, of which a container is one, their structure, and the dim for each."""
-    values, structure = tree_flatten(tree, is_leaf=lambda value: isinstance(value, Node))
+    values, structure = tree_flatten(tree, is_leaf=lambda value: isinstance(value, (Node, Entry)))
     single = structure.is_leaf() and isinstance(dims, tuple) and len(dims) == 1
     flat = list(dims) if single else broadcast_to_leaves(dims, structure)
     if flat is None:
@@ -201,13 +207,13 @@ def _hollow(node: Node, found: list[Tensor]) -> Node:
     return _rebuilt(node, RowOp(collect, 0, Size(), (), True), lambda entry, *_: entry)
 
 
-def _enter(node: Node, dim: int, tensors: Iterator[Tensor]) -> Node:
+def _enter(node: Node, dim: int, tensors: Iterator[Tensor], call: object) -> Node:
     batch = node._batch_size
     op = RowOp(lambda _: next(tensors), dim + 1, batch[:dim], range(dim), True)
-    return _rebuilt(node, op, lambda entry, before, _: _Unmapped(entry, dim, before))
+    return _rebuilt(node, op, lambda entry, before, _: _Unmapped(entry, dim, before, call))
 
 
-def _result(value: Any, dim: int | None, found: list[Tensor]) -> Any:
+def _result(value: Any, dim: int | None, found: list[Tensor], call: object) -> Any:
     """A result without the tensors that get the mapped dim back. No other may depend on it."""
     if not isinstance(value, Node):
         if dim is None and isinstance(value, Tensor) and depends_on_mapped(value):
@@ -218,7 +224,7 @@ def _result(value: Any, dim: int | None, found: list[Tensor]) -> Any:
         stays = dim is None or not isinstance(notes_of(entry).data, Tensor)
         if stays and (
             any(map(depends_on_mapped, kind(entry)._tensors()))
-            or (dim is None and isinstance(entry, _Unmapped))
+            or (dim is None and isinstance(entry, _Unmapped) and entry.call is call)
         ):
             raise BatchError(
                 "depends on a mapped input, so it must be a plain tensor with an out_dim.", path
@@ -226,12 +232,14 @@ def _result(value: Any, dim: int | None, found: list[Tensor]) -> Any:
     return value if dim is None else _hollow(value, found)
 
 
-def _leave(node: Node, dim: int, size: int, name: str | None, tensors: Iterator[Tensor]) -> Node:
+def _leave(
+    node: Node, dim: int, size: int, name: str | None, tensors: Iterator[Tensor], call: object
+) -> Node:
     repeat = RowOp(lambda t: t.expand(size, *t.shape).clone(), 0, Size([size]), [None], False)
 
     def other(entry: Any, before: Size, after: Size) -> Any:
         if isinstance(entry, _Unmapped):
-            return entry.restored(after)
+            return entry.restored(after) if entry.call is call else entry.repeated(repeat)
         return kind(entry)._map_rows(repeat, after)
 
     out = _rebuilt(node, RowOp(lambda _: next(tensors), 0, Size([size]), [None], True), other)

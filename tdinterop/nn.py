@@ -258,7 +258,8 @@ class TensorDictSequential(_Keyed):
         for step in self:
             result = step(work)
             if result is not work and getattr(step, "inplace", True) is not True:
-                result = TensorCollection.update(work, result)  # It holds the outputs alone.
+                # It holds the outputs alone, and they must stay out of the caller's container.
+                result = TensorCollection.replace(work, result)
             work = work if result is None else result
         if not apart:
             return work

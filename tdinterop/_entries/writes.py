@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tdinterop._errors import BatchError, LockedError
 from tdinterop._mapped import GUARDED, check_file
-from tdinterop._plans.indexing import on_device
+from tdinterop._plans.indexing import SIGNED, on_device
 from tdinterop._plans.ops import Region
 from tdinterop._torch_private import (
     are_untracked,
     base_of,
     foreach,
+    has_storage,
     is_readable,
     is_untracked_view,
-    owner,
-    owners,
 )
 
-# torch cannot write rows into these, but it can into a signed view.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _INDEXABLE = FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _COPY = foreach("copy_")
@@ -35,7 +33,7 @@ class Writes:
 
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, tuple[Any, ...] | None, Tensor]] = []
-        self._batches: list[tuple[list[Tensor], list[Tensor], set[int], Any]] = []
+        self._batches: list[tuple[list[Tensor], list[Tensor], set[Any], Any]] = []
         self._steps: list[Callable[[], object]] = []
 
     def copy(self, target: Tensor, index: tuple[Any, ...] | None, source: Tensor) -> None:
@@ -55,7 +53,7 @@ class Writes:
         if not are_writable(targets, sources):
             return False
         try:
-            read = owners(sources)
+            read = storages(sources)
         except RuntimeError:  # A sparse tensor has no storage.
             return False
         index = region.index
@@ -80,21 +78,47 @@ class Writes:
         # A source that is also written, as in td[1:] = td[:-1], must be read first.
         written = set()
         for target, _, _ in self._copies:
-            written.add(owner(target))
+            written.add(_storage(target))
         for targets, _, _, _ in self._batches:
-            written |= owners(targets)
+            written |= storages(targets)
+        if is_lent(written - {None} if self._copies else written):
+            every = written.union([_storage(source) for _, _, source in self._copies])
+            every = every.union(*[read for _, _, read, _ in self._batches])
+            written = every if overlap(every - {None}) else written
         ready: list[tuple[Any, ...]] = []
         for _, sources, read, run in self._batches:
             shared = not written.isdisjoint(read)
             ready.append((run, list(map(Tensor.clone, sources)) if shared else sources))
         for target, index, source in self._copies:
-            ready.append(
-                (assign, target, index, source.clone() if owner(source) in written else source)
-            )
+            shared = _storage(source) in written
+            ready.append((assign, target, index, source.clone() if shared else source))
         for run, *arguments in ready:
             run(*arguments)
         for step in self._steps:
             step()
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if has_storage(tensor) else None
+
+
+def storages(tensors: Iterable[Tensor]) -> set[Any]:
+    """The storages of tensors that have memory."""
+    return set(map(Tensor.untyped_storage, tensors))
+
+
+def is_lent(found: set[Any]) -> bool:
+    """Whether other storages may lie over these, as when both came from one NumPy array."""
+    return bool(found) and not all(map(UntypedStorage.resizable, found))
+
+
+def overlap(found: set[Any]) -> bool:
+    """Whether two of these storages have bytes in common."""
+    try:
+        spans = sorted([(storage.data_ptr(), storage.nbytes()) for storage in found])
+    except RuntimeError:  # That of a tensor which wraps others has no address.
+        return True
+    return any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans))
 
 
 def are_writable(targets: list[Tensor], *others: list[Tensor]) -> bool:
@@ -139,7 +163,7 @@ def assign(target: Tensor, index: tuple[Any, ...] | None, source: Tensor) -> Non
     if index is None:
         target.copy_(source)
         return
-    signed = _SIGNED.get(target.dtype)
+    signed = SIGNED.get(target.dtype)
     if signed is not None:
         target, source = target.view(signed), source.view(signed)
     target[on_device(index, target)] = source

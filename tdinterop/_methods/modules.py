@@ -15,7 +15,14 @@ from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError, EntryTypeError, KeysDifferError, listing, missing_key
 from tdinterop._keys import Path, to_key
 from tdinterop._plans.dims import NO_BATCH
-from tdinterop._torch_private import is_mapped, is_transformed, module_tables
+from tdinterop._torch_private import (
+    anywhere,
+    check_in_graph,
+    in_transform,
+    is_mapped,
+    is_transformed,
+    module_tables,
+)
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import Node, item, leaves
 
@@ -124,7 +131,6 @@ def _stack(column: list[Tensor], path: Path) -> Tensor:
 def _plan(node: Node, module: Module) -> list[tuple[_Slot, Tensor]]:
     """The tensor for each slot that changes. Nothing is changed yet."""
     slots = {".".join(slot[0]): slot for slot in _slots(module)}
-    given: dict[str, Tensor] = {}
     firsts: dict[Tensor, tuple[Path, Tensor, Tensor]] = {}  # By the tensor that the module has.
     for path, entry in leaves(node):
         name, new = ".".join(path), item(entry)
@@ -141,19 +147,25 @@ def _plan(node: Node, module: Module) -> list[tuple[_Slot, Tensor]]:
         if old not in firsts:
             firsts[old] = (path, new, _in_place_of(old, new))
         first_path, first, _ = firsts[old]
-        if new is not first and (is_mapped(new) or is_mapped(first)):
-            given[name] = _in_place_of(old, new)  # Their values cannot be compared here.
-        elif not same_tensor(first, new):
+        if new is not first and _breaks_tie(first, new):
             raise BatchError(
                 f"is tied to {to_key(first_path)!r} in the module, but has other values. Keep one "
                 "of them, with exclude() or from_module(remove_duplicate=True).",
                 path,
             )
-    return [
-        (slot, given.get(name, firsts[_held(slot)][2]))
-        for name, slot in slots.items()
-        if _held(slot) in firsts
-    ]
+    return [(slot, firsts[_held(slot)][2]) for slot in slots.values() if _held(slot) in firsts]
+
+
+def _breaks_tie(first: Tensor, other: Tensor) -> bool:
+    """Whether two values for one weight differ. A graph finds that out when it runs."""
+    if not (is_mapped(first) or is_mapped(other)):
+        return not same_tensor(first, other)
+    differs = (first != other) & ~(first.isnan() & other.isnan())
+    if not torch.compiler.is_compiling():
+        return anywhere(differs)
+    if not in_transform():  # vmap has no rule for the check.
+        check_in_graph(~differs.any(), "to_module: weights that are tied got different values.")
+    return False
 
 
 def _in_place_of(old: Tensor, new: Tensor) -> Tensor:

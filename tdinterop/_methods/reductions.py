@@ -162,6 +162,8 @@ def _pooled(node: Node, dim: Dims | None, keepdim: bool) -> Tensor:
         return tensor
 
     map_values(node, ValueOp(record))
+    if len({part.dtype for part in parts}) > 1:  # Or half precision would have to hold the ints.
+        parts = [p.float() if p.is_floating_point() and p.itemsize < 4 else p for p in parts]
     return torch.cat(parts) if parts else torch.zeros(0)
 
 

@@ -130,6 +130,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.split: _split,
     torch.unbind: ShapeMethods.unbind,
     torch.gather: ShapeMethods.gather,
+    torch.flatten: ShapeMethods.flatten,
     torch.squeeze: ShapeMethods.squeeze,
     torch.unsqueeze: ShapeMethods.unsqueeze,
     torch.permute: _permute,
@@ -138,6 +139,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.zeros_like: _like(torch.zeros_like),
     torch.ones_like: _like(torch.ones_like),
     torch.empty_like: _like(torch.empty_like),
+    torch.rand_like: _like(torch.rand_like),
+    torch.randn_like: _like(torch.randn_like),
     torch.full_like: _like(_full_like),
     torch.autograd.grad: _grad,
 }

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Size, Tensor
+from torch.overrides import has_torch_function
 
 from tdinterop._errors import BatchError, BatchIndexError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH, Sources, broadcast_sizes, broadcasts_to, to_int
@@ -24,6 +25,8 @@ _Part: TypeAlias = (
 Index: TypeAlias = "_Part | tuple[_Part, ...]"
 
 USUAL_DTYPES = (torch.int64, torch.float32, torch.float64)
+# torch cannot write rows into these, nor in older releases pick them. In a signed view it can.
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _FEW = 400  # Up to this many positions, Python finds repeats faster than torch.
 
 
@@ -47,13 +50,13 @@ def plan_index(batch: Size, index: object) -> RowOp:
 
 
 def plan_region(batch: Size, index: object) -> Region:
-    """Plan `container[index] = ...`."""
+    """Plan `container[index] = ...`. Positions are copied, since the write may change them."""
     if batch and type(index) in (int, slice):
         return Region((index,), plan_index(batch, index), batch)
     if batch and type(index) is Tensor and index.ndim == 1 and index.dtype is torch.int64:
-        rows = check_positions(index, batch, 0)
+        rows = check_positions(index, batch, 0).clone()
         return Region((rows,), _plan_take(batch, rows), batch)
-    parts = _to_parts(batch, index)
+    parts = tuple([p.clone() if isinstance(p, Tensor) else p for p in _to_parts(batch, index)])
     return Region(parts, _plan_parts(batch, parts), batch)
 
 
@@ -141,8 +144,8 @@ def to_index_tensor(index: Any) -> Tensor:
 def int_tensor(lists: Sequence[list[Any]]) -> Tensor | None:
     """Lists of Python's ints as one flat tensor, several times faster than torch; else None."""
     first = next((items[0] for items in lists if items), None)
-    if type(first) is not int or torch.compiler.is_compiling():
-        return None
+    if type(first) is not int or torch.compiler.is_compiling() or has_torch_function((first,)):
+        return None  # The last is true under a default device, which this would ignore.
     flat = array.array("q")
     try:
         for items in lists:
@@ -282,7 +285,12 @@ def _plan_parts(batch: Size, parts: tuple[Any, ...]) -> RowOp:
     size, sources = _result_dims(batch, parts)
     if not any(isinstance(part, (Tensor, bool)) for part in parts):
         return RowOp(operator.itemgetter(parts), rank, size, sources, True)
-    return RowOp(lambda tensor: tensor[on_device(parts, tensor)], rank, size, sources, False)
+    return RowOp(lambda tensor: _pick(tensor, parts), rank, size, sources, False)
+
+
+def _pick(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
+    signed, index = SIGNED.get(tensor.dtype), on_device(parts, tensor)
+    return tensor[index] if signed is None else tensor.view(signed)[index].view(tensor.dtype)
 
 
 def _plan_take(batch: Size, rows: Tensor) -> RowOp:
@@ -296,7 +304,7 @@ def _plan_take(batch: Size, rows: Tensor) -> RowOp:
                 return tensor.index_select(0, rows)
             except RuntimeError:
                 pass
-        return tensor[rows if rows.is_cpu else rows.to(tensor.device)]
+        return _pick(tensor, (rows,))
 
     return RowOp(take, len(batch), _with_rows(batch, rows.shape[0]), range(len(batch)), False)
 

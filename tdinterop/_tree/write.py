@@ -12,14 +12,22 @@ from torch import Size, Tensor
 
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
-from tdinterop._entries.writes import FLOATS, Writes, are_writable, cast_exactly, scalar_like
+from tdinterop._entries.writes import (
+    FLOATS,
+    Writes,
+    are_writable,
+    cast_exactly,
+    is_lent,
+    overlap,
+    scalar_like,
+    storages,
+)
 from tdinterop._errors import BatchError, EntryTypeError, blame, missing_key, require_path
 from tdinterop._foreign import adopt
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
 from tdinterop._plans.ops import Region, ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank, plan_expand
-from tdinterop._torch_private import owners
 from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import admit, pairs, put
 from tdinterop._tree.node import (
@@ -65,14 +73,19 @@ def _write_all(node: Node, many_: Any, operands: Sequence[Any]) -> bool:
     columns = _leaf_columns(node, operands)
     if columns is None or not are_writable(*columns):
         return False
+    for operand in operands:
+        if operand._notes is not None and operand._notes.rows is not None:
+            return False
     if not FLOATS.issuperset([tensor.dtype for tensor in columns[0]]):
         return False
     try:
-        written = owners(columns[0])
-        read = owners(columns[1]) if operands else ()
+        written = storages(columns[0])
+        read = storages(columns[1]) if operands else ()
     except RuntimeError:  # A sparse tensor has no storage.
         return False
     if len(written) < len(columns[0]) or not written.isdisjoint(read):
+        return False
+    if is_lent(written) and overlap(written.union(read)):
         return False
     many_(*columns)
     return True
@@ -112,7 +125,7 @@ def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes
     targets, sources, others = [], [], []
     for key, new in source._entries.items():
         old = entries.get(key)
-        if type(old) is Tensor is type(new):
+        if type(old) is Tensor is type(new) and old is not new:
             targets.append(old)
             sources.append(new)
         else:

@@ -183,6 +183,22 @@ def test_vmap_and_to_module_compile():
     torch.testing.assert_close(out, torch.stack([member(x) for member in members]))
 
 
+def test_a_graph_keeps_a_tie_and_checks_it():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    model[1].weight = model[0].weight
+
+    def call(params):
+        with params.to_module(model):
+            return model(torch.ones(1))
+
+    fn, three = compiled(call)[0], torch.full((1, 1), 3.0)
+    assert fn(TensorDict({"0.weight": three, "1.weight": three + 0})) == 9
+    with pytest.raises(RuntimeError, match="tied"):
+        fn(TensorDict({"0.weight": three, "1.weight": three + 1}))
+    members = TensorDict({"0.weight": three[None], "1.weight": three[None]}, [1])
+    assert compiled(vmap(call))[0](members) == 9
+
+
 class Exported(nn.Module):
     def __init__(self):
         super().__init__()

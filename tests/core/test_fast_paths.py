@@ -5,6 +5,7 @@ import operator
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from tdinterop import RaggedTensor, Spec, TensorDict, collate, lazy_stack, load
 from tdinterop.testing import assert_close
@@ -151,3 +152,53 @@ def test_update_and_set_still_see_locks_and_indexes():
     td.unlock_().set("i", [0, 1], spec=Spec(role="index"))
     with pytest.raises(RuntimeError, match="indexes differ"):
         td.update(td.select("i").flip(0))
+
+
+@pytest.mark.parametrize("wrap", [torch.from_numpy, lambda a: torch.from_numpy(a[:, None])[:, 0]])
+@pytest.mark.parametrize("dtype", ["f8", "i8"])
+def test_entries_over_one_numpy_array_change_once_and_are_read_first(dtype, wrap):
+    steps = np.ones(4, dtype)
+    TensorDict(obs=wrap(steps[:-1]), after=wrap(steps[1:]), batch_size=3).mul_(2)
+    assert steps.tolist() == [2] * 4
+    a, b = np.zeros(2, dtype), np.ones(2, dtype)
+    td = TensorDict(a=a, b=b, batch_size=2)
+    td.update_({"a": wrap(b), "b": wrap(a)})
+    assert (a[0], b[0]) == (1, 0)
+    td[T([0, 1])] = {"a": wrap(b), "b": wrap(a)}
+    assert (a[0], b[0]) == (0, 1)
+    td.add_({"a": wrap(b), "b": wrap(a)})
+    assert (a[0], b[0]) == (1, 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda index: index, lambda index: (index, ...)])
+def test_a_write_may_change_the_entry_that_is_its_index(wrap):
+    td = TensorDict(x=[0, 0, 0], slot=[2, 0, 1], s=list("---"), batch_size=3)
+    td[wrap(td["slot"])] = {"x": [7, 8, 9], "slot": [0, 1, 2], "s": list("abc")}
+    assert_close(td, TensorDict(x=[8, 9, 7], slot=[1, 2, 0], s=list("bca"), batch_size=3))
+
+
+def test_an_entry_written_over_itself_can_still_be_differentiated():
+    weight, td = torch.ones(2, requires_grad=True), TensorDict(x=T([2.0, 3.0]), batch_size=2)
+    loss = (weight * td["x"]).sum()
+    td.update_(td).apply_(lambda t: t)
+    loss.backward()
+    assert weight.grad.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_writes_carry_forward_gradients(write):
+    with forward_ad.dual_level():
+        td = TensorDict(a=torch.zeros(3), batch_size=3)
+        new = TensorDict(a=forward_ad.make_dual(torch.ones(3), T([5.0, 6, 7])), batch_size=3)
+        WRITES[write](td, new)
+        assert forward_ad.unpack_dual(td["a"]).tangent[0] == 5
+
+
+def test_lists_of_ints_go_to_the_default_device():
+    with torch.device("meta"):
+        assert TensorDict(k=[[1], [2]], batch_size=2)["k"].is_meta
+        assert collate([{"k": 1}])["k"].is_meta
+
+
+def test_a_total_is_not_held_in_one_entrys_half_precision():
+    assert TensorDict(count=T([70000]), x=T([1.0]).half()).sum(reduce=True) == 70001

@@ -5,7 +5,7 @@ import torch
 from rows import FORMS, KINDS, check, ids_of, make
 from torch import nn
 
-from tdinterop import Spec, TensorDict, UnbatchedTensor, vmap
+from tdinterop import RaggedTensor, Spec, TensorDict, UnbatchedTensor, vmap
 from tdinterop.testing import assert_close
 
 
@@ -127,3 +127,36 @@ def test_stock_vmap_names_what_it_cannot_map(kind, rows):
 def test_stock_vmap_takes_the_other_kinds():
     td = make(ids_of(4), [kind for kind in KINDS if kind in ("tensor", "whole")])
     assert torch.equal(torch.vmap(lambda row: row["tensor"].sum())(td), td["tensor"].sum(1))
+
+
+@pytest.mark.parametrize("inner", [2, 3])
+def test_an_inner_vmap_repeats_the_rows_of_an_outer_one(inner):
+    ids = ids_of(2)
+    repeated = vmap(lambda row: vmap(lambda _: row)(torch.zeros(inner)))(make(ids))
+    check(repeated, ids[:, None].expand(2, inner))
+    check(vmap(lambda row: vmap(lambda _: row, out_dims=None)(torch.zeros(inner)))(make(ids)), ids)
+
+
+def test_a_bare_ragged_tensor_is_not_mapped_along_its_rows_own_dims():
+    ragged = RaggedTensor.from_list([torch.ones(2), torch.zeros(2)])
+    with pytest.raises(TypeError, match="RaggedTensor"):
+        vmap(lambda r: r[0])(ragged)
+    assert vmap(lambda r, t: r[0] + t, (None, 0))(ragged, torch.ones(3)).shape == (3, 2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("draw", [torch.rand_like, torch.randn_like])
+def test_random_values_are_drawn_for_each_row(draw, form):
+    torch.manual_seed(0)
+    td = make(ids_of(3), ["tensor", "ragged", "column"], form=form).double()[[2, 2]]
+    noise = draw(td)
+    assert_close(torch.zeros_like(noise), torch.zeros_like(td))
+    assert all((noise[0][key] != noise[1][key]).all() for key in ("tensor", "ragged"))
+    with pytest.raises(RuntimeError, match="'i'"):
+        draw(TensorDict(i=[1, 2]))
+
+
+def test_torch_flatten_merges_batch_dims():
+    ids = ids_of(2, 3, 2)
+    check(torch.flatten(make(ids)), ids.flatten())
+    check(torch.flatten(make(ids), start_dim=1), ids.flatten(1))

@@ -78,6 +78,24 @@ def test_an_ensemble_gives_each_members_outputs_and_gradients(vmap):
         torch.testing.assert_close(grad, member[0].weight.grad)
 
 
+@pytest.mark.parametrize("vmap", [tdinterop.vmap, torch.vmap])
+def test_a_tie_holds_under_vmap(vmap):
+    def loss(member):
+        with member.to_module(model):
+            return model(X).square().sum()
+
+    models, model = [net(1), net(2)], net()
+    params = TensorDict.from_modules(*models).detach()
+    weights = params.select(("0", "weight"), ("2", "weight"))
+    grads = vmap(torch.func.grad(loss))(weights)
+    expected = torch.stack([torch.func.grad(loss)(member) for member in weights])
+    for key in weights.keys(True, True):
+        torch.testing.assert_close(grads[key], expected[key])
+    weights["2", "weight"] = weights["0", "weight"] * torch.tensor([1, 2])[:, None, None]
+    with pytest.raises(RuntimeError, match="tied to"):
+        vmap(torch.func.grad(loss))(weights)
+
+
 def test_one_key_sets_a_tied_weight_and_dotted_keys_work():
     model = net()
     TensorDict({"2.weight": torch.ones(3, 3)}).to_module(model)

@@ -142,3 +142,10 @@ def test_select_subsequence():
 def test_parameters_have_the_names_that_checkpoints_expect():
     seq = Seq(Mod(nn.Linear(1, 1, bias=False), "a", "b"))
     assert list(seq.state_dict()) == ["module.0.module.weight"]
+
+
+def test_a_step_that_is_not_in_place_leaves_the_input_of_a_sequence_alone():
+    td = batch()
+    out = Seq(Mod(torch.neg, ["a"], ["a"], inplace=False), step(["a"], ["b"]))(td)
+    assert out["b"].tolist() == [0, -1]
+    assert_close(td, batch())
