@@ -1,6 +1,9 @@
 """A batch container for PyTorch that works with other libraries and never misaligns data."""
 
-from tdinterop import adapters, distributed, nn, record, testing
+from typing import TYPE_CHECKING
+
+from tdinterop import adapters, distributed, record, testing
+from tdinterop import nn as nn  # Not in __all__, where `import *` would hide torch's.
 from tdinterop._collate import Collator, collate
 from tdinterop._collection import TensorCollection, is_tensor_collection, load
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
@@ -34,10 +37,18 @@ __all__ = [
     "is_tensor_collection",
     "lazy_stack",
     "load",
-    "nn",
     "record",
     "save_batches",
     "stack",
     "testing",
     "vmap",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        verb, _, library = name.partition("_")
+        home = [each for each in adapters._NAMES if library and each.startswith(library)]
+        is_converter = home and verb in ("from", "to", "wrap")
+        hint = f". Look in tdinterop.adapters.{home[0]}." if is_converter else ""
+        raise AttributeError(f"module 'tdinterop' has no attribute {name!r}{hint}")

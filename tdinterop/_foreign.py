@@ -9,7 +9,11 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Parameter
+
 _KNOWN = ("builtins", "torch", "numpy")
+_USUAL = (Tensor, Parameter, str, int, float, bool, list, tuple)  # A graph cannot read a module.
 _WRAPPERS = ("NonTensorDataBase", "NonTensorStack")  # Entries, built on its container classes.
 
 
@@ -27,7 +31,7 @@ def adopt(value: Any) -> Any:
 
 def is_foreign(cls: type) -> bool:
     """Whether a class is tensordict's, or built on one of its containers."""
-    if cls.__module__ in _KNOWN:
+    if cls in _USUAL or cls.__module__ in _KNOWN:
         return False
     # A user's class is told by a method, since tensordict's decorator adds no base.
     owner = cls.auto_batch_size_ if hasattr(cls, "auto_batch_size_") else cls

@@ -63,7 +63,7 @@ def is_array_like(value: Any) -> bool:
         return False
     if any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS):
         return True
-    return _library(value) in _ADAPTERS and hasattr(cls, "shape")
+    return hasattr(cls, "shape") and _library(value) in _ADAPTERS
 
 
 def _convert(value: Any, batch: Size) -> Any:

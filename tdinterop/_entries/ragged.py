@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Size, Tensor
@@ -35,8 +35,10 @@ from tdinterop._torch_private import (
     is_view,
     outside_transforms,
     owner,
+    to_list,
 )
 
+_PAD = "For one tensor, call padded() or values(), or collate with Collator(pad={key: 0})."
 _UNEVEN = "expected ragged rows of equal shapes"
 
 
@@ -130,6 +132,18 @@ class RaggedTensor(RaggedRows):
         """Cast the rows to float32."""
         return self.to(torch.float32)
 
+    if not TYPE_CHECKING:
+        # These only turn a newcomer's mistake into an error that has the fix.
+
+        @property
+        def shape(self):
+            """There is none; see `batch_size` and `lengths`."""
+            raise AttributeError(f"a RaggedTensor has a batch_size and lengths, no shape. {_PAD}")
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            raise EntryTypeError(f"expected a tensor, got a RaggedTensor. {_PAD}")
+
     def __len__(self) -> int:
         return len(self._layout[..., START])
 
@@ -147,7 +161,7 @@ class RaggedTensor(RaggedRows):
 
     def _longest(self) -> list[int]:
         sizes = self._sizes().reshape(-1, self._sizes().shape[-1])
-        return sizes.amax(0).tolist() if len(sizes) else [0] * sizes.shape[1]
+        return to_list(sizes.amax(0)) if len(sizes) else [0] * sizes.shape[1]
 
     def _mask(self, side: str, shape: list[int]) -> Tensor:
         return padding_mask(self._sizes(), shape, check_side(side), self.device)

@@ -17,6 +17,7 @@ from tdinterop._entries.layout import FLAVOR, SIZES, START, Buffer, gather, make
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH
 from tdinterop._plans.ops import JoinOp
+from tdinterop._torch_private import to_list
 
 
 class RaggedRows(Entry):
@@ -105,7 +106,7 @@ class RaggedRows(Entry):
         return self._layout[..., SIZES:]
 
     def _extent(self) -> Any:
-        return self._sizes().tolist()
+        return to_list(self._sizes())
 
     def _values(self) -> Tensor:
         """The values of all rows in order, which may be a view of the buffer."""
@@ -121,14 +122,14 @@ class RaggedRows(Entry):
     def _rows(self) -> list[Tensor]:
         """A view of each row, as a flat list."""
         values, flavors = self._buffer.values, self._buffer.flavors
-        table = self._layout.reshape(-1, self._layout.shape[-1]).tolist()
+        table = to_list(self._layout.reshape(-1, self._layout.shape[-1]))
         rows = [values.narrow(0, at, math.prod(sizes)).view(sizes) for at, _, *sizes in table]
         if flavors == (None,):
             return rows
         return [dress(row, flavors[line[FLAVOR]]) for row, line in zip(rows, table, strict=True)]
 
     def _state(self) -> object:
-        return self._layout.tolist(), self._buffer.values.requires_grad and torch.is_grad_enabled()
+        return to_list(self._layout), self._buffer.values.requires_grad and torch.is_grad_enabled()
 
     def _row(self) -> Tensor:
         """The only row, the same object each time: torchvision finds labels by identity."""
@@ -146,7 +147,7 @@ class RaggedRows(Entry):
     def _dense(self) -> Tensor:
         """The rows as one tensor, if they all have the same shape."""
         sizes = self._sizes().reshape(-1, self._sizes().shape[-1])
-        row = sizes[0].tolist() if len(sizes) else [0] * sizes.shape[1]
+        row = to_list(sizes[0]) if len(sizes) else [0] * sizes.shape[1]
         others = sizes[(sizes != sizes[:1]).any(-1)]
         if len(others):
             raise BatchError(

@@ -155,14 +155,23 @@ def null_of(spec: Spec | None) -> int | None:
 def check_meaning(spec: Spec, other: Spec) -> None:
     """Refuse numbers that mean something else. Unordered labels can be recoded."""
     _refuse(spec, other, [n for n in differences(spec, other) if n in _MEANING])
+    _check_dims(spec, other)
     if spec.ordered and not same_object(spec.labels, other.labels):
         _refuse(spec, other, ["labels"])
 
 
 def check_columns(spec: Spec, other: Spec) -> None:
-    """Refuse maths that would pair one column with another."""
+    """Refuse maths that would pair one column, or one named dim, with another."""
     if None not in (spec.columns, other.columns) and not same_object(spec.columns, other.columns):
         _refuse(spec, other, ["columns"])
+    _check_dims(spec, other)
+
+
+def _check_dims(spec: Spec, other: Spec) -> None:
+    """Dims pair by position from the right, so a name that both have must be in one place."""
+    mine, theirs = (tuple(each.dims or ())[::-1] for each in (spec, other))
+    if any(n is not None and n in theirs and theirs.index(n) != at for at, n in enumerate(mine)):
+        _refuse(spec, other, ["dims"])
 
 
 def unite(spec: Spec, other: Spec) -> Spec:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdinterop._entries.dense import kind
 from tdinterop._entries.writes import scalar_like
-from tdinterop._errors import ArgumentError
+from tdinterop._errors import ArgumentError, EntryTypeError
 from tdinterop._join import cat, stack
 from tdinterop._methods.applying import ApplyMethods
 from tdinterop._methods.placement import PlacementMethods, to_device
@@ -37,7 +37,12 @@ class TorchFunctions(Node):
     ) -> Any:
         handler = _HANDLERS.get(func)
         if handler is None:
-            return NotImplemented
+            if not all(issubclass(each, Node) or each is Tensor for each in types):
+                return NotImplemented
+            raise EntryTypeError(
+                f"{getattr(func, '__name__', func)} takes tensors, not a container. Pass td[key], "
+                "use td.apply(fn), or wrap a module in tdinterop.nn.TensorDictModule."
+            )
         options = dict(kwargs or {})
         if not args:  # torch's names for the first argument.
             args = [options.pop(name) for name in ("input", "tensor", "tensors") if name in options]

@@ -4,6 +4,20 @@ from __future__ import annotations
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tdinterop.adapters import accelerate as accelerate
+    from tdinterop.adapters import arrow as arrow
+    from tdinterop.adapters import datasets as datasets
+    from tdinterop.adapters import jax as jax
+    from tdinterop.adapters import lightning as lightning
+    from tdinterop.adapters import pandas as pandas
+    from tdinterop.adapters import pandera as pandera
+    from tdinterop.adapters import tensordict as tensordict
+    from tdinterop.adapters import torchvision as torchvision
+    from tdinterop.adapters import transformers as transformers
+    from tdinterop.adapters import xarray as xarray
 
 _NAMES = (
     "accelerate",
