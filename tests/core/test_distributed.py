@@ -9,6 +9,7 @@ from processes import Processes
 from rows import FORMS, KINDS, check, ids_of, make
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from versions import needs_fsdp2_on_cpu
 
 from tdinterop import TensorDict, collate, distributed
 from tdinterop.testing import assert_close
@@ -187,7 +188,7 @@ def trains_alike(rank, wrapper, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+@pytest.mark.parametrize("wrapper", ["DDP", pytest.param("FSDP2", marks=needs_fsdp2_on_cpu)])
 def test_gradients_equal_those_with_plain_tensors(run, wrapper, form):
     first, *others = run(trains_alike, wrapper, form)
     assert all(other == first for other in others)

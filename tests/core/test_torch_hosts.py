@@ -9,6 +9,7 @@ from processes import Processes
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate, random_split
+from versions import needs_fsdp2_on_cpu
 
 from tdinterop import RaggedTensor, TensorDict, UnbatchedTensor, collate
 
@@ -255,10 +256,12 @@ class TestTwoProcesses:
 
     @each_flow
     @pytest.mark.parametrize("mixed", [False, True], ids=["float32", "mixed"])
+    @needs_fsdp2_on_cpu
     def test_fsdp2_reduces_the_gradients(self, processes, form, ndim, kind, output, mixed):
         processes.run(fsdp_gradients_agree, form, ndim, kind, output, mixed)
 
     @each_kind
+    @needs_fsdp2_on_cpu
     def test_fsdp2_casts_inputs_and_outputs(self, processes, form, ndim, kind):
         processes.run(fsdp_casts_both_ways, form, ndim, kind)
 
