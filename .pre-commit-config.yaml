@@ -1,0 +1,16 @@
+# Local hooks, so that a commit is checked with the same ruff as `tox -e lint`: the newest.
+repos:
+  - repo: local
+    hooks:
+      - id: ruff-check
+        name: ruff check
+        entry: ruff check --fix --force-exclude
+        language: python
+        additional_dependencies: [ruff]
+        types_or: [python, jupyter]
+      - id: ruff-format
+        name: ruff format
+        entry: ruff format --force-exclude
+        language: python
+        additional_dependencies: [ruff]
+        types_or: [python, jupyter]
