@@ -283,6 +283,10 @@ class Described(Entry):
         if spec is not None and spec.labels:
             entries = [entry._recoded(spec) for entry in entries]
         joined = Described(join_entries([entry.data for entry in entries], op, batch), spec)
+        inner = {entry.rows.shape[op.rank :] for entry in entries if entry.rows is not None}
+        room = kind(joined.data)._shape() if inner else None
+        if len(inner) > 1 or (room is not None and len(room) < len(op.batch + inner.pop())):
+            entries = [entry._by_items() for entry in entries]
         masked = next((entry.rows for entry in entries if entry.rows is not None), None)
         if masked is not None:
             extra = kind(masked)._shape()[op.rank :]  # type: ignore[index]
@@ -295,6 +299,18 @@ class Described(Entry):
             items = [nulls.all_items(e.data) if e.items is None else e.items for e in entries]
             joined.items = join_entries(items, op, batch)
         return joined
+
+    def _by_items(self) -> Described:
+        """The same nulls with no mask of rows, for nested rows that become parts of ragged ones."""
+        if self.rows is not None and self._tensors():
+            items = nulls.valid_items(self.data, None, self.rows, self.items)
+            return Described(self.data, self.spec, None, items)
+        if nulls.has_null(self.rows):
+            raise BatchError(
+                "uneven nested rows can keep null numbers, but no null objects or containers. "
+                "Pad them to one length, or set the entry again with no valid=."
+            )
+        return Described(self.data, self.spec, None, self.items)
 
     def _is_uneven(self, rank: int) -> bool:
         return kind(self.data)._is_uneven(rank)

@@ -106,7 +106,7 @@ class RaggedRows(Entry):
         return self._layout[..., SIZES:]
 
     def _extent(self) -> Any:
-        return to_list(self._sizes())
+        return self._layout.shape[:-1], to_list(self._sizes().flatten())
 
     def _values(self) -> Tensor:
         """The values of all rows in order, which may be a view of the buffer."""

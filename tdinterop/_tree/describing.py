@@ -163,7 +163,7 @@ def decoded(entry: Any, batch: Size) -> Any:
         values = _numbers(notes, batch)
     else:
         values = notes._item()
-    return values if notes.rows is None else _masked(values, notes.rows.tolist())
+    return values if notes.rows is None or values is None else _masked(values, notes.rows.tolist())
 
 
 def _each_row(entry: Any, batch: Size) -> Any:

@@ -11,8 +11,10 @@ from weakref import ref
 import torch
 from torch import Size, Tensor
 
+from tdinterop._entries import nulls
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
+from tdinterop._entries.described import Described
 from tdinterop._errors import BatchError, EntryKeyError, blame
 from tdinterop._foreign import adopt
 from tdinterop._keys import Path
@@ -40,6 +42,9 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
             if node._notes.rows is not None
             else node._notes
         )
+    for operand in operands:
+        if getattr(operand, "_notes", None) is not None:
+            _take_null_rows(out, operand, op)
     if op.view:
         out._base = node._base or ref(node)
     fn, simple, trusted = op.fn, not operands and not op.named, op.elementwise
@@ -74,6 +79,14 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
     if out._device is not None and (op.on_objects or not trusted):
         forget_wrong_device(out)
     return out
+
+
+def _take_null_rows(out: Node, operand: Node, op: ValueOp) -> None:
+    """A row of a nested container is null where any operand's is, as an entry's would be."""
+    theirs, mine = operand._notes, out._notes
+    if theirs.rows is not None and not (op.on_objects or op.on_valid or op.batch is not None):
+        rows = nulls.both([mine and mine.rows, theirs.rows], len(out._batch_size))
+        out._notes = Described(theirs.data, mine and mine.spec, rows)._fit(out._batch_size)
 
 
 def _map_all(node: Node, many: Any, operands: Sequence[Any], entries: dict[str, Any]) -> bool:
