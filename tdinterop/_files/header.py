@@ -99,7 +99,7 @@ def read_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:
         )
     with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call,unused-ignore]
         pass  # The library checks that dtypes, shapes and offsets cover the file exactly.
-    header = json.loads(file.read(length))
+    header = json.loads(file.read(length).decode())
     metadata = header.pop(_METADATA, None) or {}
     start = 8 + length
     slots = {
@@ -109,8 +109,8 @@ def read_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:
     if _OURS not in metadata:
         return {"kind": "container", "batch_size": [], "entries": {n: n for n in slots}}, slots
     ours = json.loads(metadata[_OURS])
-    if ours["version"] < 1:
-        raise FileError(f"there is no format version {ours['version']}.")
+    if type(ours["version"]) is not int or ours["version"] < 1:
+        raise FileError(f"there is no format version {ours['version']!r:.60}.")
     if ours["version"] != VERSION:
         raise UnsupportedFileError(
             f"{path} has format version {ours['version']!r}, which is newer than this tdinterop "

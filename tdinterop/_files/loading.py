@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import mmap
 import os
 import sys
@@ -30,7 +31,7 @@ from tdinterop._files.values import Values
 from tdinterop._keys import Path
 from tdinterop._mapped import MappedFile
 from tdinterop._packing.buffers import part_of, view_of
-from tdinterop._packing.manifest import decode
+from tdinterop._packing.manifest import MAX_DIMS, check_size, decode
 from tdinterop._packing.pickling import to_storage
 from tdinterop._tree.node import N, Node, attach
 from tdinterop._tree.write import tie
@@ -51,7 +52,8 @@ def load_node(
             manifest, slots = read_header(file, name)
             absent = None if keys is None else _keep_only(manifest, keys, ())
             if absent is None:
-                decoder = _FileDecoder(MappedFile(file, name, mode), slots, Values(allow_pickle))
+                values = Values(allow_pickle, name)
+                decoder = _FileDecoder(MappedFile(file, name, mode), slots, values)
                 # Tensors from inference mode could not be used for training later.
                 with torch.inference_mode(False):
                     node = decode(manifest, decoder)
@@ -87,14 +89,15 @@ class _FileDecoder:
     def __init__(self, file: MappedFile, slots: dict[str, Slot], values: Values) -> None:
         self._file, self._slots, self._values = file, slots, values
         self._storage = file.storage()
+        self._used: set[str] = set()
 
     def tensor(self, reference: Any) -> Tensor:
-        slot = self._slots[reference]
+        slot = self._slot(reference)
         if slot.dtype is None:
             raise UnsupportedFileError(
                 f"has a dtype in {self._file.path} that torch lacks. Leave it out with keys=."
             )
-        if slot.offset % slot.dtype.itemsize == 0:
+        if slot.offset % slot.dtype.itemsize == 0 or not slot.nbytes:
             return part_of(self._storage, slot.dtype, slot.offset, slot.shape)
         # Another program's file. torch cannot read items that are not aligned.
         if self._file.mode == "r+":
@@ -105,7 +108,7 @@ class _FileDecoder:
     def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Flavors]:
         values, layout = self.tensor(reference["values"]), self._table(reference["layout"])
         flavors = tuple(None if f is None else self.flavor(f) for f in reference["types"])
-        if values.ndim != 1 or layout.shape[-1] <= SIZES or not flavors:
+        if values.ndim != 1 or not 0 < layout.shape[-1] - SIZES <= MAX_DIMS or not flavors:
             raise FileError("expected flat values, and a layout with the sizes of each row.")
         end = 0.0
         for rows in torch.split(layout.view(-1, layout.shape[-1]), _ROWS_AT_ONCE):
@@ -118,25 +121,37 @@ class _FileDecoder:
     def column(self, reference: Any) -> tuple[Any, Tensor]:
         if reference["pickled"]:
             self._values.require_pickle()
-        slot = self._slots[reference["text"]]
+        slot = self._slot(reference["text"])
         text = Text(self._file, slot.offset, slot.offset + slot.nbytes, self._values)
         return text, self._table(reference["starts"])
 
     def value(self, reference: Any) -> Any:
-        return self._values.from_json(reference)
+        try:
+            return self._values.from_json(reference)
+        except OSError as error:  # From a time zone's name, not from reading this file.
+            raise FileError(repr(error)) from error
 
     def flavor(self, reference: Any) -> Flavor:
-        cls, attributes = self.value(reference["class"]), dict(self.value(reference["attributes"]))
-        return Flavor(cls, attributes) if isinstance(cls, type) else to_vision(cls, attributes)
+        cls, attributes = self.value(reference["class"]), {**self.value(reference["attributes"])}
+        is_class = isinstance(cls, type) and issubclass(cls, Tensor)
+        return Flavor(cls, attributes) if is_class else to_vision(cls, attributes)
 
     def container_class(self, reference: Any) -> type | None:
         """A class that this program has defined already. Every program has another `__main__`."""
         module, name = reference
-        found = None if module == "__main__" else sys.modules.get(module)
+        found: Any = None if module == "__main__" else sys.modules.get(module)
         for part in name.split("."):
-            found = getattr(found, "__dict__", {}).get(part)  # getattr itself might import.
-        is_container = isinstance(found, type) and issubclass(found, Node)
-        return found if is_container and hasattr(found, "_root") else None  # type: ignore[return-value]
+            found = inspect.getattr_static(found, part, None)  # getattr itself might import.
+        is_container = issubclass(type(found), type) and issubclass(found, Node)
+        return found if is_container and hasattr(found, "_root") else None
+
+    def _slot(self, name: Any) -> Slot:
+        # Entries that shared a tensor would overwrite each other, and multiply the work of checks.
+        if name in self._used:
+            raise FileError(f"expected each tensor to belong to one entry, got {name!r} twice.")
+        self._used.add(name)
+        check_size(self._slots[name].shape)
+        return self._slots[name]
 
     def _table(self, reference: Any) -> Tensor:
         table = self.tensor(reference)
@@ -157,6 +172,8 @@ def _check_layout(rows: Tensor, start: float, flavors: int) -> float:
     in_order = torch.equal(rows[:, START].double(), ends - sizes)
     if not in_order or bool((rows < 0).any()) or bool((rows[:, FLAVOR] >= flavors).any()):
         raise FileError("expected ragged rows that follow each other in their values.")
+    if bool((rows[:, SIZES:].double().clamp(min=1).prod(-1) >= 2.0**63).any()):
+        raise FileError("expected ragged rows whose sizes don't overflow, even if one is 0.")
     return float(ends[-1]) if len(ends) else start
 
 

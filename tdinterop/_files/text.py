@@ -50,18 +50,23 @@ class Text(Stored):
             raise self._damaged("an item starts outside its text")
         if starts and data[stop - 1 : stop] != _END:
             raise self._damaged("its text has no end")
-        items = [data[first + at : data.find(_END, first + at, stop)] for at in starts]
+        # Each item once, so that the objects are never much larger than the text.
+        found = dict.fromkeys(starts)
+        if any(at and data[first + at - 1] != _END[0] for at in found):
+            raise self._damaged("an item starts inside another")
         try:
-            return [
-                self._values.from_json(json.loads(item[1:]))
-                if item[:1] == _JSON
-                else item.decode("utf-8", "surrogatepass")
-                for item in items
-            ]
+            for at in found:
+                item = data[first + at : data.find(_END, first + at, stop)]
+                found[at] = (
+                    self._values.from_json(json.loads(item[1:].decode()))
+                    if item[:1] == _JSON
+                    else item.decode("utf-8", "surrogatepass")
+                )
         except PickleRefusedError:
             raise
         except Exception as error:
             raise self._damaged(repr(error)) from error
+        return list(map(found.__getitem__, starts))
 
     def _damaged(self, problem: str) -> FileError:
         return FileError(f"{self._file.path} has a column that cannot be read: {problem}.")

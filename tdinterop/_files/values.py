@@ -8,6 +8,7 @@ import decimal
 import math
 import pathlib
 import pickle
+import re
 import uuid
 import zoneinfo
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from tdinterop._errors import EntryTypeError, PickleRefusedError
 from tdinterop._packing.buffers import DTYPE_NAMES, DTYPES
 
 _MAX_DEPTH = 64
+_ARRAY_KINDS = frozenset("biufcmMSU")  # The others hold pointers or fields.
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
 _DAY = ("year", "month", "day")
 # The classes that may stand for a dtype, as `str` does in a netCDF variable's encoding.
@@ -43,7 +45,9 @@ def _array_parts(array: Any) -> list[Any]:
 
 
 def _array(dtype: str, shape: list[int], data: bytes) -> Any:
-    return np.frombuffer(data, np.dtype(dtype)).reshape(shape).copy()
+    if dtype[1:2] not in _ARRAY_KINDS or type(shape) is not list or type(data) is not bytes:
+        raise ValueError("expected an array's dtype, shape and bytes")
+    return np.frombuffer(data, _dtype(dtype, {})).reshape(shape).copy()
 
 
 def _dtype_parts(dtype: Any) -> list[Any]:
@@ -51,6 +55,8 @@ def _dtype_parts(dtype: Any) -> list[Any]:
 
 
 def _dtype(name: str, metadata: dict[str, Any]) -> Any:
+    if not re.fullmatch(r"T|[<>|][biufcmMSUO]\d*(\[\w+\])?", name):
+        raise ValueError(f"{name!r:.60} is no dtype that a file may hold")
     return np.dtype(name, metadata=metadata) if metadata else np.dtype(name)
 
 
@@ -95,8 +101,8 @@ _TAG_OF = {cls: tag for tag, (cls, _, _) in _TAGS.items()}
 class Values:
     """Converts objects to and from what `json` takes."""
 
-    def __init__(self, allow_pickle: bool) -> None:
-        self.allow_pickle = allow_pickle
+    def __init__(self, allow_pickle: bool, origin: str = "the file") -> None:
+        self.allow_pickle, self._origin = allow_pickle, origin
         self.pickled = 0  # How many objects have needed pickle.
 
     def to_json(self, value: Any) -> Any:
@@ -120,8 +126,8 @@ class Values:
         """Refuse to go on unless the user has allowed pickle."""
         if not self.allow_pickle:
             raise PickleRefusedError(
-                "holds pickled objects, which can run any code. Pass allow_pickle=True if you "
-                "trust the file, or leave the entry out with keys=."
+                f"holds pickled objects, which can run any code. If you trust {self._origin}, pass "
+                "allow_pickle=True; else leave the entry out with keys=."
             )
 
 
@@ -147,7 +153,7 @@ def _tag(value: Any) -> str | None:
         is_named = value.kind in "biufcmMSUOT" and np.dtype(_dtype_parts(value)[0]) == value
         return "numpy_dtype" if is_named else None
     tag = "scalar" if isinstance(value, np.generic) else _TAG_OF.get(type(value))
-    if tag in ("array", "scalar") and value.dtype.kind not in "biufcmMSU":
+    if tag in ("array", "scalar") and value.dtype.kind not in _ARRAY_KINDS:
         return None
     return None if tag == "class" and value not in _CLASSES.values() else tag
 
@@ -158,4 +164,7 @@ def _from_json(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     ((tag, parts),) = data.items()
+    # Nothing else may be unpacked: a range takes a few bytes of a file, however long it is.
+    if type(parts) is not list or (tag == "dict" and any(type(p) is not list for p in parts)):
+        raise ValueError(f"expected lists as the parts of a {tag!r:.60}")
     return _TAGS[tag][2](*_from_json(parts))
