@@ -16,6 +16,7 @@ from tdinterop._errors import (
     listing,
     require_path,
 )
+from tdinterop._foreign import is_foreign, is_foreign_container
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._tensordict import TensorDict
 from tdinterop._tree.insert import Journal, put
@@ -66,6 +67,8 @@ class _Keyed(TensorDictModuleBase):
         raise EntryTypeError("use TensorDictModule or TensorDictSequential.")
 
     def _gather(self, args: Sequence[Any], inputs: dict[str, Any]) -> TensorDict:
+        if args and is_foreign_container(type(args[0])):
+            raise EntryTypeError("got a container of tensordict's. Wrap it in our TensorDict().")
         keys = {"_".join(require_path(key)): key for key in self.in_keys}
         named = list(keys)[len(args) :]
         if len(args) > len(keys) or inputs.keys() != set(named):
@@ -283,6 +286,11 @@ class _Function(Module):
 def _to_step(step: Any) -> Module:
     if not callable(step):
         raise EntryTypeError(f"expected a module or a function, got {step!r:.60}.")
+    if any(map(is_foreign, type(step).__mro__)) and hasattr(step, "in_keys"):
+        raise EntryTypeError(
+            f"{type(step).__name__} is tensordict's, and would misread our containers. Give "
+            "`lambda td: from_tensordict(module(to_tensordict(td)))`, and keep it in your model."
+        )
     return step if isinstance(step, Module) else _Function(step)
 
 

@@ -40,7 +40,7 @@ def plan_index(batch: Size, index: object) -> RowOp:
         return RowOp(operator.itemgetter(index), rank, size, range(1, rank), True)
     if rank and type(index) is slice:
         size = _with_rows(batch, _slice_length(index, batch[0]))
-        return RowOp(operator.itemgetter(index), rank, size, range(rank), True)
+        return RowOp(_getter(index), rank, size, range(rank), True)
     if rank and type(index) is Tensor and index.ndim == 1:
         if index.dtype is torch.int64:
             return _plan_take(batch, check_positions(index, batch, 0))
@@ -98,6 +98,20 @@ def drop_repeats(region: Region, batch: Size) -> tuple[Region, RowOp] | None:
 def _count_distinct(positions: Tensor) -> int:
     few = positions.ndim == 1 and positions.shape[0] <= _FEW
     return len(set(positions.tolist())) if few else int(torch.unique(positions).numel())
+
+
+class _Getter:
+    """For graphs, where itemgetter or a closure would fix a symbolic size in a slice."""
+
+    def __init__(self, index: Any) -> None:
+        self.index = index
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor[self.index]
+
+
+def _getter(index: Any) -> Any:
+    return _Getter(index) if torch.compiler.is_compiling() else operator.itemgetter(index)
 
 
 def _with_rows(batch: Size, rows: int) -> Size:
@@ -284,7 +298,7 @@ def _plan_parts(batch: Size, parts: tuple[Any, ...]) -> RowOp:
         return _plan_take(batch, parts[0])
     size, sources = _result_dims(batch, parts)
     if not any(isinstance(part, (Tensor, bool)) for part in parts):
-        return RowOp(operator.itemgetter(parts), rank, size, sources, True)
+        return RowOp(_getter(parts), rank, size, sources, True)
     return RowOp(lambda tensor: _pick(tensor, parts), rank, size, sources, False)
 
 

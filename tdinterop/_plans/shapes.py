@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -237,8 +236,13 @@ def plan_split(batch: Size, dim: int, lengths: int | Sequence[int]) -> SplitOp:
         len(batch),
         [Size((*before, size, *after)) for size in sizes],
         range(len(batch)),
-        lambda: [
-            plan_narrow(batch, dim, end - size, size)
-            for end, size in zip(itertools.accumulate(sizes), sizes, strict=True)
-        ],
+        lambda: _plan_runs(batch, dim, sizes),
     )
+
+
+def _plan_runs(batch: Size, dim: int, sizes: list[int]) -> list[RowOp]:
+    ops, start = [], 0
+    for size in sizes:  # Not accumulate(), which would fix the value of a symbolic size.
+        ops.append(plan_narrow(batch, dim, start, size))
+        start = start + size
+    return ops

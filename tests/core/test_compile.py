@@ -65,6 +65,8 @@ OPERATIONS = {
     "tensor": lambda td: td[td["n", "y"].argsort()],
     "mask": lambda td: td[td["n", "y"] > 0],
     "reshape": lambda td: td.reshape(2, -1).transpose(0, 1).unsqueeze(0),
+    "chunk": lambda td: td.chunk(2)[1],
+    "by length": lambda td: td[len(td) // 2 :][None][:, : len(td) // 2],
     "stack": lambda td: torch.stack([td, td.flip(0)]),
     "cat": lambda td: torch.cat([td, td[[1, 0]]]),
     "apply": lambda td: td.exclude("r").apply(torch.sin),

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import tdinterop
 from tdinterop import Collator, NonTensorData, TensorClass, TensorDict, UnbatchedTensor, collate
+from tdinterop.nn import TensorDictModule, TensorDictSequential
 from tdinterop.testing import assert_close
 
 Pair = namedtuple("Pair", "first second")
@@ -182,3 +183,10 @@ def test_its_other_objects_are_kept_as_objects():
 def test_joining_asks_for_a_conversion(foreign):
     with pytest.raises(TypeError, match="Convert them first"):
         tdinterop.stack([foreign, foreign])
+
+
+def test_modules_do_not_misread_the_other_librarys_containers():
+    with pytest.raises(TypeError, match="tensordict's"):
+        TensorDictModule(lambda x: x * 2, ["x"], ["y"])(theirs.TensorDict(x=torch.ones(2)))
+    with pytest.raises(TypeError, match="to_tensordict"):
+        TensorDictSequential(theirs.nn.TensorDictModule(torch.neg, ["x"], ["y"]))
