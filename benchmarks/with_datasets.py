@@ -1,4 +1,7 @@
-"""A shuffled, padded epoch over a wrapped Dataset, against its torch format."""
+"""A shuffled, padded epoch over a wrapped Dataset, against its torch format.
+
+That format is about three times slower once torchvision has been imported, as in a whole run.
+"""
 
 import tracemalloc
 from unittest import mock
@@ -7,7 +10,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import torch
-from harness import Case, Figure, measure
+from growth import SLACK, seconds
+from harness import Case, Figure
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -97,8 +101,8 @@ def datasets_epoch():
         "from_dataset": lambda ds: lambda: from_dataset(ds),
     }
     for name, work in works.items():
-        seconds = measure(Case(name, work(large), {"small": work(small)}, rounds=3))
-        yield Figure(f"{name}, 10x rows: time", seconds["ours"] / seconds["small"], "x", 15)
+        ratio = seconds(work(large)) / seconds(work(small))
+        yield Figure(f"{name}, 10x rows: time", ratio, "x", 10 * SLACK)
         yield Figure(f"{name}, 10x rows: memory", peak(work(large)) / peak(work(small)), "x", 12)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import tensordict
 import torch
-from harness import Case, Figure, measure
+from growth import SLACK, seconds
+from harness import Case, Figure
 
 from tdinterop.adapters.pandas import from_pandas, to_pandas
 
@@ -74,8 +75,7 @@ def conversions():
         ("from_pandas", lambda: from_pandas(df), lambda: from_pandas(long_df)),
         ("to_pandas", lambda: to_pandas(td), lambda: to_pandas(long_td)),
     ]:
-        seconds = measure(Case(name, long, {"short": short}, rounds=3))
-        yield Figure(f"{name}, time at 10x rows", seconds["ours"] / seconds["short"], "x", 15)
+        yield Figure(f"{name}, time at 10x rows", seconds(long) / seconds(short), "x", 10 * SLACK)
         yield Figure(f"{name}, memory at 10x rows", peak_bytes(long) / peak_bytes(short), "x", 11)
 
 

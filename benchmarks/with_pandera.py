@@ -3,7 +3,8 @@
 import pandera.tensordict as pa
 import tensordict
 import torch
-from harness import Case, Figure, measure
+from growth import SLACK, seconds
+from harness import Case, Figure
 from pandera import Check
 
 from tdinterop import TensorDict
@@ -45,13 +46,11 @@ def against_tensordict(rows):
 
 
 def growth(name, work):
-    """Linear is 10. The limit allows for the smaller table's fitting in a cache."""
     small, large = table(TensorDict, ROWS), table(TensorDict, 10 * ROWS)
     for td in (small, large):
         td["weight"][::100] = -1 if work is invalid_rows else 1
-    case = Case(name, lambda: work(large, SCHEMA), {"small": lambda: work(small, SCHEMA)}, rounds=3)
-    seconds = measure(case)
-    return Figure(f"{name}, 10 times the rows", seconds["ours"] / seconds["small"], "x", 20)
+    ratio = seconds(lambda: work(large, SCHEMA)) / seconds(lambda: work(small, SCHEMA))
+    return Figure(f"{name}, 10 times the rows", ratio, "x", 10 * SLACK)
 
 
 def allocated(work, rows):

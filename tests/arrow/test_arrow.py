@@ -30,7 +30,7 @@ POOLS = [
     (pa.int64(), [2**53 + 1, -(2**63)]),
     (pa.uint16(), [65535, 1]),
     (pa.uint64(), [2**64 - 1, 0]),
-    (pa.float16(), [0.5, -2.0]),
+    (pa.float16(), [np.float16(0.5), np.float16(-2)]),
     (pa.float64(), [0.1, float("inf")]),
     (pa.string(), ["", "é"]),
     (pa.string_view(), ["a", "more than twelve bytes"]),
@@ -43,10 +43,8 @@ POOLS = [
     (pa.time64("ns"), [1, 2]),
     (pa.duration("ms"), [-1, 7]),
     (pa.month_day_nano_interval(), [(1, 2, 3)]),
-    (pa.decimal32(5, 2), [Decimal("-1.10")]),
     (pa.decimal128(18, 3), [Decimal("-999999999999999.999"), Decimal(1)]),
     (pa.decimal256(50, 1), [Decimal(10**40), Decimal("0.1")]),
-    (pa.uuid(), [bytes(range(16))]),
     (WORDS, ["a", "b", "c"]),
     (pa.list_(pa.int32()), [[], [1, None], [2, 3, 4]]),
     (pa.large_list(pa.field("element", pa.float32(), False)), [[0.5], []]),
@@ -63,6 +61,10 @@ POOLS = [
     (pa.struct([("p", PAIR), pa.field("k", pa.int8(), False)]), [{"k": 1}, {"p": {}, "k": 2}]),
     (pa.map_(pa.string(), pa.timestamp("ms", "+02:00")), [[("a", 1), ("b", None)], []]),
 ]
+if hasattr(pa, "decimal32"):  # pyarrow has had all of these types since version 19.
+    POOLS += [(pa.decimal32(5, 2), [Decimal("-1.10")]), (pa.uuid(), [bytes(range(16))])]
+    POOLS += [(pa.decimal64(12, -2), [Decimal("-1.1E+3")]), (pa.json_(), ["[1]"])]
+    POOLS += [(pa.bool8(), [0, 1]), (pa.opaque(pa.binary(), "shape", "test"), [b"a"])]
 SCHEMA = pa.schema(
     [
         pa.field(f"c{i}", kind, metadata={"n": "1"} if i % 2 else None)
@@ -253,8 +255,10 @@ def test_any_container_exports():
 def test_a_tensorclass_exports():
     class Row(TensorClass):
         valid: torch.Tensor
+        spec: torch.Tensor
 
-    assert to_arrow(Row(valid=torch.ones(1), batch_size=[1])).to_pydict() == {"valid": [1]}
+    row = Row(valid=torch.ones(1), spec=torch.zeros(1), batch_size=[1])
+    assert to_arrow(row).to_pydict() == {"valid": [1], "spec": [0]}
 
 
 def test_what_has_changed_since_the_import_is_exported_as_it_is():
@@ -284,7 +288,8 @@ def test_what_cannot_be_kept_names_its_column(column, message):
     table = pa.table({"bad": column, "good": [1] * len(column)})
     with pytest.raises((TypeError, ValueError), match=f"from_arrow: column 'bad'.*{message}"):
         from_arrow(table)
-    assert list(from_arrow(table, columns=["good"]).keys()) == ["good"]
+    for columns in ("good", ["good"], ["good", "good"]):
+        assert list(from_arrow(table, columns=columns).keys()) == ["good"]
 
 
 @pytest.mark.parametrize("values", [[1, "a"], ["a", b"b"], [["a"], [b"b"]], [object(), object()]])
@@ -303,6 +308,8 @@ def test_bad_arguments():
         from_arrow({"a": [1]})
     with pytest.raises(TypeError, match="single column"):
         from_arrow(pl.Series([1]))
+    with pytest.raises(TypeError, match="Int128"):
+        from_arrow(pl.DataFrame({"a": pl.Series([1], dtype=pl.Int128)}))
     with pytest.raises(ValueError, match="positive batch_size"):
         iter_arrow(table, 0)
 

@@ -10,6 +10,7 @@ import pandas as pd
 import PIL.Image
 import pyarrow as pa
 import pytest
+import tokenizers
 import torch
 import transformers
 from datasets import Array2D, ClassLabel, Dataset, Features, Image, LargeList, List, Value
@@ -43,6 +44,9 @@ POOLS = {
     "pair": (datasets.Translation(["de", "en"]), [{"de": "ja", "en": "yes"}]),
     "file": (Image(decode=False), [{"bytes": b"abc", "path": "a.png"}]),
 }
+if hasattr(datasets, "Json"):  # Datasets 4.0 lacks it.
+    POOLS["json"] = (datasets.Json(), ['{"a": 1}', "[]"])
+BULKY = ("spans", "pair", "file", "json")
 FEATURES = Features({name: feature for name, (feature, _) in POOLS.items()})
 
 
@@ -98,7 +102,7 @@ def test_the_law(tmp_path_factory, count, seed):
     if count:
         check(tdinterop.collate(td.unbind(0)), ds)
         # With no lists of objects or files, the wrapper converts all rows at once.
-        for source in (ds, ds.remove_columns(["spans", "pair", "file"])):
+        for source in (ds, ds.select_columns([name for name in POOLS if name not in BULKY])):
             batches = DataLoader(wrap_dataset(source), 2, sampler=[n - count for n in order])
             check(torch.cat(list(batches)), source.select(order))
     file = tmp_path_factory.mktemp("law") / "file"
@@ -125,7 +129,7 @@ def test_features_decide_the_kinds():
     assert from_dataset(ds).decode("y") == ["yes", None, None]
 
 
-@pytest.mark.parametrize("mode", [None, "F", "CMYK"])
+@pytest.mark.parametrize("mode", [None, "F", "CMYK", "1"])
 def test_images_are_decoded_and_come_back_with_their_pixels(mode, tmp_path):
     rng = np.random.default_rng(0)
     pixels = [rng.integers(255, size=size, dtype=np.uint8) for size in [(2, 4, 3), (3, 1)]]
@@ -161,7 +165,9 @@ def test_any_container_exports_and_can_be_stored(tmp_path):
 
 def test_joined_labels_are_exported_as_they_are_now():
     other = Dataset.from_dict({"label": [0]}, Features(label=ClassLabel(names=["maybe"])))
-    joined = to_dataset(torch.cat([from_dataset(numbered(2), ["label"]), from_dataset(other)]))
+    joined = to_dataset(
+        torch.cat([from_dataset(numbered(2), columns=["label"]), from_dataset(other)])
+    )
     assert (joined.features["label"].names, joined[:]) == (
         ["no", "yes", "maybe"],
         {"label": [0, 1, 2]},
@@ -170,7 +176,7 @@ def test_joined_labels_are_exported_as_they_are_now():
 
 def test_a_wrapper_follows_selections_formats_and_concatenation():
     ds = numbered().select([7, 2, 5])
-    wrapped = wrap_dataset(ds, ["input_ids", "name"], into=Row)
+    wrapped = wrap_dataset(ds, columns=["input_ids", "name"], into=Row)
     (batch,) = DataLoader(wrapped, 3, collate_fn=Collator(pad={"input_ids": 0}))
     assert (isinstance(batch, Row), batch.input_ids.shape, names([batch])) == (
         True,
@@ -218,7 +224,8 @@ def test_a_stream_with_no_features_keeps_the_types_of_its_first_rows():
 
 @pytest.mark.parametrize(("streams", "collates"), [(False, True), (True, True), (False, False)])
 def test_the_trainer_learns_from_a_wrapper(streams, collates, tmp_path):
-    tokenizer = transformers.BertTokenizer(vocab={"[PAD]": 0, "[UNK]": 1})
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0, "[UNK]": 1}, "[UNK]"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
     config = transformers.BertConfig(
         vocab_size=4, hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1
     )
@@ -240,7 +247,7 @@ def test_bad_input():
     with pytest.raises(TypeError, match=r"splits: \['train'\]"):
         from_dataset(datasets.DatasetDict(train=ds))
     with pytest.raises(KeyError, match="column 'x' not found"):
-        wrap_dataset(ds, ["x"])
+        wrap_dataset(ds, columns=["x"])
     with pytest.raises(TypeError, match="TensorClass"):
         wrap_dataset(ds, into=dict)
     with pytest.raises(ValueError, match="transform"):

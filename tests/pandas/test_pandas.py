@@ -59,6 +59,7 @@ def test_methods_of_both_container_forms(df):
 def test_columns_are_chosen_in_order_and_the_index_can_be_left_out(df):
     td = from_pandas(df, columns=["year", "mass"], index=False)
     assert_frame_equal(to_pandas(td), df[["year", "mass"]].reset_index(drop=True))
+    assert_frame_equal(to_pandas(from_pandas(df, columns="year")), df[["year"]])
 
 
 def test_a_default_index_aligns_shuffled_predictions(df):
@@ -216,7 +217,7 @@ def test_a_null_container_is_null_in_each_column():
         ([1, 2], {"groups": {"x": ["c"], "y": ["c"]}}, ValueError, "another group"),
         ([1, 2], {"groups": {"x": ["d"]}}, KeyError, r"\['d'\].*\['c', 'f'\]"),
         ([1, 2], {"columns": ["d"]}, KeyError, r"\['d'\].*\['c', 'f'\]"),
-        ([1, 2], {"columns": "c"}, TypeError, r"Pass \['c'\]"),
+        ([1, 2], {"columns": "cf"}, KeyError, r"\['cf'\].*\['c', 'f'\]"),
         ([1, 2], {"categories": {"c": [1]}}, TypeError, "categories="),
     ],
 )

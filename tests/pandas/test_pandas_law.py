@@ -96,6 +96,8 @@ def kinds():
             pa.array([{"a": 1, "b": "x"}, None, {"a": None, "b": "y"}] * 2),
         ]:
             yield f"arrow {array.type}", pd.arrays.ArrowExtensionArray(array)
+        if hasattr(pa, "bool8"):  # Since pyarrow 18.
+            yield "arrow bool8", pd.arrays.ArrowExtensionArray(pa.array(counts, pa.bool8()))
 
 
 def frames():
@@ -138,6 +140,8 @@ each_frame = pytest.mark.parametrize(("df", "options"), FRAMES.values(), ids=FRA
 def assert_same(got, expected):
     is_series = isinstance(expected, pd.Series)
     check = pd.testing.assert_series_equal if is_series else pd.testing.assert_frame_equal
+    if isinstance(expected.index, pd.MultiIndex):  # As the manual says.
+        expected = expected.set_axis(expected.index.remove_unused_levels())
     check(got, expected, check_exact=True)
     assert got.attrs == expected.attrs
     # pandas takes a list for an array, and one Decimal for another of the same value.

@@ -285,6 +285,15 @@ def test_a_models_methods_and_config_are_inherited():
         validate(td[:1].set("y", [1]), Derived)
 
 
+@pytest.mark.parametrize("option", [{"on_missing_columns": "warn"}, {"to_format": "dict"}])
+def test_an_option_that_would_do_nothing_is_refused(option):
+    class Model(Base):
+        Config = type("Config", (), option)
+
+    with pytest.raises(SchemaInitError, match=f"Config.{next(iter(option))}"):
+        validate(one([0]), Model)
+
+
 def test_a_parser_is_refused():
     class Parsed(Base):
         @parser("x")

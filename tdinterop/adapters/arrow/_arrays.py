@@ -2,41 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tdinterop import Spec
-from tdinterop.adapters._extras import needs_extra
 
-with needs_extra("arrow"):
-    import pyarrow as pa
-
-NAT = -(2**63)
 MEANING = ("logical", "unit", "zone", "calendar", "impl")
 ENUM_KEY = b"_PL_ENUM_VALUES2"
 ROLES = {b"index": "index", b"coordinate": "coordinate"}
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
-
-
-@contextlib.contextmanager
-def naming(operation: str, path: Sequence[str]) -> Iterator[None]:
-    """Say which column an error is about. The innermost block knows best."""
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
-        if hasattr(error, "column"):
-            raise
-        key = path[0] if len(path) == 1 else tuple(path)
-        fix = " Cast the column, or leave it out." * (type(error) not in (TypeError, ValueError))
-        kind = TypeError if isinstance(error, (TypeError, NotImplementedError)) else ValueError
-        named = kind(f"{operation}: column {key!r}: {str(error).rstrip('.')}.{fix}")
-        vars(named)["column"] = key
-        raise named from error
 
 
 def is_list(kind: Any) -> bool:
@@ -145,10 +124,15 @@ def split_list(array: Any) -> tuple[Any, Any]:
         return np.empty(0, np.int64), array.values.slice(0, 0)
     if isinstance(array, pa.MapArray):
         array = array.view(pa.list_(array.type.field(0)))
-    is_view = isinstance(array.type, _VIEWS)
-    lengths = numbers(array.sizes) if is_view else np.diff(numbers(array.offsets))
     valid = validity(array)
-    return lengths.astype(np.int64) * (1 if valid is None else valid), array.flatten()
+    if isinstance(array.type, _VIEWS):
+        lengths = numbers(array.sizes).astype(np.int64)
+    else:
+        ends = numbers(array.offsets)
+        lengths = np.subtract(ends[1:], ends[:-1], dtype=np.int64)
+        if valid is None:  # `flatten` is a compute function, whose call costs more than all this.
+            return lengths, array.values.slice(ends[0], ends[-1] - ends[0])
+    return lengths if valid is None else lengths * valid, array.flatten()
 
 
 def join_list(items: Any, lengths: Any, kind: Any, valid: Any = None) -> Any:

@@ -9,14 +9,11 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from torch import Tensor
 
-from tdinterop.adapters._extras import needs_extra
-from tdinterop.adapters._times import for_arrow
+from tdinterop.adapters._tables import for_arrow
 from tdinterop.adapters.arrow import _arrays as arrays
-
-with needs_extra("arrow"):
-    import pyarrow as pa
 
 
 def check_objects(field: Any) -> None:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from tdinterop import NonTensorStack, RaggedTensor, Spec, TensorDict, cat
-from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters._tables import INT64_DIGITS, NAT, naming
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import check_objects, to_objects
 
-with needs_extra("arrow"):
-    import pyarrow as pa
-
-_INT64_DIGITS = 18
 Path = tuple[str, ...]
 
 
@@ -44,9 +40,9 @@ class Leaf:
         values = values.astype(np.int64, copy=False)
         if self.meaning["logical"] not in ("datetime", "duration", "period"):
             return values, valid
-        if ((values == arrays.NAT) & (True if valid is None else valid)).any():
+        if ((values == NAT) & (True if valid is None else valid)).any():
             raise ValueError("holds the least int64, which stands for a null. Cast it to int64.")
-        return values if valid is None else np.where(valid, values, arrays.NAT), None
+        return values if valid is None else np.where(valid, values, NAT), None
 
 
 class Codes(Leaf):
@@ -95,7 +91,7 @@ def _leaf(field: Any, meaning: dict[str, str]) -> Leaf | None:
         return Leaf(logical="datetime", unit="D" if types.is_date32(kind) else "ms")
     if types.is_duration(kind) or types.is_time(kind):
         return Leaf(logical="duration", unit=kind.unit)
-    if types.is_decimal(kind) and kind.precision <= _INT64_DIGITS:
+    if types.is_decimal(kind) and kind.precision <= INT64_DIGITS:
         return Leaf(logical="decimal", precision=kind.precision, scale=kind.scale)
     if types.is_dictionary(kind) and not arrays.bare_type(kind.value_type).num_fields:
         return Codes(field)
@@ -150,8 +146,8 @@ class Numbers:
         if lengths is None:
             return tensor.view(count, *self.shape) if self.shape else tensor
         inner = self.shape[1:]
-        rows = len(values) // math.prod(inner) if all(inner) else int(lengths.sum())
-        return RaggedTensor.from_values(tensor.view(rows, *inner), torch.from_numpy(lengths))
+        tensor = tensor.view(int(lengths.sum()), *inner) if inner else tensor
+        return RaggedTensor.from_values(tensor, torch.from_numpy(lengths))
 
     def _described(self) -> Spec | None:
         meaning = self.leaf.meaning
@@ -216,10 +212,11 @@ class Fields:
         self._operation, self._path = operation, path
         self._columns: dict[str, Column] = {}
         self.roles: dict[str, str] = {}
+        self._has_dictionary = any(arrays.has_dictionary(field.type) for field in fields)
         for field in fields:
             if role := arrays.ROLES.get((field.metadata or {}).get(b"role", b"")):
                 self.roles[field.name] = role
-            with arrays.naming(operation, (*path, field.name)):
+            with naming(operation, (*path, field.name)):
                 if field.name in self._columns:
                     raise ValueError("there are two of that name. Rename one, or leave both out.")
                 self._columns[field.name] = plan(field, (*path, field.name))
@@ -241,7 +238,9 @@ class Fields:
             empty = [c.chunk(0) if c.num_chunks else pa.nulls(0, c.type) for c in table.columns]
             parts = [(empty, table.num_rows)]
         else:
-            parts = [(batch.columns, batch.num_rows) for batch in _combined(table).to_batches()]
+            # Arrow would merge dictionaries with no regard for their order.
+            table = table if self._has_dictionary else _combined(table)
+            parts = [(batch.columns, batch.num_rows) for batch in table.to_batches()]
         batches = [self._container(*part, copy and len(parts) == 1) for part in parts]
         td = batches[0] if len(batches) == 1 else cat(batches)
         return td if self.spec is None else td.set_spec(self.spec)
@@ -252,7 +251,7 @@ class Fields:
             try:
                 value, spec, valid = column.read(child, copy)
             except Exception:
-                with arrays.naming(self._operation, (*self._path, name)):
+                with naming(self._operation, (*self._path, name)):
                     raise
             if name in self.roles:
                 spec = (spec or Spec()).replace(role=self.roles[name])
@@ -261,9 +260,6 @@ class Fields:
 
 
 def _combined(table: Any) -> Any:
-    # Arrow would merge dictionaries with no regard for their order.
-    if any(map(arrays.has_dictionary, table.schema.types)):
-        return table
     try:
         return table.combine_chunks()
     except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError):
@@ -300,7 +296,7 @@ def chosen(names: Sequence[str], columns: Sequence[str] | None, operation: str) 
     """The `columns` argument, checked."""
     if columns is None:
         return None
-    wanted = [columns] if isinstance(columns, str) else list(columns)
+    wanted = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
     for name in wanted:
         if name not in names:
             raise KeyError(f"{operation}: column {name!r} not found. Use some of {list(names)}.")

@@ -6,14 +6,12 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.dataset as pads
+
 from tdinterop import Spec, TensorDict
-from tdinterop.adapters._extras import needs_extra
 from tdinterop.adapters.arrow._arrays import index_columns, to_attrs
 from tdinterop.adapters.arrow._reading import Fields, chosen, plan_column
-
-with needs_extra("arrow"):
-    import pyarrow as pa
-    import pyarrow.dataset as pads
 
 
 def from_arrow(
@@ -89,9 +87,10 @@ def _open(
     try:
         reader = pa.RecordBatchReader.from_stream(source)
     except pa.ArrowInvalid as error:
+        fix = "Cast the column of that type, such as a Polars Int128, to one that Arrow has."
         raise TypeError(
-            f"{operation}: expected a table, got a {type(source).__name__} that gives none "
-            f"({error}). Put a single column into a table first."
+            f"{operation}: cannot read the {type(source).__name__} as a table ({error}). "
+            + ("Put a single column into a table first." if "non-struct" in str(error) else fix)
         ) from error
     schema, places = _selected(reader.schema, columns, operation)
     return schema, (batch if columns is None else batch.select(places) for batch in reader)

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -17,23 +18,19 @@ from tdinterop import (
     TensorCollection,
     UnbatchedTensor,
 )
-from tdinterop.adapters._extras import needs_extra
+from tdinterop.adapters._tables import CALENDARS, as_numpy, flat_values, naming, ragged_rows
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import from_objects, masked
 
-with needs_extra("arrow"):
-    import pyarrow as pa
-
 _NO_SPEC = Spec()
-_CALENDARS = (None, "proleptic_gregorian")
 _OF_THE_TYPE = (b"ARROW:extension:", b"_PL_")  # Metadata that is wrong once the type has changed.
 
 
 def to_arrow(td: TensorCollection) -> Any:
     """A `pyarrow.Table` that holds a copy of the container. Its batch dims are flattened."""
     rows = flat_rows(td, "to_arrow")
-    columns = [write_column(rows, key, "to_arrow") for key in keys_of(rows)]
-    metadata = arrays.to_metadata((td.spec() or _NO_SPEC).attrs) or None
+    columns = [write_column(rows, key, "to_arrow") for key in rows.keys()]  # noqa: SIM118
+    metadata = arrays.to_metadata((TensorCollection.spec(td) or _NO_SPEC).attrs) or None
     marked = arrays.index_columns(metadata)
     columns = [(_unmarked(f) if f.name in marked else f, array) for f, array in columns]
     return to_table(columns, len(rows), metadata)
@@ -57,11 +54,6 @@ def flat_rows(td: TensorCollection, operation: str) -> TensorCollection:
     return rows
 
 
-def keys_of(td: TensorCollection) -> list[Any]:
-    """The keys of the first level."""
-    return list(td.keys())
-
-
 def to_table(columns: list[tuple[Any, Any]], count: int, metadata: Any = None) -> Any:
     """A table of fields and their arrays, which has its rows even with no column."""
     if not columns:
@@ -77,7 +69,7 @@ def write_column(
 
     `shown` is false where the struct around the entry is null.
     """
-    with arrays.naming(operation, (*path, key)):
+    with naming(operation, (*path, key)):
         entry, spec = td.get(key), td.spec(key) or _NO_SPEC
         hint = arrays.noted(spec)
         if isinstance(entry, TensorCollection):
@@ -109,7 +101,7 @@ def _described(field: Any, spec: Spec) -> Any:
     stale += ["role"] * ((field.metadata or {}).get(b"role") in arrays.ROLES)
     attrs = {k: v for k, v in arrays.to_attrs(field.metadata).items() if k not in stale}
     own = {} if spec.role == "data" else {"role": spec.role}
-    if spec.logical in ("period", "prng_key") or spec.calendar not in _CALENDARS:
+    if spec.logical in ("period", "prng_key") or spec.calendar not in CALENDARS:
         own |= {n: getattr(spec, n) for n in arrays.MEANING if getattr(spec, n) is not None}
     metadata = arrays.to_metadata(attrs) | arrays.to_metadata(spec.attrs) | arrays.to_metadata(own)
     return pa.field(field.name, field.type, field.nullable, metadata or None)
@@ -122,7 +114,7 @@ def _struct(
     td = td.reshape(sizes.numel()) if sizes[1:] else td
     valid = _flat(td.valid())
     inner = valid if shown is None else valid & np.repeat(shown, sizes[1:].numel())
-    columns = [write_column(td, key, operation, path, inner) for key in keys_of(td)]
+    columns = [write_column(td, key, operation, path, inner) for key in td.keys()]  # noqa: SIM118
     array = _nested(arrays.join_struct(columns, len(td), valid), sizes)
     return array if hint is None else arrays.dressed(array, hint.type)
 
@@ -152,7 +144,7 @@ def _tensors(td: TensorCollection, key: str, spec: Spec, hint: Any) -> Any:
     levels: list[tuple[Any, int | None]]
     if isinstance(entry, RaggedTensor):
         values, levels = _ragged(entry)
-        items, shape = _ragged(items)[0], [*entry.batch_size[1:], None]
+        items, shape = flat_values(items), [*entry.batch_size[1:], None]
         shape += [size for _, size in levels[1:]]
         levels = _even(entry.batch_size) + levels
     else:
@@ -203,13 +195,9 @@ def _ragged(entry: RaggedTensor) -> tuple[Tensor, list[tuple[Any, int | None]]]:
         values = entry.values()
         return values, [(lengths, None), *_even(values.shape)]
     except RuntimeError:  # The rows differ in more than their first dim.
-        rows: list[Any] = [entry]
-        for _ in entry.batch_size:
-            rows = [row for part in rows for row in part.unbind()]
-    sizes = np.array([row.shape for row in rows])
+        sizes = np.array([row.shape for row in ragged_rows(entry)])
     levels = [np.repeat(sizes[:, d], sizes[:, :d].prod(1)) for d in range(sizes.shape[1])]
-    flat = torch.cat([row.as_subclass(Tensor).reshape(-1) for row in rows])
-    return flat, [(level, None) for level in levels]
+    return flat_values(entry), [(level, None) for level in levels]
 
 
 def _list_type(child: Any, lengths: Any, size: int | None, model: Any, items: int) -> Any:
@@ -229,13 +217,7 @@ def _list_type(child: Any, lengths: Any, size: int | None, model: Any, items: in
 
 
 def _flat(tensor: Tensor) -> Any:
-    if tensor.is_meta:
-        raise ValueError("is on the meta device, so it has no values. Use exclude() first.")
-    tensor = tensor.detach().as_subclass(Tensor)
-    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
-    if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
-        tensor = tensor.float()  # Arrow has neither bfloat16 nor float8, and this is exact.
-    return tensor.numpy(force=True).reshape(-1)
+    return as_numpy(tensor).reshape(-1)
 
 
 def _leaf(tensor: Tensor, valid: Any, spec: Spec, hint: Any) -> Any:
@@ -254,7 +236,7 @@ def _leaf(tensor: Tensor, valid: Any, spec: Spec, hint: Any) -> Any:
 
 
 def _leaf_type(values: Any, spec: Spec, model: Any) -> Any:
-    if spec.logical == "datetime" and spec.calendar in _CALENDARS:
+    if spec.logical == "datetime" and spec.calendar in CALENDARS:
         if spec.unit == "D":
             return pa.date32()
         if pa.types.is_date64(model) and (spec.unit, spec.zone) == ("ms", None):

@@ -6,19 +6,16 @@ import io
 import uuid
 from typing import Any
 
+import datasets
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from tdinterop import RaggedTensor, Spec, TensorCollection, TensorDict, UnbatchedTensor
-from tdinterop.adapters._extras import needs_extra
-
-with needs_extra("datasets"):
-    import datasets
-    import pyarrow as pa
-
+from tdinterop.adapters._tables import naming
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._reading import Path
-from tdinterop.adapters.arrow._writing import flat_rows, keys_of, to_table, write_column
+from tdinterop.adapters.arrow._writing import flat_rows, to_table, write_column
 from tdinterop.adapters.datasets._features import image_dtype, noted_feature
 
 _NAME = "to_dataset"
@@ -27,7 +24,7 @@ _NAME = "to_dataset"
 def to_dataset(td: TensorCollection) -> Any:
     """A Dataset in memory that holds a copy of the container. Its batch dims are flattened."""
     rows = flat_rows(td, _NAME)
-    if not keys_of(rows):
+    if not rows.keys():
         raise ValueError(f"{_NAME}: a Dataset needs a column, but the container has no entries.")
     columns, features = _columns(rows, ())
     info = datasets.DatasetInfo(features=datasets.Features(features))
@@ -37,8 +34,8 @@ def to_dataset(td: TensorCollection) -> Any:
 
 def _columns(td: TensorCollection, path: Path) -> tuple[list[tuple[Any, Any]], dict[str, Any]]:
     columns, features = [], {}
-    for key in keys_of(td):
-        with arrays.naming(_NAME, (*path, key)):
+    for key in td.keys():  # noqa: SIM118
+        with naming(_NAME, (*path, key)):
             array, feature = _column(td, key, path)
             kind = datasets.Features({key: feature}).arrow_schema.field(0).type
             array = array if array.type == kind else array.cast(kind)
@@ -78,22 +75,11 @@ def _with_spec(td: TensorCollection, key: str, spec: Spec) -> TensorCollection:
         return alone.set(key, entry, spec=spec)
     # `valid` counts the null code as well. With the codes cleared, only the masks are left.
     probe = td.select(key).clone()
-    _clear(probe.get(key))
+    TensorDict(codes=probe.get(key), batch_size=td.batch_size).zero_()
     rows, items = probe.valid(key, per="row"), probe.valid(key, per="item")
     is_flat = isinstance(entry, Tensor) and entry.ndim == 1
     codes = td.select(key).clone().get(key)
     return alone.set(key, codes, spec=spec, valid=rows if is_flat else (rows, items))
-
-
-def _clear(entry: Any) -> None:
-    if isinstance(entry, Tensor):
-        entry.detach().zero_()
-        return
-    try:
-        _clear(entry.values())
-    except RuntimeError:  # The rows differ in more than their first dim.
-        for row in entry.unbind():
-            _clear(row)
 
 
 def _fits(feature: Any, array: Any) -> bool:
@@ -144,7 +130,9 @@ def _encoded(row: Tensor, mode: str | None) -> bytes:
     image = PIL.Image.fromarray(pixels)
     if mode in ("CMYK", "YCbCr", "LAB") and PIL.Image.getmodebands(mode) == len(row):
         image = PIL.Image.frombytes(mode, image.size, pixels.tobytes())
-    elif mode == "HSV":
-        raise TypeError("no file holds HSV pixels. Convert them, and set() the entry anew.")
-    image.save(file, "PNG" if image.mode in ("L", "LA", "RGB", "RGBA") else "TIFF")
+    elif mode == "1" and len(row) == 1 and pixels.max() <= 1:
+        image = PIL.Image.fromarray(pixels.astype(bool))
+    elif mode in ("1", "HSV"):
+        raise TypeError(f"no file of mode {mode} holds these pixels. set() the entry anew.")
+    image.save(file, "PNG" if image.mode in ("1", "L", "LA", "RGB", "RGBA") else "TIFF")
     return file.getvalue()

@@ -5,16 +5,12 @@ from __future__ import annotations
 import json
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 from torch import Tensor
 
 from tdinterop import RaggedTensor, Spec
-from tdinterop.adapters._extras import needs_extra
-
-with needs_extra("datasets"):
-    import datasets
-
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import to_objects
 from tdinterop.adapters.arrow._reading import (

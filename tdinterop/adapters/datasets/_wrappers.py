@@ -7,18 +7,14 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import datasets
 import numpy as np
+import pyarrow as pa
 import torch.utils.data
+from datasets.features.features import cast_to_python_objects
 
 from tdinterop import TensorClass, TensorCollection, TensorDict, cat
-from tdinterop.adapters._extras import needs_extra
-
-with needs_extra("datasets"):
-    import datasets
-    import pyarrow as pa
-    from datasets.features.features import cast_to_python_objects
-
-from tdinterop.adapters.arrow._arrays import naming
+from tdinterop.adapters._tables import naming
 from tdinterop.adapters.arrow._reading import chosen
 from tdinterop.adapters.datasets._features import is_compact, plan_features
 
@@ -27,14 +23,19 @@ _HELD_BYTES = 2**27  # Up to this size, a data set is converted once and not at 
 _WHOLE_BLOCK = 2**14
 
 
-def from_dataset(ds: Any, columns: Sequence[str] | None = None) -> TensorDict:
-    """A copy of all the rows of a Dataset or IterableDataset, with kinds by its features."""
+def from_dataset(ds: Any, *, columns: Sequence[str] | None = None) -> TensorDict:
+    """A copy of all the rows of a Dataset or IterableDataset, with kinds by its features.
+
+    Args:
+        ds: A Dataset or an IterableDataset.
+        columns: The columns to read, in this order. By default, all that its format shows.
+    """
     wrapped = _wrap(ds, columns, None, "from_dataset")
     return wrapped._whole()  # type: ignore[return-value]
 
 
 def wrap_dataset(
-    ds: Any, columns: Sequence[str] | None = None, into: type[TensorClass] | None = None
+    ds: Any, *, columns: Sequence[str] | None = None, into: type[TensorClass] | None = None
 ) -> MapDataset | StreamDataset:
     """A picklable torch dataset that gives containers, map-style or streaming as `ds` is.
 
@@ -75,9 +76,9 @@ class _Converter:
         operation: str,
     ) -> None:
         names = chosen(list(features), columns, operation)
-        self.names = list(features if names is None else dict.fromkeys(names))
+        self.names = list(features if names is None else names)
         features = datasets.Features({name: features[name] for name in self.names})
-        self.schema, self.operation = features.arrow_schema, operation
+        self.schema = features.arrow_schema
         self._plan, self._into = plan_features(features, operation), into
 
     def __call__(self, table: Any) -> TensorCollection:
@@ -221,7 +222,7 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
     def _table(self, batch: dict[str, Any]) -> Any:
         columns = {}
         for name, values in batch.items():
-            with naming(self._operation, [name]):
+            with naming(self._operation, name):
                 columns[name] = pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))
         return pa.table(columns)
 
@@ -229,10 +230,10 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
         """The table with the planned types. A stream with no features infers them each time."""
         schema, columns = self._convert.schema, []
         for name in set(table.column_names) - set(schema.names) if self._takes_all else ():
-            with naming(self._convert.operation, [name]):
+            with naming(self._operation, name):
                 raise ValueError("was not in the first rows. Give the stream features.")
         for field in schema:
-            with naming(self._convert.operation, [field.name]):
+            with naming(self._operation, field.name):
                 is_there = field.name in table.column_names
                 column = table[field.name] if is_there else pa.nulls(table.num_rows)
                 columns.append(column if column.type == field.type else _widened(column, field))

@@ -11,7 +11,8 @@ import pandas as pd
 from torch import Tensor
 
 from tdinterop import Spec, TensorCollection, TensorDict
-from tdinterop.adapters.pandas._notes import blaming, from_plain, notes_of, to_dtype
+from tdinterop.adapters._tables import naming
+from tdinterop.adapters.pandas._notes import from_plain, notes_of, to_dtype
 from tdinterop.adapters.pandas._writing import attrs_of, numbers, to_numpy, write
 
 
@@ -74,7 +75,7 @@ def _columns(td: TensorDict, path: tuple[str, ...], valid: Any) -> list[_Column]
             continue
         spec = td.spec(key)
         notes = notes_of(spec)
-        with blaming(f"entry {key if path else name!r}"):
+        with naming("to_pandas", key, "entry"):
             width = len(notes.get("group", ()))
             if width and isinstance(entry, Tensor) and entry.shape[1:] == (width,):
                 grouped += _unpack(td, key, valid, notes)

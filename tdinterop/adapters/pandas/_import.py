@@ -14,8 +14,11 @@ import torch
 from pandas.tseries.frequencies import to_offset
 
 from tdinterop import Spec, TensorCollection, TensorDict
-from tdinterop.adapters.pandas._notes import blaming, noted, to_plain, type_note
+from tdinterop.adapters._tables import naming
+from tdinterop.adapters.pandas._notes import noted, to_plain, type_note
 from tdinterop.adapters.pandas._reading import Column, read, recode, rows_of
+
+_NAME = "from_pandas"
 
 
 def from_pandas(
@@ -78,13 +81,13 @@ def from_pandas(
         label, values = found[place]
         if place not in group_of:
             key = keys.for_column(label)
-            with blaming(f"column {label!r}"):
+            with naming(_NAME, (label,)):
                 put(key, label, convert(key, values))
         elif (key := group_of[place]) not in td:
             put(key, key, _pack(key, [(chosen.index(p), *found[p]) for p in members[key]]))
     for level, name in enumerate(df.index.names if index else []):
         key = keys.free(name, "index" if df.index.nlevels == 1 else f"index_{level}")
-        with blaming(f"index {key!r}"):
+        with naming(_NAME, key, "index"):
             values, rows = _level(df.index, level)
             # An index is shared between frames, and cached on the promise that it never changes.
             column = convert(key, values if copy else values.copy(deep=True))
@@ -98,7 +101,7 @@ def from_pandas(
                 f"categories= has no categorical entry for any of {own_codes}, only the keys "
                 f"{list(categories.keys())}. Pass the container that holds them at its top level."
             )
-    with blaming("the frame's column labels or attrs"):
+    with naming(_NAME, "columns or attrs", "the frame's"):
         return td.set_spec(_frame_spec(df, index))
 
 
@@ -124,12 +127,10 @@ class _Keys:
 
 
 def _find(labels: list[Any], wanted: Iterable[Hashable], argument: str) -> list[int]:
-    if isinstance(wanted, str):
-        raise TypeError(f"expected a list of labels for {argument}. Pass [{wanted!r}].")
     places: dict[Any, list[int]] = {}
     for place, label in enumerate(labels):
         places.setdefault(label, []).append(place)
-    wanted = list(dict.fromkeys(wanted))
+    wanted = [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted))
     if unknown := [label for label in wanted if label not in places]:
         raise KeyError(f"{argument} names {unknown}, but the columns are {labels!r:.400}.")
     return [place for label in wanted for place in places[label]]
@@ -153,7 +154,7 @@ def _pack(key: str, members: list[tuple[Any, ...]]) -> Column:
     """Columns as one matrix, of the dtype that NumPy promotes them to."""
     parts = []
     for _, label, values in members:
-        with blaming(f"column {label!r}"):
+        with naming(_NAME, (label,)):
             part = read(values, False)
             is_flat = isinstance(part.data, torch.Tensor) and part.data.ndim == 1
             if not is_flat or (part.spec is not None and part.spec.logical is not None):

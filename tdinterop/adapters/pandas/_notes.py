@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime as dt
 import importlib
 import importlib.util
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,17 +26,6 @@ def noted(spec: Spec | None, **notes: Any) -> Spec:
     """A spec with more notes."""
     spec = spec or Spec()
     return spec.replace(source={**spec.source, "pandas": notes_of(spec) | notes})
-
-
-@contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """Name the column in an error."""
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(
-            f"{what}: {error}"
-        ) from error
 
 
 def pyarrow() -> Any:
@@ -105,6 +94,9 @@ def zone_name(zone: Any) -> str:
     name = getattr(zone, "key", None) or getattr(zone, "zone", None)
     if isinstance(name, str):
         return name
+    # Before dateutil 3, a zone tells only the file that it was read from.
+    if found := re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?(\w[\w/+-]*)'\)", repr(zone)):
+        return found[1]
     offset = zone.utcoffset(None)
     if offset is None or offset % dt.timedelta(minutes=1):
         raise TypeError(f"the zone {zone!r} has no IANA name. Use tz_convert() with one.")
@@ -119,7 +111,7 @@ def type_note(dtype: Any) -> tuple[Any, ...]:
         return ("string", dtype.storage, dtype.na_value is pd.NA)
     if isinstance(dtype, pd.DatetimeTZDtype):
         # To pandas, dateutil's zone is not the standard library's of the same name.
-        is_dateutil = type(dtype.tz).__module__.startswith("dateutil") and hasattr(dtype.tz, "key")
+        is_dateutil = type(dtype.tz).__name__ == "tzfile"
         return ("zoned", dtype.unit, "dateutil/" * is_dateutil + zone_name(dtype.tz))
     if isinstance(dtype, pd.PeriodDtype):
         return ("period", dtype.name)
@@ -148,7 +140,12 @@ def to_dtype(note: Sequence[Any]) -> Any:
     match note:
         case ("string", storage, is_nullable):
             storage = storage if importlib.util.find_spec("pyarrow") else "python"
-            return pd.StringDtype(storage, pd.NA if is_nullable else np.nan)
+            if is_nullable or storage == "pyarrow_numpy":
+                return pd.StringDtype(storage)
+            try:
+                return pd.StringDtype(storage, np.nan)
+            except TypeError:  # pandas 2.2 lacks it, and may load what a later version saved.
+                return np.dtype(object)
         case ("zoned", unit, zone):
             return pd.DatetimeTZDtype(unit, zone)
         case ("interval", inner, closed):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tdinterop import NonTensorStack, RaggedTensor, Spec
-from tdinterop.adapters._times import for_arrow
+from tdinterop.adapters._tables import INT64_DIGITS, NAT, for_arrow
 from tdinterop.adapters.pandas._notes import (
     from_labels,
     noted,
@@ -27,9 +27,6 @@ from tdinterop.adapters.pandas._notes import (
     type_note,
     zone_name,
 )
-
-_NAT = -(2**63)
-_INT64_DIGITS = 18
 
 
 @dataclass
@@ -95,7 +92,7 @@ def recode(values: Any, model: Spec) -> Column:
     """A column as codes for the labels of another container's entry."""
     note = notes_of(model).get("categories")
     known = from_labels(model.labels, note and to_dtype(note))
-    codes, found = pd.factorize(values.array)
+    codes, found = values.array.factorize()
     # As objects, so that an interval does not take in the numbers that it spans.
     found = pd.Index(found.astype(object), dtype=object, tupleize_cols=False)
     table = known.astype(object).get_indexer(found)
@@ -219,18 +216,18 @@ def _arrow(array: Any) -> Column:
     pa = pyarrow()
     types, kind = pa.types, array.type
     rows = rows_of(array.is_null()) if array.null_count else None
-    if _is_number(kind):
-        return Column(_arrow_numbers(array), None, rows)
+    if _is_number(getattr(kind, "storage_type", kind)):
+        return Column(_arrow_numbers(getattr(array, "storage", array)), None, rows)
     if types.is_timestamp(kind) or types.is_duration(kind) or types.is_date32(kind):
         counts = array.view(pa.int32() if types.is_date32(kind) else pa.int64()).cast(pa.int64())
         logical = "duration" if types.is_duration(kind) else "datetime"
         spec = Spec(logical, unit=getattr(kind, "unit", "D"), zone=getattr(kind, "tz", None))
-        return Column(_arrow_numbers(counts.fill_null(_NAT)), spec)
+        return Column(_arrow_numbers(counts.fill_null(NAT)), spec)
     if types.is_dictionary(kind) and not array.dictionary.null_count:
         spec = Spec("categorical", labels=to_plain(array.dictionary.to_pylist()))
         codes = _arrow_numbers(array.indices.cast(pa.int64()).fill_null(-1))
         return Column(codes, spec.replace(ordered=kind.ordered))
-    if types.is_decimal(kind) and kind.precision <= _INT64_DIGITS:
+    if types.is_decimal(kind) and kind.precision <= INT64_DIGITS:
         digits = array.cast(pa.decimal128(kind.precision, kind.scale))
         digits = digits.view(pa.decimal128(kind.precision, 0)).cast(pa.int64())
         spec = Spec("decimal", precision=kind.precision, scale=kind.scale)

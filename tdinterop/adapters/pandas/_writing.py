@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tdinterop import NonTensorData, NonTensorStack, RaggedTensor, Spec, TensorDict, UnbatchedTensor
-from tdinterop.adapters._times import for_arrow
+from tdinterop.adapters._tables import CALENDARS, NAT, as_numpy, flat_values, for_arrow
 from tdinterop.adapters.pandas._notes import (
     MASKED,
     from_labels,
@@ -26,8 +26,6 @@ from tdinterop.adapters.pandas._notes import (
     pyarrow,
     to_dtype,
 )
-
-_NAT = -(2**63)
 
 
 def write(td: TensorDict, key: tuple[str, ...], above: Any) -> Any:
@@ -73,20 +71,17 @@ def write(td: TensorDict, key: tuple[str, ...], above: Any) -> Any:
 
 
 def to_numpy(tensor: Tensor) -> Any:
-    """A copy, widened if NumPy lacks its dtype."""
-    tensor = tensor.detach().as_subclass(Tensor) if not tensor.is_sparse else tensor.to_dense()
-    if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
-        tensor = tensor.float()
-    elif tensor.dtype == torch.complex32:
-        tensor = tensor.to(torch.complex64)
-    return tensor.numpy(force=True).copy()
+    """A copy, which a frame may own."""
+    return as_numpy(tensor).copy()
 
 
 def numbers(values: Any, valid: Any, dtype: Any) -> Any:
     """Numbers in the family of arrays that they came from. Nulls make integers nullable."""
     kind, has_nulls = values.dtype.kind, not valid.all()
     if isinstance(dtype, pd.ArrowDtype) and kind != "c":
-        return pd.arrays.ArrowExtensionArray(pyarrow().array(values, mask=~valid))
+        array, extension = pyarrow().array(values, mask=~valid), dtype.pyarrow_dtype
+        fits = array.type == getattr(extension, "storage_type", None)
+        return pd.arrays.ArrowExtensionArray(extension.wrap_array(array) if fits else array)
     was_masked = hasattr(dtype, "numpy_dtype")
     if kind != "c" and (was_masked or (has_nulls and kind != "f")):
         return MASKED[kind](values.astype("float32") if values.dtype == "f2" else values, ~valid)
@@ -111,7 +106,7 @@ def _sparse(values: Any, dtype: Any) -> Any:
 def _logical(values: Any, valid: Any, spec: Spec, dtype: Any) -> Any:
     if isinstance(dtype, pd.ArrowDtype):
         return pd.arrays.ArrowExtensionArray(_arrow(values, valid, spec, dtype.pyarrow_dtype))
-    values[~valid] = -1 if spec.logical == "categorical" else _NAT
+    values[~valid] = -1 if spec.logical == "categorical" else NAT
     if spec.logical == "categorical":
         note = notes_of(spec).get("categories")
         categories = from_labels(spec.labels, note and to_dtype(note))
@@ -124,7 +119,7 @@ def _logical(values: Any, valid: Any, spec: Spec, dtype: Any) -> Any:
         return pd.Categorical.from_codes(values, categories, ordered=spec.ordered)
     if spec.logical == "period":
         return pd.arrays.PeriodArray(values, dtype=pd.PeriodDtype(spec.unit))  # type: ignore[arg-type]
-    if spec.calendar not in (None, "proleptic_gregorian"):
+    if spec.calendar not in CALENDARS:
         raise TypeError(f"pandas has no dates in the {spec.calendar} calendar. exclude() it.")
     code = "M8" if spec.logical == "datetime" else "m8"
     times = values.view(f"{code}[{spec.unit}]")
@@ -161,12 +156,7 @@ def _is_full(items: Any, rows: Any) -> bool:
     """Whether no row that is valid itself holds a null."""
     if rows.ndim == 1 and not rows.all():
         items = items[torch.from_numpy(np.flatnonzero(rows))]
-    if isinstance(items, Tensor):
-        return bool(items.all())
-    try:
-        return bool(items.values().all())
-    except RuntimeError:  # The rows differ in more than their length.
-        return all(_is_full(row, np.array(True)) for row in items.unbind())
+    return bool(flat_values(items).all())
 
 
 def _arrays(entry: Tensor | RaggedTensor) -> list[Any]:

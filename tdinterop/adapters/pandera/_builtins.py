@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import datetime as dt
+import functools
 import math
 import operator
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -25,6 +27,7 @@ _COMPARISONS: dict[str, tuple[Compare, str]] = {
     "less_than": (operator.lt, "max_value"),
     "less_than_or_equal_to": (operator.le, "max_value"),
 }
+_SCALARS = (int, float, np.number, Decimal, Fraction)
 _NANOSECONDS = {"D": 86400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
@@ -47,9 +50,7 @@ def run_builtin(column: Column, name: str, given: Mapping[str, Any]) -> Tensor |
         compare, argument = _COMPARISONS[name]
         return _compare(column, [(compare, given[argument])])
     if name == "isin":
-        if _spans(column, given["allowed_values"]):
-            return True
-        return _among(column, given["allowed_values"])
+        return _spans(column, given["allowed_values"]) or _among(column, given["allowed_values"])
     if name == "notin":
         return ~_among(column, given["forbidden_values"])
     if name == "unique_values_eq":
@@ -132,21 +133,23 @@ def _compare(column: Column, bounds: list[tuple[Compare, Any]]) -> Tensor | bool
                 raise ValueError(f"its order is {list(ranks)}. Use one of those as the bound")
         return _each(column, lambda value: all(f(value, bound) for f, bound in bounds))
     numbers = column.comparable
-    if not (numbers.is_floating_point() or numbers.is_complex()):
-        bounds = [(compare, _stored(column, bound)) for compare, bound in bounds]
-    elif numbers.is_floating_point():
-        bounds = [(compare, _rounded(bound, numbers.dtype)) for compare, bound in bounds]
-    if is_range and column.extremes and not any(isinstance(b, Tensor) for _, b in bounds):
-        low, high = column.extremes
-        if all(compare(low, bound) and compare(high, bound) for compare, bound in bounds):
-            return True
-    masks: list[Tensor] = [_compare_numbers(numbers, *pair) for pair in bounds]
-    return masks[0] & masks[1] if masks[1:] else masks[0]
+    passed: Any = True
+    for compare, bound in bounds:
+        if numbers.dtype.is_floating_point:
+            bound = _rounded(bound, numbers.dtype) if isinstance(bound, _SCALARS) else bound
+        elif not numbers.dtype.is_complex:
+            bound = _stored(column, bound)
+        ends = column.extremes if is_range and isinstance(bound, _SCALARS) else None
+        if not (ends and compare(ends[0], bound) and compare(ends[1], bound)):
+            mask = _compare_numbers(numbers, compare, bound)
+            passed = mask if passed is True else passed & mask
+    return passed  # type: ignore[no-any-return]
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def _rounded(bound: Any, dtype: torch.dtype) -> Any:
     """The bound as the dtype holds it, so that a float32 0.1 is neither above nor below 0.1."""
-    if isinstance(bound, Tensor | str) or abs(bound) > torch.finfo(dtype).max:
+    if abs(bound) > torch.finfo(dtype).max:
         return bound
     return torch.scalar_tensor(float(bound), dtype=dtype).item()
 
@@ -173,7 +176,7 @@ def _spans(column: Column, allowed: Any) -> bool:
     if column.logical is not None or column.numbers is None or column.numbers.dtype != torch.int64:
         return False
     low, high = column.extremes or (0, -1)
-    return all(number in allowed for number in range(low, high + 1))
+    return all(map(allowed.__contains__, range(low, high + 1)))
 
 
 def _among(column: Column, values: Any) -> Tensor:

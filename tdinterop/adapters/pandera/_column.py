@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,15 +17,27 @@ from tdinterop import (
     TensorDict,
     UnbatchedTensor,
 )
+from tdinterop.adapters._tables import CALENDARS, flat_values, ragged_rows
 
+T = TypeVar("T")
 Path = tuple[str, ...]
 # Called through the class, since a TensorClass's field may hide a method.
 Methods = TensorCollection
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def to_path(key: Any) -> Path:
     """A key of either form as a tuple."""
     return key if isinstance(key, tuple) else (key,)
+
+
+def required(td: Any) -> TensorCollection:
+    """The argument, which must be a container."""
+    if not isinstance(td, TensorCollection):
+        raise TypeError(
+            f"expected a tdinterop container, got {type(td).__name__}. Make a TensorDict of it."
+        )
+    return td
 
 
 def leaves(td: TensorCollection) -> Iterator[Column]:
@@ -65,19 +76,42 @@ def _false(valid: Tensor) -> Tensor | None:
     return None if torch.count_nonzero(valid).item() == valid.numel() else ~valid
 
 
+def _comparable(numbers: Tensor) -> Tensor:
+    """The numbers in a dtype that torch can order. uint64 is lowered by 2**63."""
+    dtype = numbers.dtype
+    if dtype.is_floating_point:
+        return numbers.float() if dtype.itemsize == 1 else numbers
+    if dtype == torch.uint64:
+        return numbers.view(torch.int64) ^ -(2**63)
+    return numbers.long() if dtype == torch.bool or dtype in _UNSIGNED else numbers
+
+
+class _Lazy(Generic[T]):
+    """Python 3.11's `cached_property` takes a lock, which costs more than a small check."""
+
+    def __init__(self, find: Callable[[Any], T]) -> None:
+        self._find = find
+
+    def __get__(self, column: Any, owner: type) -> T:
+        found = self._find(column)
+        setattr(column, self._find.__name__, found)
+        return found
+
+
 class Column:
     """An entry as checks see it. It holds `numbers`, or `objects`, or is a nested container."""
 
     def __init__(
         self, td: TensorCollection, key: Any, shared: dict[Path, Tensor | None] | None = None
     ) -> None:
-        # The null rows at each path. Columns of one container share what they find.
-        self._null_at = {} if shared is None else shared
         self.td, self.key, self.path = td, key, to_path(key)
-        self.entry = entry = td.get(key)
-        self.spec = Methods.spec(td, key)
+        parent, name = td, self.path[-1]
+        for step in self.path[:-1]:
+            parent = parent.get(step)
+        self.entry = entry = parent.get(name)
+        self.spec = Methods.spec(parent, name)
         self.logical = None if self.spec is None else self.spec.logical
-        self.batch = (td.get(self.path[:-1]) if self.path[1:] else td).batch_size
+        self.batch = parent.batch_size
         self.has_rows = True
         self.numbers: Tensor | None = None
         self.objects: list[Any] | None = None
@@ -85,16 +119,16 @@ class Column:
         self.counts: Tensor | None = None
         self.is_flat = False
         self.shape: tuple[int, ...]
-        if isinstance(entry, RaggedTensor):
+        if isinstance(entry, Tensor):
+            self.numbers = entry
+        elif isinstance(entry, RaggedTensor):
             try:
                 self.numbers, self.counts = entry.values(), entry.lengths.flatten()
             except RuntimeError:  # The rows differ in a later dim too.
-                self.is_flat, self.numbers = True, self._joined(entry)
-                self.counts = torch.tensor([row.numel() for row in self._rows(entry)])
+                self.is_flat, self.numbers = True, flat_values(entry)
+                self.counts = torch.tensor([row.numel() for row in ragged_rows(entry)])
         elif isinstance(entry, UnbatchedTensor):
             self.numbers, self.has_rows = entry.data, False
-        elif isinstance(entry, Tensor):
-            self.numbers = entry
         elif isinstance(entry, TensorCollection):
             self.shape = self.batch = entry.batch_size
         elif isinstance(entry, NonTensorStack):
@@ -106,6 +140,9 @@ class Column:
             if type(self.numbers) is not Tensor or self.numbers.requires_grad:
                 self.numbers = self.numbers.detach().as_subclass(Tensor)
             self.shape = self.numbers.shape
+            self.comparable = _comparable(self.numbers)
+        self._is_masked = Methods.has_nulls(parent, name)
+        self.null_rows = self._null_rows({} if shared is None else shared)
 
     @property
     def is_plain(self) -> bool:
@@ -113,50 +150,38 @@ class Column:
         is_data = self.spec is None or (self.spec.role == "data" and self.logical is None)
         return self.numbers is not None and is_data
 
-    @cached_property
-    def comparable(self) -> Tensor:
-        """The numbers in a dtype that torch can order. uint64 is lowered by 2**63."""
-        numbers = self.numbers
-        assert numbers is not None
-        if numbers.dtype == torch.uint64:
-            return numbers.view(torch.int64) ^ -(2**63)
-        if numbers.dtype in (torch.bool, torch.uint16, torch.uint32):
-            return numbers.long()
-        return numbers.float() if numbers.is_floating_point() and numbers.itemsize == 1 else numbers
-
-    @cached_property
+    @_Lazy
     def extremes(self) -> tuple[Any, Any] | None:
         """The least and greatest number. One pass then answers for NaN and for every bound."""
-        if self.numbers is None or self.numbers.is_complex() or not self.numbers.numel():
+        if self.numbers is None or self.numbers.dtype.is_complex or 0 in self.shape:
             return None
         low, high = torch.aminmax(self.comparable)
         return low.item(), high.item()
 
-    @cached_property
-    def null_rows(self) -> Tensor | None:
-        """The rows that a mask makes null, its own or that of a container around it."""
-        found = None
-        for depth in range(len(self.path) + 1) if self.has_rows else ():
+    def _null_rows(self, known: dict[Path, Tensor | None]) -> Tensor | None:
+        """The rows that a mask makes null, its own or that of a container around it.
+
+        `known` has them for each path. The columns of one container share what they find.
+        """
+        found, td = None, self.td
+        for depth in range(len(self.path) + self._is_masked) if self.has_rows else ():
             path = self.path[:depth]
-            if path not in self._null_at:
-                self._null_at[path] = None
-                if Methods.has_nulls(self.td, path or None):
-                    self._null_at[path] = _false(Methods.valid(self.td, path or None, per="row"))
-            if (null := self._null_at[path]) is not None:
+            if path not in known:
+                known[path] = None
+                if Methods.has_nulls(td, path or None):
+                    known[path] = _false(Methods.valid(td, path or None, per="row"))
+            if (null := known[path]) is not None:
                 found = either(found, spread(null.cpu(), self.batch))
         return found
 
-    @cached_property
+    @_Lazy
     def nulls(self) -> Tensor | None:
         """Which values are null, by a mask, NaN or None. None if there are none."""
         found, numbers = None, self.numbers
         if numbers is not None:
-            found = self._masked_items()
-            if numbers.is_complex() or (
-                numbers.is_floating_point()
-                and self.extremes is not None
-                and math.isnan(self.extremes[0])
-            ):
+            found = self._masked_items() if self._is_masked else None
+            ends = self.extremes if numbers.dtype.is_floating_point else None
+            if numbers.dtype.is_complex or (ends and math.isnan(ends[0])):
                 found = either(found, self.comparable.isnan())
         elif self.objects is not None and not {str}.issuperset(map(type, self.objects)):
             flags = [x is None or (isinstance(x, float) and x != x) for x in self.objects]
@@ -169,24 +194,13 @@ class Column:
         return found if numbers is None else found.to(numbers.device)
 
     def _masked_items(self) -> Tensor | None:
-        if not Methods.has_nulls(self.td, self.key):
-            return None
         # Asking for items costs a tensor of the entry's size, which plain dense data can avoid.
         is_simple = self.counts is None and self.logical is None
         valid = Methods.valid(self.td, self.key, per=None if is_simple else "item")
         if isinstance(valid, RaggedTensor):
-            valid = self._joined(valid) if self.is_flat else valid.values()
+            valid = flat_values(valid) if self.is_flat else valid.values()
         null = _false(valid)
         return None if null is None else spread(null, self.shape)
-
-    def _rows(self, ragged: RaggedTensor) -> list[Tensor]:
-        rows: list[Any] = [ragged]
-        for _ in ragged.batch_size:
-            rows = [row for part in rows for row in part.unbind()]
-        return rows
-
-    def _joined(self, ragged: RaggedTensor) -> Tensor:
-        return torch.cat([row.as_subclass(Tensor).reshape(-1) for row in self._rows(ragged)])
 
     def sizes(self) -> list[int | Tensor]:
         """The size of each dim. A ragged dim has one a row, or -1 where a row has no say."""
@@ -194,7 +208,7 @@ class Column:
             return list(self.shape)
         lengths = self.entry.lengths
         if self.is_flat:
-            shapes = torch.tensor([row.shape for row in self._rows(self.entry)])
+            shapes = torch.tensor([row.shape for row in ragged_rows(self.entry)])
             dims = list(shapes.reshape(*self.batch, -1).unbind(-1))[1:]
         else:
             dims = [torch.full_like(lengths, size) for size in self.shape[1:]]
@@ -203,7 +217,7 @@ class Column:
             dims = [dim.masked_fill(self.null_rows, -1) for dim in dims]
         return [*self.batch, *dims]
 
-    @cached_property
+    @_Lazy
     def python(self) -> list[Any]:
         """The values in order, as Python objects: labels, datetimes and so on."""
         if self.numbers is None:
@@ -241,15 +255,16 @@ class Column:
             return rows, [None] * len(places)
         if self.numbers is None:
             return rows, [self.python[place] for place in places.tolist()]
-        signed = self.numbers if self.numbers.dtype != torch.uint64 else self.comparable
+        # Not every version of torch can index the wider unsigned dtypes.
+        signed = self.numbers if self.numbers.dtype not in _UNSIGNED else self.comparable
         found = signed.reshape(-1)[places.to(signed.device)]
-        if signed is not self.numbers:
+        if self.numbers.dtype == torch.uint64:
             return rows, [number + 2**63 for number in found.tolist()]
         return rows, self.decoded(found) if self.is_readable else found.tolist()
 
     @property
     def is_readable(self) -> bool:
         """Whether its numbers stand for other Python values."""
-        if self.spec is None or self.spec.calendar not in (None, "proleptic_gregorian"):
+        if self.spec is None or self.spec.calendar not in CALENDARS:
             return False
         return self.logical in ("categorical", "datetime", "duration", "decimal")

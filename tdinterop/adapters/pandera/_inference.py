@@ -9,7 +9,7 @@ from pandera.api.checks import Check
 from pandera.tensordict import Tensor, TensorDictSchema
 
 from tdinterop import TensorCollection
-from tdinterop.adapters.pandera._column import Column, leaves
+from tdinterop.adapters.pandera._column import Column, leaves, required
 
 
 def infer_schema(td: TensorCollection) -> TensorDictSchema:
@@ -18,10 +18,6 @@ def infer_schema(td: TensorCollection) -> TensorDictSchema:
     It holds each entry's dtype and shape, whether it has nulls, the range of its numbers and
     its labels. The sizes of batch dims and the lengths of ragged rows are left open.
     """
-    if not isinstance(td, TensorCollection):
-        raise TypeError(
-            f"expected a tdinterop container, got {type(td).__name__}. Make a TensorDict of it."
-        )
     keys = {
         column.key: Tensor(
             dtype=None if column.numbers is None else column.numbers.dtype,
@@ -29,7 +25,7 @@ def infer_schema(td: TensorCollection) -> TensorDictSchema:
             checks=_checks(column),
             nullable=column.nulls is not None or column.null_rows is not None,
         )
-        for column in leaves(td)
+        for column in leaves(required(td))
     }
     return TensorDictSchema(keys=keys, batch_size=(None,) * td.ndim)
 

@@ -19,7 +19,8 @@ from pandera.api.tensordict.model_config import BaseConfig
 from pandera.errors import SchemaInitError
 from pandera.tensordict import Tensor, TensorDictModel, TensorDictSchema
 
-_UNSUPPORTED = ("add_missing_columns", "drop_invalid_rows", "ordered", "unique")
+_UNSUPPORTED = ["add_missing_columns", "on_missing_columns", "drop_invalid_rows", "ordered"]
+_UNSUPPORTED += ["unique", "from_format", "to_format"]
 
 
 def to_schema(schema: Any) -> TensorDictSchema:

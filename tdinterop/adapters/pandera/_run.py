@@ -12,7 +12,6 @@ from pandera.api.checks import Check
 from pandera.engines.tensordict_engine import Engine
 from pandera.errors import SchemaError, SchemaWarning
 from pandera.errors import SchemaErrorReason as Reason
-from pandera.tensordict import Tensor as Component
 from pandera.tensordict import TensorDictSchema
 from torch import Tensor
 
@@ -45,12 +44,14 @@ class Run:
         if self.strict not in (True, False, "filter"):
             raise ValueError(f"expected strict=True, False or 'filter', got {self.strict!r}.")
         shared: dict[Path, Tensor | None] = {}
-        self.columns = {key: Column(td, key, shared) for key in schema.keys if key in td}
-        self.dtypes = {
-            key: part.dtype.type  # type: ignore[attr-defined,unused-ignore]
-            for key, part in schema.keys.items()
-            if part.dtype is not None and key in self.columns
-        }
+        self.columns: dict[Any, Column] = {}
+        self.dtypes: dict[Any, torch.dtype] = {}
+        for key, part in schema.keys.items():
+            # `get` is the quicker, but a single row may hold None.
+            if td.get(key) is not None or key in td:
+                self.columns[key] = Column(td, key, shared)
+                if part.dtype is not None:
+                    self.dtypes[key] = part.dtype.type  # type: ignore[attr-defined,unused-ignore]
         if schema.dtype is not None:
             dtype = Engine.dtype(schema.dtype).type  # type: ignore[attr-defined,unused-ignore]
             for column in leaves(td):
@@ -97,7 +98,7 @@ class Run:
     def structure(self) -> Errors:
         """Keys, dtypes, shapes and nulls: what Pandera counts as the schema's own level."""
         schema = self.schema
-        if schema.batch_size is not None:
+        if schema.batch_size is not None and not _matches(self.td.batch_size, schema.batch_size):
             yield from self._shape(None, list(self.td.batch_size), schema.batch_size)
         for key, part in schema.keys.items():
             if part.required and key not in self.columns:
@@ -114,18 +115,20 @@ class Run:
                 fix = "Leave out the dtype" if column.numbers is None else "Cast it, or coerce"
                 text = f"expected dtype {dtype}, got {actual}. {fix}."
                 yield self._error(Reason.WRONG_DATATYPE, f"dtype('{dtype}')", key, text)
-            if key in schema.keys:
-                yield from self._component(column, schema.keys[key])
+            if (part := schema.keys.get(key)) is None:
+                continue
+            is_dense = column.counts is None
+            if part.shape is not None and not (is_dense and _matches(column.shape, part.shape)):
+                yield from self._shape(key, column.sizes(), part.shape)
+            if not part.nullable and (column.nulls is not None or column.null_rows is not None):
+                yield self._has_nulls(column)
 
-    def _component(self, column: Column, part: Component) -> Errors:
-        if part.shape is not None:
-            yield from self._shape(column.key, column.sizes(), part.shape)
-        if not part.nullable and (column.nulls is not None or column.null_rows is not None):
-            rows = None if column.nulls is None else column.locate(column.nulls)[0]
-            if column.null_rows is not None:  # A null list has no values to be found by.
-                rows = either(rows, any_within(column.null_rows, self.td.ndim))
-            text = "is not nullable, and has nulls"
-            yield self._error(Reason.SERIES_CONTAINS_NULLS, "not_nullable", column.key, text, rows)
+    def _has_nulls(self, column: Column) -> SchemaError:
+        rows = None if column.nulls is None else column.locate(column.nulls)[0]
+        if column.null_rows is not None:  # A null list has no values to be found by.
+            rows = either(rows, any_within(column.null_rows, self.td.ndim))
+        text = "is not nullable, and has nulls"
+        return self._error(Reason.SERIES_CONTAINS_NULLS, "not_nullable", column.key, text, rows)
 
     def _shape(self, key: Any, sizes: list[int | Tensor], expected: Any) -> Errors:
         if len(sizes) == len(expected):
@@ -168,7 +171,8 @@ class Run:
                 if key in self.options.get("unique", ()):
                     yield from self._unique(self.columns[key])
                 for index, check in enumerate(part.checks):
-                    yield from self._check(self.columns[key], check, index)
+                    if error := self._check(self.columns[key], check, index):
+                        yield error
         checks = self.schema.checks or []
         for index, check in enumerate([checks] if isinstance(checks, Check) else checks):
             targets = [c for c in leaves(self.td) if c.is_plain] if is_builtin(check) else [None]
@@ -176,7 +180,8 @@ class Run:
                 text = f"has no plain numbers for {check.name}. Put the check on a key."
                 yield self._error(Reason.CHECK_ERROR, check, None, text)
             for column in targets:
-                yield from self._check(column, check, index)
+                if error := self._check(column, check, index):
+                    yield error
 
     def _unique(self, column: Column) -> Errors:
         values = present(column)
@@ -186,7 +191,7 @@ class Run:
             reason = Reason.SERIES_CONTAINS_DUPLICATES
             yield self._located(reason, "field_uniqueness", column, "has duplicates", bad)
 
-    def _check(self, column: Column | None, check: Check, index: int) -> Errors:
+    def _check(self, column: Column | None, check: Check, index: int) -> SchemaError | None:
         key = None if column is None else column.key
         try:
             bad = bad_rows(self.td, check) if column is None else bad_values(column, check)
@@ -196,7 +201,7 @@ class Run:
             error.__cause__ = cause
         else:
             if bad is None:
-                return
+                return None
             text = f"failed {check.error or check.name}"
             if column is None:
                 rows = bad if bad.ndim == self.td.ndim else None
@@ -205,9 +210,9 @@ class Run:
                 error = self._located(Reason.DATAFRAME_CHECK, check, column, text, bad)
             if check.raise_warning:
                 warnings.warn(str(error), SchemaWarning, stacklevel=2)
-                return
+                return None
         error.check_index = index
-        yield error
+        return error
 
     def _extra_keys(self) -> list[Any]:
         declared = {to_path(key) for key in self.schema.keys}
@@ -261,6 +266,14 @@ class Run:
             reason_code=reason,
             column_name=key,
         )
+
+
+def _matches(shape: tuple[int, ...], expected: Any) -> bool:
+    """The usual case: no size is named, and none is wrong."""
+    for size, wanted in zip(shape, expected):  # noqa: B905
+        if wanted is not None and wanted != size:
+            return False
+    return len(shape) == len(expected)
 
 
 def _differs(size: int | Tensor, other: int | Tensor) -> Tensor | bool:

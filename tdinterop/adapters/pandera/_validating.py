@@ -15,7 +15,7 @@ from pandera.tensordict import TensorDictModel, TensorDictSchema
 from torch.utils.data import get_worker_info
 
 from tdinterop import TensorCollection, collate
-from tdinterop.adapters.pandera._column import Methods
+from tdinterop.adapters.pandera._column import Methods, required
 from tdinterop.adapters.pandera._models import to_schema
 from tdinterop.adapters.pandera._run import Run
 
@@ -133,11 +133,7 @@ class Backend(BaseSchemaBackend):
 
 
 def _start(td: Any, schema: Schema, strict: Strict) -> Run:
-    if not isinstance(td, TensorCollection):
-        raise TypeError(
-            f"expected a tdinterop container, got {type(td).__name__}. Make a TensorDict of it."
-        )
-    return Run(td, to_schema(schema), strict)
+    return Run(required(td), to_schema(schema), strict)
 
 
 def _errors(run: Run, depth: ValidationDepth | None) -> Iterator[SchemaError]:
