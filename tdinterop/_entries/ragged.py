@@ -308,7 +308,7 @@ class RaggedTensor(RaggedRows):
         if not shape.numel():
             # With no row to call it on, the function gets the empty batch, for the dtype's sake.
             empty = self._dense()
-            result = op.fn(empty, *[empty] * len(operands))
+            result = op.fn(empty, *[empty.to(operand.dtype) for operand in operands])
             return None if result is None else self._with_values(result.reshape(-1))
         results: list[Any] = []
         for rows in zip(*columns, strict=True):

@@ -102,6 +102,12 @@ def test_a_ragged_entry_with_no_rows_cannot_have_endless_dims(path):
         load(path)
 
 
+def test_with_no_rows_a_mask_may_have_other_dims_than_its_data(path):
+    described.make(ids_of(0)).save(path)
+    edit(path, "header['tokens:layout']['shape'] = [0, 4]")
+    assert load(path).clone()["tokens"].dtype == torch.int64
+
+
 def test_a_whole_batch_none_may_have_a_mask(path):
     TensorDict(batch_size=[2]).set("a", NonTensorData(None), valid=[True, False]).save(path)
     assert load(path).decode() == [{"a": None}, {"a": None}]

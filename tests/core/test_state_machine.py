@@ -240,6 +240,8 @@ class Containers(RuleBasedStateMachine):
     @step
     def maths(self, rng):
         pair, in_place = rng.choice(self.live), rng.random() < 0.6
+        if "tensor" in pair.keys and rng.random() < 0.3:
+            pair = pair.select([*FLOATS, "pair"])  # For the fast paths.
         name, fn = rng.choice([("add", operator.add), ("sub", operator.sub), ("maximum", max)])
         self.sums += 1  # Only so many, since the numbers must stay exact in float32.
         if self.sums <= MOST_SUMS and rng.random() < 0.5:
