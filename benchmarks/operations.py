@@ -1,6 +1,7 @@
 """Every core operation against tensordict, on 2, 16 and 500 keys and in both container forms."""
 
 import statistics
+from types import SimpleNamespace
 
 import tensordict
 import torch
@@ -76,6 +77,53 @@ OPERATIONS = {
 }
 
 
+def each(fn):
+    return lambda s: {key: fn(tensor) for key, tensor in s.td.items()}
+
+
+def parts(fn):
+    return lambda s: [dict(zip(s.td, row)) for row in zip(*map(fn, s.td.values()))]  # noqa: B905
+
+
+def assigned(index, source):
+    def write(s):
+        for tensor, new in zip(s.td.values(), source(s).values(), strict=True):
+            tensor[index] = new
+        return s.td
+
+    return write
+
+
+# The same work on a plain dict with no checks: about what torch alone costs.
+LOOPS = {
+    "int index": each(lambda t: t[3]),
+    "slice": each(lambda t: t[8:72]),
+    "tensor index": each(lambda t: t[PICKS]),
+    "mask": each(lambda t: t[MASK]),
+    "write a row": assigned(3, lambda s: s.rows[0]),
+    "write 64 rows": assigned(PICKS, lambda s: s.part),
+    "update_": lambda s: {k: t.copy_(s.other[k]) for k, t in s.td.items()},
+    "reshape": each(lambda t: t.view(16, 16, 8)),
+    "unsqueeze": each(lambda t: t[None]),
+    "split": parts(lambda t: t.split(64)),
+    "unbind 64 rows": lambda s: parts(torch.unbind)(SimpleNamespace(td=s.part)),
+    "stack 64 rows": lambda s: {k: torch.stack([row[k] for row in s.rows]) for k in s.td},
+    "cat": lambda s: {k: torch.cat([t, s.other[k]]) for k, t in s.td.items()},
+    "clone": each(torch.Tensor.clone),
+    "detach": each(torch.Tensor.detach),
+    "cast": each(torch.Tensor.double),
+    "apply": each(torch.neg),
+    "add": lambda s: {k: t + s.other[k] for k, t in s.td.items()},
+    "multiply in place": each(lambda t: t.mul_(1.0)),
+    "mean": each(lambda t: t.mean(0)),
+}
+
+
+def as_dicts(subject):
+    plain = {name: getattr(subject, name).to_dict() for name in ("td", "other", "part")}
+    return SimpleNamespace(**plain, rows=[row.to_dict() for row in subject.rows])
+
+
 def same_but_for_none(ours, theirs):
     """tensordict's class form sets the fields that `select` leaves out to None."""
     if tensordict.is_tensorclass(theirs):
@@ -99,6 +147,9 @@ def operations():
                     same_but_for_none,
                     rounds=7,
                 )
+                if name in LOOPS and form == "dict":
+                    plain = as_dicts(Subject(tdinterop, form, data))
+                    case.others["the loop"] = lambda fn=LOOPS[name], s=plain: fn(s)
                 yield case
                 gains.append(case.seconds["tensordict"] / case.seconds["ours"])
     yield Figure("geometric mean of the gains", statistics.geometric_mean(gains), "x", least=2.5)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdinterop._entries.dense import kind
 from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._foreign import is_foreign
 from tdinterop._keys import Path
 from tdinterop._plans.dims import Dim, find_dim
 from tdinterop._plans.indexing import whole_region
@@ -81,10 +82,15 @@ def _check(containers: Iterable[N]) -> list[N]:
     classes = {cls._root if issubclass(cls, Node) else cls for cls in classes}
     if len(classes) > 1 or not isinstance(nodes[0], Node):
         raise EntryTypeError(
-            f"expected containers of one class, got {sorted(cls.__name__ for cls in classes)}. "
+            f"expected containers of one class, got {sorted(map(_name, classes))}. "
             "Convert them first; collate() takes plain dicts."
         )
     return nodes
+
+
+def _name(cls: type) -> str:
+    # tensordict's classes have the names of ours.
+    return f"tensordict.{cls.__name__}" if is_foreign(cls) else cls.__name__
 
 
 def _into(out: N | None, result: N) -> N:

@@ -134,6 +134,7 @@ class NonTensorStack(_Objects):
     def _describe(self, rank: int) -> str:
         # The first rows stand for all, so that a long column is not read.
         types = {type(item).__name__ for item in self._pool.take(self._index.flatten()[:32])}
+        types -= {"NoneType"}
         name = types.pop() if len(types) == 1 else "object"
         return f"{name}[{', '.join(map(str, self.batch_size[rank:]))}]"
 

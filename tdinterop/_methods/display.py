@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tdinterop._entries.dense import kind
-from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.spec import Spec, null_of, to_python
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH
@@ -49,7 +48,7 @@ class DisplayMethods(Node):
             if kind(entry)._is_whole() and rows:
                 line += _cell(_preview(entry), span=len(titles))
             else:
-                sized = isinstance(notes_of(entry).data, RaggedTensor)
+                sized = kind(notes_of(entry).data)._is_opaque()  # Its rows have their own shapes.
                 line += "".join(_cell(_preview(row[path], sized)) for row in rows)
                 line += _cell(_faint("…")) * (count > len(rows))
             lines.append(line)
