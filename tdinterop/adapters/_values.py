@@ -1,14 +1,14 @@
-"""Giving an entry new values without losing what else is known of it."""
+"""New values and joined rows that lose nothing else that is known of an entry."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from tdinterop import TensorCollection
+from tdinterop import TensorCollection, cat, lazy_stack
 
 
 def replace_values(
@@ -36,3 +36,13 @@ def with_type_of(values: Tensor, like: Tensor) -> Tensor:
     result = values.as_subclass(type(like))
     vars(result).update(vars(like))
     return result
+
+
+def join_rows(batches: Sequence[TensorCollection]) -> TensorCollection:
+    """`cat`, except that batches padded to different lengths give ragged rows."""
+    try:
+        return cat(batches)
+    except RuntimeError:  # Any other mismatch raises again.
+        joined: TensorCollection = lazy_stack([row for batch in batches for row in batch])
+        joined.names = batches[0].names
+        return joined

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,7 @@ _Key = str | tuple[str, ...]
 _Path = tuple[str, ...]
 _PIXELS = (tv_tensors.Image, tv_tensors.Video)
 _CHANNELS = (1, 3, 4)
+_KEY_POINTS: Any = getattr(tv_tensors, "KeyPoints", ())  # New in torchvision 0.23.
 
 
 class PerSample(nn.Module):
@@ -40,7 +41,7 @@ class PerSample(nn.Module):
         self, transform: Callable[[Any], Any], image: _Key | list[_Key] | None = None
     ) -> None:
         super().__init__()
-        if any(isinstance(step, v2.ToPureTensor) for step in list(_steps(transform))[:-1]):
+        if any(isinstance(step, v2.ToPureTensor) for step in _steps(transform)[:-1]):
             raise ValueError(
                 "PerSample: after ToPureTensor, a transform could take the labels for the image. "
                 "Put ToPureTensor last."
@@ -84,12 +85,15 @@ class PerSample(nn.Module):
         return result
 
 
-def _steps(transform: Any) -> Iterator[Any]:
-    if hasattr(transform, "transforms"):
-        for step in transform.transforms:
-            yield from _steps(step)
-    else:
-        yield transform
+def _children(transform: Any) -> list[Any]:
+    if type(transform) is nn.Sequential:
+        return list(transform)
+    children = getattr(transform, "transforms", None)
+    return list(children) if isinstance(children, (list, tuple, nn.ModuleList)) else []
+
+
+def _steps(transform: Any) -> list[Any]:
+    return [step for child in _children(transform) for step in _steps(child)] or [transform]
 
 
 def _marks(row: TensorCollection) -> dict[_Path, Any]:
@@ -98,13 +102,14 @@ def _marks(row: TensorCollection) -> dict[_Path, Any]:
 
 def _guarded(transform: Any, marks: dict[_Path, Any]) -> Callable[[Any], Any]:
     """`transform`, with the images marked again before each of its steps."""
-    if type(transform) is nn.Sequential and len(transform):
-        transform = v2.Compose(list(transform))
-    if not isinstance(getattr(transform, "transforms", None), (list, tuple, nn.ModuleList)):
+    children = [_guarded(child, marks) for child in _children(transform)]
+    if not children:
         return functools.partial(_run_step, transform, marks)
+    if type(transform) is nn.Sequential:
+        return v2.Compose(children)  # type: ignore[no-any-return]
     # A copy makes its own random choices of steps, and the caller's object stays as it is.
     guarded: Callable[[Any], Any] = copy.copy(transform)
-    vars(guarded)["transforms"] = [_guarded(step, marks) for step in transform.transforms]
+    vars(guarded)["transforms"] = children
     return guarded
 
 
@@ -234,7 +239,7 @@ def _target(
         name = at[-1] if at[:-1] == path[:-1] else ".".join(at)
         if isinstance(value, tv_tensors.Mask) and value.ndim == 3 and name == "mask":
             name = "masks"
-        if isinstance(value, tv_tensors.KeyPoints) and value.ndim == 3:
+        if isinstance(value, _KEY_POINTS) and value.ndim == 3:
             name, value = "keypoints", nn.functional.pad(value.as_subclass(Tensor), (0, 1), value=1)
         if name in target:
             raise refuse(at, f"{_keys([sources[name]])[0]!r} is the {name!r}. exclude() one.")

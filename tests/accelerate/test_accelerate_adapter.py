@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import multiprocessing
 import pickle
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import pytest
 import rows as every
 import torch
 from accelerate import DataLoaderConfiguration, PartialState
+from accelerate.data_loader import BatchSamplerShard
 from accelerate.state import AcceleratorState, GradientState
 from batches import Stream, each_form, each_kind, each_ndim, make, row_ids
 from manual import ROOT, run_page
@@ -352,21 +354,28 @@ def test_batches_of_different_widths_stay_dense(processes, dispatch, split, even
     processes.run(padded_to_different_lengths, dispatch, split, even)
 
 
-def with_samplers(rank, dispatch):
+SUBSET = {"batch_size": 4, "sampler": range(11)}
+VARYING = {"batch_sampler": [[0, 1], [2, 3, 4], [5], [6, 7, 8, 9], [10]]}
+
+
+def with_samplers(rank, dispatch, options):
     host, data = accelerator(dispatch), everything(16)
-    subset = {"batch_size": 4, "sampler": range(11)}
-    varying = {"batch_sampler": [[0, 1], [2, 3, 4], [5], [6, 7, 8, 9], [10]]}
-    for options in [subset, varying]:
-        loader = host.prepare(DataLoader(data, **options))
-        same(cat([host.gather_for_metrics(batch) for batch in loader]), data[:11])
+    loader = host.prepare(DataLoader(data, **options))
+    same(cat([host.gather_for_metrics(batch) for batch in loader]), data[:11])
     batches = Stream([data[:3], data[3:8], data[8:11]])
     loader = accelerator().prepare(DataLoader(batches, None, collate_fn=collate))
     same(cat([host.gather_for_metrics(batch) for batch in loader]), data[:11])
 
 
 @on_or_off["dispatch"]
-def test_repeats_are_found_from_the_sampler(run, dispatch):
-    run(with_samplers, dispatch)
+@pytest.mark.parametrize("options", [SUBSET, VARYING], ids=["subset", "varying"])
+def test_repeats_are_found_from_the_sampler(run, dispatch, options, request):
+    if options is VARYING and not dispatch and "processes" in request.fixturenames:
+        try:
+            BatchSamplerShard(options["batch_sampler"], 2)
+        except ValueError:
+            pytest.skip("this Accelerate cannot even out batches that have no fixed size")
+    run(with_samplers, dispatch, options)
 
 
 def with_a_stock_accelerator(rank, form, split):
@@ -412,6 +421,21 @@ def mistakes_are_loud(rank):
 
 def test_mistakes_raise_and_leave_no_process_waiting(processes):
     processes.run(mistakes_are_loud)
+
+
+def refuses_batches_out_of_order(rank):
+    host = accelerator()
+    loader = loader_of(
+        host, everything(9), num_workers=2, in_order=False, multiprocessing_context="fork"
+    )
+    multiprocessing.current_process().daemon = False  # Or it could start no workers.
+    for batch in loader:
+        with pytest.raises(RuntimeError, match="in_order=False"):
+            host.gather_for_metrics(batch)
+
+
+def test_repeats_cannot_be_found_in_batches_out_of_order(processes):
+    processes.run(refuses_batches_out_of_order)
 
 
 def in_debug_mode(rank):

@@ -269,6 +269,11 @@ class TestPredict:
         assert out["y"].lengths.tolist() == [3] * 6 + [1]
         assert out["s"] == self.data["strings"]
 
+    def test_rows_that_become_ragged_keep_the_name_of_their_dim(self):
+        model = Returning(lambda batch: batch.replace(x=batch["x"][:, : len(batch)]))
+        out = predict(trainer(), model, DataLoader(self.data.rename("row"), 3))
+        assert (out["x"].lengths.tolist(), out.names) == ([3] * 6 + [1], ["row"])
+
     def test_a_limit_gives_the_first_rows(self):
         out = predict(trainer(limit_predict_batches=1), Model(), DataLoader(self.data, 3))
         assert_close(out, self.data[:3])
@@ -279,6 +284,7 @@ class TestPredict:
             (lambda batch: batch["x"], {}, "got Tensor"),
             (lambda batch: batch[:1], {}, "each row of its batch of 3"),
             (lambda batch: batch, {"sampler": [0, 2]}, "all 7 rows of the dataset, got 2"),
+            (lambda batch: batch, {"num_workers": 2, "in_order": False}, "in_order=False"),
         ],
     )
     def test_what_cannot_be_aligned_is_refused(self, function, options, message):

@@ -9,14 +9,21 @@ import torch
 from batches import each_form, each_ndim
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
+from torchvision import tv_tensors
 from torchvision.transforms import v2
-from torchvision.tv_tensors import BoundingBoxes, Image, KeyPoints, Mask, Video
+from torchvision.tv_tensors import BoundingBoxes, Image, Mask, Video
 
 import tdinterop
 from tdinterop import RaggedTensor, TensorClass, TensorDict, cat, collate, lazy_stack, stack
 from tdinterop.testing import assert_close
 
-each_point_set = pytest.mark.parametrize("key", ["boxes", "points"])
+# KeyPoints and the boxes' clamping_mode came with torchvision 0.23.
+IS_RECENT = hasattr(tv_tensors, "KeyPoints")
+POINT_SETS = ["boxes", "points"] if IS_RECENT else ["boxes"]
+needs_key_points = pytest.mark.skipif(not IS_RECENT, reason="this torchvision has no KeyPoints")
+each_point_set = pytest.mark.parametrize(
+    "key", ["boxes", pytest.param("points", marks=needs_key_points)]
+)
 
 
 class Scene(TensorClass):
@@ -25,7 +32,7 @@ class Scene(TensorClass):
     mask: Mask | None = None
     video: Video | None = None
     boxes: BoundingBoxes | None = None
-    points: KeyPoints | None = None
+    points: Tensor | None = None
     objects: TensorDict | None = None
     name: str | None = None
 
@@ -44,15 +51,17 @@ def plain(i, count=2, size=(8, 10), keys=None):
     """Sample `i` as a dict. The labels come first, where a transform could take them for pixels."""
     pixels = torch.arange(3.0 * size[0] * size[1]).view(3, *size) / 512 + i / 16
     corners = torch.tensor([[j + i % 2, j, 3.0, 2] for j in range(count)]).view(count, 4)
+    clamping = {"clamping_mode": "hard"} if IS_RECENT else {}
     entries = {
         "labels": 10 * i + torch.arange(count),
         "image": Image(pixels),
         "mask": Mask((pixels[0] * 512).long() % 5),
         "video": Video(torch.stack([pixels, pixels / 2])),
-        "boxes": BoundingBoxes(corners, format="XYWH", canvas_size=size, clamping_mode="hard"),
-        "points": KeyPoints(corners[:, :2] + 1, canvas_size=size),
-        "name": f"scene {i}",
+        "boxes": BoundingBoxes(corners, format="XYWH", canvas_size=size, **clamping),
     }
+    if IS_RECENT:
+        entries["points"] = tv_tensors.KeyPoints(corners[:, :2] + 1, canvas_size=size)
+    entries["name"] = f"scene {i}"
     return {key: entries[key] for key in keys or entries}
 
 
@@ -135,13 +144,13 @@ class TestTypesAndMetadata:
     def test_they_survive_a_move_to_another_device(self, form, ndim, samples):
         out = batch_of(form, samples, ndim).to("meta").reshape(-1)
         for row, sample in zip(out, samples, strict=True):
-            for key in ["image", "mask", "video", "boxes", "points"]:
+            for key in ["image", "mask", "video", *POINT_SETS]:
                 assert (type(row[key]), vars(row[key])) == (type(sample[key]), vars(sample[key]))
                 assert (row[key].shape, row[key].is_meta) == (sample[key].shape, True)
 
     def test_an_assigned_row_brings_its_own(self, form, ndim):
-        samples = [plain(i, keys=["boxes", "points"]) for i in range(4)]
-        new = plain(7, count=3, size=(20, 30), keys=["boxes", "points"])
+        samples = [plain(i, keys=POINT_SETS) for i in range(4)]
+        new = plain(7, count=3, size=(20, 30), keys=POINT_SETS)
         batch = batch_of(form, samples, ndim)
         batch[(0,) * ndim] = scene(form, new)
         assert_rows(batch, form, [new, *samples[1:]])
@@ -308,13 +317,15 @@ class TestSanitizing:
 
 def test_files_and_weights_only_keep_each_type_and_its_metadata(tmp_path):
     def one(size):
-        return TensorDict(
+        sample = TensorDict(
             image=Image(torch.rand(3, 4, 4)),
             mask=Mask(torch.ones(size, 4)),
             video=Video(torch.rand(2, 3, 4, 4)),
             boxes=BoundingBoxes(torch.rand(size, 4), format="XYWH", canvas_size=(size, 9)),
-            points=KeyPoints(torch.rand(size, 2), canvas_size=(size, 9)),
         )
+        if IS_RECENT:
+            sample["points"] = tv_tensors.KeyPoints(torch.rand(size, 2), canvas_size=(size, 9))
+        return sample
 
     batch = tdinterop.collate([one(1), one(2), one(3)])
     batch.save(tmp_path / "one")

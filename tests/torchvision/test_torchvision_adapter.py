@@ -8,11 +8,12 @@ import torch
 from batches import each_form, each_ndim
 from manual import ROOT, run_page
 from torch import Tensor, nn
+from torchvision import tv_tensors
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.rpn import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.transforms import v2
-from torchvision.tv_tensors import BoundingBoxes, Image, KeyPoints, Mask
+from torchvision.tv_tensors import BoundingBoxes, Image, Mask
 
 from tdinterop import (
     NonTensorData,
@@ -147,9 +148,10 @@ def test_several_nested_images_share_a_draw_and_keep_gradients():
     assert x.grad.sum() == 4 * 3 * 4 * 4
 
 
-def test_images_may_not_lose_their_mark_midway():
+@pytest.mark.parametrize("chain", [v2.Compose, lambda steps: nn.Sequential(*steps)])
+def test_images_may_not_lose_their_mark_midway(chain):
     with pytest.raises(ValueError, match="Put ToPureTensor last"):
-        PerSample(v2.Compose([v2.ToPureTensor(), v2.RandomHorizontalFlip()]))
+        PerSample(chain([v2.ToPureTensor(), v2.RandomHorizontalFlip()]))
 
 
 def detector():
@@ -203,10 +205,15 @@ class TestDetection:
         assert target["boxes"][0].tolist() == [2, 6, 10, 18]
 
 
-def test_nested_objects_key_points_and_named_keys():
-    one = sample(0, 2)
-    points = KeyPoints(torch.full((2, 3, 2), 5.0), canvas_size=(32, 48))
-    objects = {"bbox": torch.tensor([[1, 2, 3, 4]] * 2), "kind": one["labels"].int(), "at": points}
+@pytest.mark.parametrize("marked", [False, True], ids=["plain", "KeyPoints"])
+def test_nested_objects_key_points_and_named_keys(marked):
+    objects = {"bbox": torch.tensor([[1, 2, 3, 4]] * 2), "kind": sample(0, 2)["labels"].int()}
+    if not marked:
+        objects["keypoints"] = torch.tensor([[[5.0, 5, 1]] * 3] * 2)
+    elif hasattr(tv_tensors, "KeyPoints"):
+        objects["at"] = tv_tensors.KeyPoints(torch.full((2, 3, 2), 5.0), canvas_size=(32, 48))
+    else:
+        pytest.skip("this torchvision has no KeyPoints")
     batch = collate([{"pixels": torch.rand(3, 32, 48), "objects": objects}])
     keys = {"image": "pixels", "boxes": ("objects", "bbox"), "labels": ("objects", "kind")}
     (target,) = to_detection(batch, **keys)[1]
@@ -262,7 +269,9 @@ def test_per_sample_keeps_specs_and_nulls():
 @each_form
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
 @pytest.mark.parametrize("way", ["lambda", "pil"])
-@pytest.mark.parametrize("nest", [v2.Compose, lambda s: v2.RandomApply(nn.ModuleList(s), 1)])
+@pytest.mark.parametrize(
+    "nest", [v2.Compose, lambda s: nn.Sequential(*s), lambda s: v2.RandomApply(nn.ModuleList(s), 1)]
+)
 def test_a_step_that_unmarks_the_image_leaves_the_labels_alone(form, way, nest):
     labels, image = torch.arange(32).view(2, 4, 4), (torch.rand(2, 3, 8, 8) > 0.5).float()
     flip = v2.RandomHorizontalFlip(1)

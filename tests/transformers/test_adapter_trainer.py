@@ -1,21 +1,35 @@
 """The adapter's Trainers, in one process and in two."""
 
+import inspect
 import tempfile
+import time
 
 import described
 import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate.data_loader import DataLoaderShard
 from batches import Batch, Stream, check, each_form, each_kind, each_ndim, make, row_ids
 from processes import Processes
 from torch import nn
 
-from tdinterop import Collator, RaggedTensor, TensorClass, TensorDict, UnbatchedTensor, cat, collate
+from tdinterop import (
+    Collator,
+    NonTensorData,
+    RaggedTensor,
+    TensorClass,
+    TensorDict,
+    UnbatchedTensor,
+    cat,
+    collate,
+)
 from tdinterop.adapters.transformers import DataCollator, Seq2SeqTrainer, Trainer, tokenize
 
 ROWS = 11
 TEXTS = [" ".join(["the quick brown fox jumps"[: 5 * n + 3]] * (n % 3 + 1)) for n in range(7)]
+HAS_RESUMING_HOOK = hasattr(transformers.Trainer, "get_resumed_dataloader")
+KEEPS_THE_EPOCH = "iteration" in inspect.signature(DataLoaderShard).parameters
 
 
 def arguments(folder, batch=4, kind=transformers.TrainingArguments, **options):
@@ -63,7 +77,12 @@ class Echo(Keywords):
         return TensorDict(loss=loss, y=self.layer(batch["x"]), batch=batch, batch_size=batch.shape)
 
 
-def run(form, kind, ndim=1, batch=4, train_rows=ROWS, stream=False, **options):
+class Sequential(Trainer):
+    def _get_train_sampler(self, *_):  # Transformers 4.57 has no argument for it.
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def run(form, kind, ndim=1, batch=4, train_rows=ROWS, stream=False, shuffle=True, **options):
     """Train, evaluate and predict. Check the rows, and return the numbers."""
     ids, seen = row_ids(ROWS, ndim), []
     data, train = make(ids, form, kind), make(row_ids(train_rows, ndim), form, kind)
@@ -78,7 +97,8 @@ def run(form, kind, ndim=1, batch=4, train_rows=ROWS, stream=False, **options):
         args = arguments(
             folder, batch, label_names=["ids"], include_for_metrics=["inputs"], **options
         )
-        trainer = Trainer(Echo(form, kind), args, None, train, data, compute_metrics=metrics)
+        cls = Trainer if shuffle else Sequential
+        trainer = cls(Echo(form, kind), args, None, train, data, compute_metrics=metrics)
         trainer.train()
         evaluated, predicted = trainer.evaluate(), trainer.predict(data)
     assert len(seen) == 2
@@ -118,7 +138,7 @@ def on_rank(rank, args, options):
 @each_ndim
 def test_two_processes_equal_one(processes, form, kind, ndim):
     # 11 rows in batches of 2 x 2: the last step has 3 rows, and its first row again as a filler.
-    order = {"train_sampling_strategy": "sequential"}
+    order = {"shuffle": False}
     expected = run(form, kind, ndim, 4, [*range(ROWS), 0], **order)
     assert len(set(expected["losses"])) == 6
     for result in processes.run(on_rank, (form, kind, ndim, 2), order):
@@ -142,7 +162,7 @@ def test_two_processes_shuffle_and_accumulate_as_one_does(processes, batch, opti
 @each_kind
 def test_streams_in_one_process_and_in_two(processes, form, kind):
     options = {"max_steps": 3, "train_rows": 12}
-    expected = run(form, kind, train_sampling_strategy="sequential", **options)
+    expected = run(form, kind, shuffle=False, **options)
     assert_alike(run(form, kind, stream=True, **options), expected)
     for result in processes.run(on_rank, (form, kind, 1, 2), options | {"stream": True}):
         assert_alike(result, expected)
@@ -196,8 +216,12 @@ def test_plain_dicts_keep_the_librarys_behaviour(tmp_path):
 
 
 @each_form
-@pytest.mark.parametrize("stream", [False, True])
-def test_resuming_repeats_the_rest_of_the_run(tmp_path, form, stream):
+@pytest.mark.parametrize(("stream", "step"), [(False, 2), (False, 4), (True, 4)])
+def test_resuming_repeats_the_rest_of_the_run(tmp_path, form, stream, step):
+    if stream and not HAS_RESUMING_HOOK:
+        pytest.skip("this Trainer has no get_resumed_dataloader, and takes the stock dispatcher")
+    if step == 4 and not (HAS_RESUMING_HOOK or KEEPS_THE_EPOCH):
+        pytest.skip("these versions resume a later epoch in the first one's order, for any data")
     data = make(row_ids(24 if stream else ROWS), form, "strings")
 
     def build():
@@ -209,7 +233,7 @@ def test_resuming_repeats_the_rest_of_the_run(tmp_path, form, stream):
 
     whole, resumed = build(), build()
     whole.train()
-    resumed.train(str(tmp_path / "checkpoint-4"))
+    resumed.train(str(tmp_path / f"checkpoint-{step}"))
     assert losses(resumed) == losses(whole)
     assert torch.equal(resumed.model.layer.weight, whole.model.layer.weight)
 
@@ -259,6 +283,93 @@ def test_ragged_labels_and_outputs_whose_width_changes(tmp_path):
     assert result.predictions.x.lengths.tolist() == [4] * 4 + [8] * 4 + [11] * 3
     assert isinstance(result.label_ids, RaggedTensor)
     assert result.label_ids.lengths.tolist() == list(range(1, ROWS + 1))
+
+
+def counts_ragged_labels(rank):
+    counts = []
+
+    def loss(outputs, labels, num_items_in_batch):
+        counts.append(num_items_in_batch)
+        return outputs["y"].sum()
+
+    class Constant(Keywords):
+        def forward(self, batch):
+            return {"y": self.layer.bias.expand(len(batch), 3) + self.layer.weight.sum()}
+
+    # One batch is even, so its labels are dense, and the others' are ragged.
+    labels = [[1, 1], [1, 1], [1], [1, -100, 1], [1], [1, 1], [1], [1, 1]]
+    rows = [{"labels": torch.tensor(row)} for row in labels]
+    with tempfile.TemporaryDirectory() as folder:
+        steps = 4 // (torch.distributed.get_world_size() if rank is not None else 1)
+        options = {"gradient_accumulation_steps": steps, "average_tokens_across_devices": True}
+        args = arguments(folder, 2, num_train_epochs=1, **options)
+        Sequential(Constant(), args, collate, rows, compute_loss_func=loss).train()
+    assert counts == [13] * steps
+
+
+def test_ragged_labels_are_counted_for_accumulated_gradients(processes):
+    counts_ragged_labels(None)
+    processes.run(counts_ragged_labels)
+
+
+def test_a_model_with_no_config_keeps_an_output_named_cache(tmp_path):
+    class Caching(Keywords):
+        def forward(self, batch):
+            return batch.replace(cache=batch["x"])
+
+    data = make(row_ids(ROWS), "TensorDict")
+    predictions = Trainer(Caching(), arguments(tmp_path)).predict(data).predictions
+    assert torch.equal(predictions["cache"], data["x"])
+
+
+def test_a_batch_may_ask_for_a_loss_without_labels(tmp_path):
+    class Contrastive(Keywords):
+        def forward(self, x, return_loss=False):
+            return {"loss": torch.ones(()), "y": x} if return_loss else {"y": x}
+
+    class Doubling(Trainer):
+        def compute_loss(self, *args, **options):
+            loss, outputs = super().compute_loss(*args, **options)
+            return loss * 2, outputs
+
+    data = TensorDict(x=torch.ones(3, 2), return_loss=NonTensorData(True), batch_size=[3])
+    assert Doubling(Contrastive(), arguments(tmp_path)).evaluate(data)["eval_loss"] == 2
+
+
+def collate_the_first_slowly(rows):
+    batch = collate(rows)
+    time.sleep(0.5 if batch["ids"][0] == 0 else 0)
+    return batch
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.TrainingArguments, "dataloader_in_order"),
+    reason="this Trainer has no dataloader_in_order",
+)
+def test_predictions_are_in_order_even_if_training_batches_need_not_be(tmp_path):
+    args = arguments(tmp_path, dataloader_num_workers=2, dataloader_in_order=False)
+    trainer = Trainer(Echo("TensorDict", "tensors"), args, collate_the_first_slowly)
+    result = trainer.predict(make(row_ids(ROWS), "TensorDict"))
+    check(result.predictions["batch"], row_ids(ROWS), "TensorDict")
+    assert not trainer.args.dataloader_in_order
+
+
+def loss_with_a_nan_step(rank, filtered):
+    class Mean(Keywords):
+        def forward(self, labels):
+            return {"loss": labels.mean(), "y": labels}
+
+    labels = torch.tensor([torch.nan] * 2 + [1.0] * 6)
+    rows = [TensorDict(labels=labels, batch_size=[8]), [{"labels": label} for label in labels]]
+    with tempfile.TemporaryDirectory() as folder:
+        args = arguments(folder, 2, logging_nan_inf_filter=filtered)
+        return [Trainer(Mean(), args).evaluate(data)["eval_loss"] for data in rows]
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_two_processes_treat_a_nan_loss_as_the_library_does(processes, filtered):
+    for ours, expected in processes.run(loss_with_a_nan_step, filtered):
+        np.testing.assert_equal(ours, expected)
 
 
 def test_metrics_by_batch_and_preprocessing_get_containers(tmp_path):

@@ -12,6 +12,11 @@ from tdinterop import Collator, TensorClass, TensorDict, collate
 
 LENGTHS = [3, 6, 2, 5, 6, 4, 2, 3, 5, 4]  # Batches of 4 leave an uneven last one.
 FILL = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
+needs_grouping = pytest.mark.skipif(
+    not hasattr(transformers.TrainingArguments, "train_sampling_strategy"),
+    reason="this Trainer's group_by_length reads only rows that are real dicts",
+)
 
 
 class Tokens(TensorClass):
@@ -151,7 +156,7 @@ def test_the_default_collator_refuses_many_strings_in_a_row(trainer, form):
         {"remove_unused_columns": False},
         {"bf16": True},
         {"include_num_input_tokens_seen": "all"},
-        {"train_sampling_strategy": "group_by_length"},
+        pytest.param(BY_LENGTH, marks=needs_grouping),
     ],
     ids=lambda options: next(iter(options), "defaults"),
 )
@@ -175,12 +180,25 @@ def test_tokens_are_counted_without_the_padding(trainer, form):
 
 
 @each_form
+@needs_grouping
 def test_group_by_length_reads_each_rows_length(trainer, form):
-    options = {"train_sampling_strategy": "group_by_length"}
-    ours = trainer(language_model(), ragged_tokens(form), padding_collator(), **options)
+    ours = trainer(language_model(), ragged_tokens(form), padding_collator(), **BY_LENGTH)
     lengths = [n for b in ours.get_train_dataloader() for n in b["attention_mask"].sum(1).tolist()]
     assert lengths[0] == max(LENGTHS)
     assert sorted(lengths) == sorted(LENGTHS)
+
+
+def test_a_sampler_that_reads_only_dicts_takes_rows_from_to_dict(trainer):
+    is_recent = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
+    option = (
+        {"train_sampling_strategy": "batch_rebalance"} if is_recent else {"group_by_length": True}
+    )
+    data = ragged_tokens("TensorDict")
+    with pytest.raises(ValueError, match="items are dictionaries"):
+        trainer(language_model(), data, padding_collator(), **option).get_train_dataloader()
+    ours = trainer(language_model(), [row.to_dict() for row in data], padding_collator(), **option)
+    lengths = [n for b in ours.get_train_dataloader() for n in b["attention_mask"].sum(1).tolist()]
+    assert set(lengths) == set(LENGTHS)
 
 
 @each_form

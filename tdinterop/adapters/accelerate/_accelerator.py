@@ -6,19 +6,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import accelerate
+from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
 from torch import Tensor
 
 from tdinterop import TensorCollection, distributed
-from tdinterop.adapters._extras import needs_extra
 from tdinterop.adapters.accelerate._dispatching import Dispatcher, DispatchOptions
 from tdinterop.adapters.accelerate._gathering import gather, gather_for_metrics
 from tdinterop.adapters.accelerate._padding import pad_across_processes
-from tdinterop.adapters.accelerate._parts import holds, map_leaves
+from tdinterop.adapters.accelerate._parts import has_container, map_leaves
 from tdinterop.adapters.accelerate._tails import CountedStream
-
-with needs_extra("accelerate"):
-    import accelerate
-    from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
 
 _T = TypeVar("_T")
 # Accelerate sums for "none" too.
@@ -30,12 +27,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def gather(self, tensor: _T) -> _T:
         """Every process's rows as one container, in the order of the processes."""
-        return gather(self, tensor) if holds(tensor) else super().gather(tensor)
+        return gather(self, tensor) if has_container(tensor) else super().gather(tensor)
 
     def gather_for_metrics(self, input_data: _T, use_gather_object: bool = False) -> _T:
         """Like `gather`, less the rows that the running loader repeated to fill its last step."""
         whole = isinstance(input_data, TensorCollection)
-        if whole or (not use_gather_object and holds(input_data)):
+        if whole or (not use_gather_object and has_container(input_data)):
             return gather_for_metrics(self, input_data)
         return super().gather_for_metrics(input_data, use_gather_object)  # type: ignore[no-any-return]
 
@@ -67,7 +64,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextlib.contextmanager
     def split_between_processes(self, inputs: _T, apply_padding: bool = False) -> Iterator[_T]:
         """This process's share of the rows. Padding repeats the last row."""
-        if not (isinstance(inputs, Mapping) and holds(inputs)):
+        if not (isinstance(inputs, Mapping) and has_container(inputs)):
             with super().split_between_processes(inputs, apply_padding) as share:
                 yield share
             return
@@ -98,14 +95,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """A loader that goes on after `num_batches` steps of a prepared one."""
         if isinstance(dataloader, Dispatcher):
             return dataloader.resumed(num_batches)
-        return super().skip_first_batches(dataloader, num_batches)
+        rest = super().skip_first_batches(dataloader, num_batches)
+        if hasattr(dataloader, "iteration"):  # Older versions would shuffle as in the first epoch.
+            rest.iteration = dataloader.iteration
+        return rest
 
 
 def _each(tree: _T, ours: Callable[[Any], Any], stock: Callable[[Any], Any]) -> _T:
     def either(leaf: Any) -> Any:
         return ours(leaf) if isinstance(leaf, TensorCollection) else stock(leaf)
 
-    return map_leaves(either, tree) if holds(tree) else stock(tree)  # type: ignore[no-any-return]
+    return map_leaves(either, tree) if has_container(tree) else stock(tree)  # type: ignore[no-any-return]
 
 
 def _common_length(inputs: Any) -> int:

@@ -10,17 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from accelerate.data_loader import DataLoaderDispatcher, skip_first_batches
+from accelerate.utils import broadcast_object_list, send_to_device, slice_tensors
 from torch.utils.data import IterableDataset
 
 from tdinterop import NonTensorData, TensorCollection, TensorDict, distributed
-from tdinterop.adapters._extras import needs_extra
 from tdinterop.adapters.accelerate._dealing import Dealer, take
-from tdinterop.adapters.accelerate._parts import flatten, holds, unflatten
+from tdinterop.adapters.accelerate._parts import flatten, has_container, unflatten
 from tdinterop.adapters.accelerate._tails import Tail
-
-with needs_extra("accelerate"):
-    from accelerate.data_loader import DataLoaderDispatcher, skip_first_batches
-    from accelerate.utils import broadcast_object_list, send_to_device, slice_tensors
 
 
 class DispatchOptions(NamedTuple):
@@ -76,7 +73,8 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
             first = list(itertools.islice(batches, int(self.state.is_main_process)))
         except Exception as error:
             failure = error
-        ours, failed = broadcast_object_list([holds(first) or not first, _describe(failure)])
+        ours = has_container(first) or not first
+        ours, failed = broadcast_object_list([ours, _describe(failure)])
         _raise_alike(failure, failed)
         batches = itertools.chain(first, batches)
         del first

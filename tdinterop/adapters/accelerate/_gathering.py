@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+import accelerate
 import torch
 
-from tdinterop import TensorCollection, cat, distributed, lazy_stack
-from tdinterop.adapters._extras import needs_extra
-from tdinterop.adapters.accelerate._parts import flatten, holds, unflatten
+from tdinterop import TensorCollection, distributed
+from tdinterop.adapters._values import join_rows
+from tdinterop.adapters.accelerate._parts import flatten, has_container, unflatten
 from tdinterop.adapters.accelerate._tails import (
     Tail,
     find_tail,
     repeats_a_whole_batch,
     sampler_shard,
 )
-
-with needs_extra("accelerate"):
-    import accelerate
 
 _T = TypeVar("_T")
 _Parts = list[TensorCollection]
@@ -30,7 +28,7 @@ def gather(accelerator: accelerate.Accelerator, batch: _T) -> _T:
     `batch` may also be a tuple, list or mapping with containers in it. A container with no batch
     dims counts as one row. Anything else goes to `accelerator.gather`.
     """
-    if not holds(batch):
+    if not has_container(batch):
         return accelerator.gather(batch)  # type: ignore[no-any-return]
     parts, layout = flatten(batch)
     return unflatten(_gather(accelerator, parts), layout)  # type: ignore[no-any-return]
@@ -38,7 +36,7 @@ def gather(accelerator: accelerate.Accelerator, batch: _T) -> _T:
 
 def gather_for_metrics(accelerator: accelerate.Accelerator, batch: _T) -> _T:
     """Like `gather`, less the rows that the running loader repeated to fill its last step."""
-    if not holds(batch):
+    if not has_container(batch):
         return accelerator.gather_for_metrics(batch)  # type: ignore[no-any-return]
     parts, layout = flatten(batch)
     return unflatten(_gather_once(accelerator, parts), layout)  # type: ignore[no-any-return]
@@ -57,6 +55,11 @@ def _gather_once(accelerator: accelerate.Accelerator, parts: _Parts) -> _Parts:
     shard = sampler_shard(loader)
     if shard is not None and not shard.even_batches:
         return _gather_uneven(accelerator, parts, loader)
+    if shard is not None and not shard.drop_last and loader.num_workers > 1 and not loader.in_order:
+        raise RuntimeError(
+            "gather_for_metrics cannot tell which batch holds the repeated rows when the loader "
+            "has in_order=False. Drop that option, or use dispatch_batches=True."
+        )
     if repeats_a_whole_batch(loader):
         return _gather(accelerator, _emptied(parts))
     tail = find_tail(loader, accelerator.num_processes)
@@ -89,7 +92,7 @@ def _gather_uneven(accelerator: accelerate.Accelerator, parts: _Parts, loader: A
         return gathered
     _states(accelerator, _DONE)
     rest = _gather(accelerator, _emptied(parts))
-    return [_append(*pair) for pair in zip(gathered, rest, strict=True)]
+    return [join_rows(pair) for pair in zip(gathered, rest, strict=True)]
 
 
 def _leaves_a_process_idle(shard: Any) -> bool:
@@ -112,14 +115,6 @@ def _out_of_step(reason: str) -> RuntimeError:
         f"gather_for_metrics with even_batches=False: {reason}. Gather everything in one call, "
         "gather after the loop, or set even_batches=True."
     )
-
-
-def _append(first: TensorCollection, second: TensorCollection) -> TensorCollection:
-    try:
-        return cat([first, second])
-    except RuntimeError:  # Rows of different shapes become ragged, as in any gather.
-        rows: _Parts = [*first, *second]
-        return lazy_stack(rows)
 
 
 def _with_rows(part: TensorCollection) -> TensorCollection:

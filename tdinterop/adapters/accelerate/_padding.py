@@ -7,14 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor
 
 from tdinterop import TensorCollection, cat
-from tdinterop.adapters._extras import needs_extra
 from tdinterop.adapters._values import replace_values, with_type_of
-
-with needs_extra("accelerate"):
-    from accelerate.utils import gather_object
 
 _Path = tuple[str, ...]
 

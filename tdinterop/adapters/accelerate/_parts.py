@@ -13,13 +13,13 @@ from tdinterop import NonTensorStack, TensorCollection, TensorDict
 _VALUE = "value"
 
 
-def holds(tree: Any, kinds: type | tuple[type, ...] = TensorCollection) -> bool:
-    """Whether `tree` is a container, or has one inside."""
-    if isinstance(tree, kinds):
+def has_container(tree: Any, *or_else: type) -> bool:
+    """Whether `tree` is a container, or one of the other types, or has one inside."""
+    if isinstance(tree, (TensorCollection, *or_else)):
         return True
     if isinstance(tree, Mapping):
         tree = list(tree.values())
-    return isinstance(tree, (list, tuple)) and any(holds(item, kinds) for item in tree)
+    return isinstance(tree, (list, tuple)) and any(has_container(item, *or_else) for item in tree)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -31,7 +31,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     cls: Any = type(tree)
     if isinstance(tree, Mapping):
         return cls({key: map_leaves(function, value) for key, value in tree.items()})
-    if isinstance(tree, (list, tuple)) and holds(tree, (TensorCollection, Tensor, _Slot)):
+    if isinstance(tree, (list, tuple)) and has_container(tree, Tensor, _Slot):
         items = [map_leaves(function, item) for item in tree]
         return cls(*items) if hasattr(tree, "_fields") else cls(items)
     return function(tree)

@@ -10,17 +10,13 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderDispatcher,
+    IterableDatasetShard,
+    SkipBatchSampler,
+)
 from torch.utils.data import IterableDataset
-
-from tdinterop.adapters._extras import needs_extra
-
-with needs_extra("accelerate"):
-    from accelerate.data_loader import (
-        BatchSamplerShard,
-        DataLoaderDispatcher,
-        IterableDatasetShard,
-        SkipBatchSampler,
-    )
 
 
 class Tail(NamedTuple):

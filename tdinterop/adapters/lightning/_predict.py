@@ -17,7 +17,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from tdinterop import TensorCollection, TensorDict, cat, lazy_stack
+from tdinterop import TensorCollection, TensorDict
+from tdinterop.adapters._values import join_rows
 from tdinterop.adapters.lightning._search import row_counts
 
 
@@ -105,6 +106,9 @@ class _Collector(BasePredictionWriter):
 
 def _total(loader: Any, ranks: int) -> int | None:
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        if loader.num_workers > 1 and not loader.in_order:
+            # Lightning would pair the batches, as they arrive, with the sampler's order.
+            raise ValueError("predict: cannot tell a batch's rows with in_order=False. Drop it.")
         if loader.batch_sampler is not None:
             return len(loader.dataset)  # type: ignore[arg-type]
         if isinstance(getattr(loader.sampler, "sampler", loader.sampler), RandomSampler):
@@ -142,7 +146,7 @@ def _join(shares: Sequence[_Share], is_limited: bool) -> TensorCollection:
     outputs, total = [output for share in shares for output in share.outputs], shares[0].total
     if not outputs:
         return TensorDict(batch_size=[0])
-    joined = _cat(outputs)
+    joined = join_rows(outputs)
     if total is None:
         return joined
     places: dict[int, int] = {}
@@ -155,11 +159,3 @@ def _join(shares: Sequence[_Share], is_limited: bool) -> TensorCollection:
         )
     result: TensorCollection = joined[[places[index] for index in sorted(places)]]
     return result
-
-
-def _cat(outputs: list[TensorCollection]) -> TensorCollection:
-    try:
-        return cat(outputs)
-    except RuntimeError:
-        # Batches padded to different lengths give ragged rows. Any other mismatch raises again.
-        return lazy_stack([row for output in outputs for row in output])

@@ -3,12 +3,9 @@
 from tdinterop.adapters._extras import needs_extra
 
 with needs_extra("transformers"):
-    import transformers  # noqa: F401, I001
-    import accelerate  # noqa: F401
-
-from tdinterop.adapters.transformers._collator import DataCollator
-from tdinterop.adapters.transformers._convert import from_encoding, from_output, tokenize
-from tdinterop.adapters.transformers._trainer import Seq2SeqTrainer, Trainer, TrainerMixin
+    from tdinterop.adapters.transformers._collator import DataCollator
+    from tdinterop.adapters.transformers._convert import from_encoding, from_output, tokenize
+    from tdinterop.adapters.transformers._trainer import Seq2SeqTrainer, Trainer, TrainerMixin
 
 __all__ = [
     "DataCollator",

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tdinterop import Collator, RaggedTensor, TensorCollection, TensorDict, collate
 
-_IGNORED = -100
+IGNORED = -100
 
 
 class DataCollator:
@@ -89,7 +89,7 @@ class DataCollator:
                 )
         target = label_key(batch)
         if target is not None and self._pads_labels(batch, target, lengths):
-            pad[target] = _IGNORED
+            pad[target] = IGNORED
         for key, fill in (("decoder_input_ids", pad[main]), ("decoder_attention_mask", 0)):
             if key in batch:
                 pad[key] = fill
@@ -100,7 +100,7 @@ class DataCollator:
             if gap := padded[main].shape[1] - labels.shape[1]:
                 ends = (gap, 0) if side == "left" else (0, gap)
                 widths = (0, 0) * (labels.ndim - 2) + ends
-                padded[target] = torch.nn.functional.pad(labels, widths, value=_IGNORED)
+                padded[target] = torch.nn.functional.pad(labels, widths, value=IGNORED)
         return padded
 
     def _pads_labels(self, batch: TensorCollection, key: str, tokens: Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedTokenizerBase
 
-from tdinterop import RaggedTensor, TensorDict, UnbatchedTensor, collate, is_tensor_collection
+from tdinterop import RaggedTensor, TensorCollection, TensorDict, UnbatchedTensor, collate
 
 _PER_TOKEN = {
     "input_ids",
@@ -52,7 +52,7 @@ def from_encoding(encoding: Mapping[str, Any]) -> TensorDict:
     Tensors and arrays stay dense. Lists of tokens are ragged unless their mask shows padding.
     The lists of one text give a sample with no batch dims.
     """
-    if not isinstance(encoding, Mapping) or is_tensor_collection(encoding):
+    if not isinstance(encoding, Mapping) or isinstance(encoding, TensorCollection):
         raise TypeError(
             f"from_encoding: expected what a tokenizer or processor returns, got "
             f"{type(encoding).__name__}."
@@ -135,7 +135,7 @@ def from_output(output: Mapping[str, Any], *, exclude: Sequence[str] = ()) -> Te
     `loss` and other scalars are unbatched. A tuple by layer becomes a nested container with the
     keys "0", "1" and so on. Caches are left out, and so are the fields in `exclude`.
     """
-    if not isinstance(output, Mapping) or is_tensor_collection(output):
+    if not isinstance(output, Mapping) or isinstance(output, TensorCollection):
         raise TypeError(
             f"from_output: expected a ModelOutput, got {type(output).__name__}. Call the model "
             "with return_dict=True, or generate with return_dict_in_generate=True."

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor
 from transformers import EvalPrediction
 
-from tdinterop import TensorCollection, TensorDict, cat, distributed, lazy_stack
+from tdinterop import TensorCollection, TensorDict, UnbatchedTensor, distributed
+from tdinterop.adapters._values import join_rows
 
 
 @contextlib.contextmanager
@@ -55,19 +57,18 @@ class Evaluation(contextlib.ExitStack):
         self._latest: TensorDict | None = None
         self._losses: list[Tensor] = []
         self._started = False
-
-    def start(self) -> None:
-        """Come between the loop and `prediction_step`, so that overrides see no stand-ins."""
-        self.enter_context(setting(self._trainer, "prediction_step", self._run_step))
+        # Between the loop and `prediction_step`, so that overrides see no stand-ins.
+        self.enter_context(setting(trainer, "prediction_step", self._run_step))
 
     def results(self) -> dict[str, Any]:
         """The values that were carried, by their names in an `EvalPrediction`."""
         if not self._parts:
             return {}
         if not self._trainer.args.eval_do_concat_batches:
-            return {key: [part[key] for part in self._parts] for key in _values(self._parts[0])}
+            return {key: [part[key] for part in self._parts] for key in {**self._parts[0]}}
         if self._joined is None:
-            self._joined = _values(_join(self._parts))
+            with _advice():
+                self._joined = {**join_rows(self._parts)}
         return self._joined
 
     def _first_container(self) -> None:
@@ -131,14 +132,14 @@ class Evaluation(contextlib.ExitStack):
                 loss = self._step(model, batch[: max(own, 1)], True, **options)[0]
         self._losses.append(torch.stack([loss.float(), loss.new_tensor(own, dtype=torch.float32)]))
 
-    def mean_loss(self) -> float | None:
-        """With several processes, the mean by rows. The loop's own counts repeated rows."""
+    def mean_loss(self, stock: float) -> float:
+        """With several processes, the mean by rows. The loop's own, `stock`, counts repeats."""
         if not self._losses:
-            return None
+            return stock
         steps = self._trainer.accelerator.gather(torch.stack(self._losses)).cpu().double()
         steps = steps[steps[:, 1] > 0]
         finite = steps[:, 0].isfinite()
-        if self._trainer.args.logging_nan_inf_filter and finite.any():
+        if math.isfinite(stock) and finite.any():  # Leave out NaN steps only if the loop did.
             steps = steps[finite]
         return float(steps.prod(1).sum() / steps[:, 1].sum())
 
@@ -154,24 +155,12 @@ class Evaluation(contextlib.ExitStack):
 
     def _compute_metrics(self, given: EvalPrediction, **options: Any) -> Any:
         if self._trainer.args.batch_eval_metrics:
-            carried = {} if self._latest is None else _values(self._latest)
+            carried = {} if self._latest is None else {**self._latest}
         else:
             carried = self.results()
         names = ("predictions", "label_ids", "inputs", "losses")
         values = {name: getattr(given, name) for name in names} | carried
         return self._metrics(EvalPrediction(**values), **options)
-
-
-def _values(part: Any) -> dict[str, Any]:
-    return {**part}
-
-
-def _join(parts: list[TensorDict]) -> Any:
-    try:
-        return cat(parts)
-    except RuntimeError:  # Batches were padded to different lengths, so rows become ragged.
-        with _advice():
-            return lazy_stack([row for part in parts for row in part])
 
 
 @contextlib.contextmanager
@@ -181,3 +170,28 @@ def _advice() -> Iterator[None]:
     except (RuntimeError, KeyError) as error:
         error.add_note("To leave an output out of the predictions, name it in ignore_keys.")
         raise
+
+
+def to_predictions(outputs: Any, rows: int, ignore_keys: list[str], has_loss: bool) -> Any:
+    """What the loop keeps of a model's outputs."""
+    if isinstance(outputs, TensorCollection):
+        kept = outputs.exclude(*[key for key in ignore_keys if key in outputs])
+        loss = kept.get("loss", None)
+        if isinstance(loss, UnbatchedTensor) or (isinstance(loss, Tensor) and not loss.ndim):
+            kept = kept.exclude("loss")
+        if not kept.batch_dims:
+            kept.batch_size = torch.Size([rows])
+        if len(kept) != rows:
+            raise RuntimeError(
+                f"prediction_step: the model returned {len(kept)} rows for a batch of {rows}. "
+                "Return one row for each, with the rest in ragged entries."
+            )
+        return kept
+    if isinstance(outputs, Mapping):
+        fields = {k: v for k, v in outputs.items() if k != "loss" and k not in ignore_keys}
+        if not is_plain(fields):
+            return TensorDict(fields, [rows])
+        outputs = tuple(fields.values())
+    elif has_loss:
+        outputs = outputs[1:]
+    return outputs[0] if isinstance(outputs, (tuple, list)) and len(outputs) == 1 else outputs

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import accelerate
@@ -11,18 +12,16 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tdinterop import (
-    Collator,
-    RaggedTensor,
-    TensorCollection,
-    TensorDict,
-    UnbatchedTensor,
-    collate,
-)
+from tdinterop import Collator, RaggedTensor, TensorCollection, collate
 from tdinterop.adapters.accelerate import Accelerator
 from tdinterop.adapters.transformers._calls import Call
-from tdinterop.adapters.transformers._collator import DataCollator, label_key, with_labels
-from tdinterop.adapters.transformers._evaluation import Evaluation, is_plain, setting
+from tdinterop.adapters.transformers._collator import IGNORED, DataCollator, label_key, with_labels
+from tdinterop.adapters.transformers._evaluation import (
+    Evaluation,
+    is_plain,
+    setting,
+    to_predictions,
+)
 
 if TYPE_CHECKING:
     _Base = transformers.Trainer
@@ -80,13 +79,19 @@ class TrainerMixin(_Base):
         """As in the Trainer, but a collator that makes containers sees every column."""
         own: Any = self.eval_dataset
         dataset = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        with self._columns_kept(own if dataset is None else dataset):
+        with self._columns_kept(own if dataset is None else dataset), self._in_order():
             return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """As in the Trainer, but a collator that makes containers sees every column."""
-        with self._columns_kept(test_dataset):
+        with self._columns_kept(test_dataset), self._in_order():
             return super().get_test_dataloader(test_dataset)
+
+    def _in_order(self) -> contextlib.AbstractContextManager[None]:
+        # The loop takes the batch that comes last for the one with the repeated rows.
+        if getattr(self.args, "dataloader_in_order", True):
+            return contextlib.nullcontext()
+        return setting(self.args, "dataloader_in_order", True)
 
     def _columns_kept(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
         # The Trainer's filter would also split a gathered batch into rows, to be stacked again.
@@ -102,6 +107,16 @@ class TrainerMixin(_Base):
             filtered = _NamedEntries(collator, self._call(), self.label_names)
             return setting(self, "data_collator", filtered)
         return contextlib.nullcontext()
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Tensor | int | None]:
+        """As in the Trainer, which would not count ragged labels."""
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        dense = [_with_dense_labels(batch) for batch in batches]
+        samples, count = super().get_batch_samples(iter(dense), num_batches, device)
+        originals = dict(zip(map(id, dense), batches, strict=True))
+        return [originals.get(id(sample), sample) for sample in samples], count
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         """As in the Trainer. Every kind of entry moves to the device."""
@@ -165,12 +180,11 @@ class TrainerMixin(_Base):
         """As in the Trainer. Containers are gathered as containers, with each row once."""
         keep_all = not self.args.batch_eval_metrics or description == "Prediction"
         with Evaluation(self, keep_all=keep_all) as evaluation:
-            evaluation.start()
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        if (loss := evaluation.mean_loss()) is not None and output.metrics is not None:
-            output.metrics[f"{metric_key_prefix}_loss"] = loss
+        if output.metrics and (key := f"{metric_key_prefix}_loss") in output.metrics:
+            output.metrics[key] = evaluation.mean_loss(output.metrics[key])
         carried = evaluation.results()
         return output._replace(**{k: v for k, v in carried.items() if k != "inputs"})
 
@@ -199,14 +213,16 @@ class TrainerMixin(_Base):
             return loss, None, None
         if ignore_keys is None:
             config = getattr(self.model, "config", None)
-            ignore_keys = getattr(config, "keys_to_ignore_at_inference", ["cache"])
-        return loss, _predictions(outputs, len(batch), ignore_keys, loss is not None), labels
+            caches = [] if config is None else ["cache", "past_key_values"]
+            ignore_keys = getattr(config, "keys_to_ignore_at_inference", caches)
+        return loss, to_predictions(outputs, len(batch), ignore_keys, loss is not None), labels
 
     def _evaluate_batch(
         self, model: nn.Module, batch: TensorCollection, *, labelled: bool
     ) -> tuple[Tensor | None, Any]:
+        asked = {**batch}.get("return_loss", self.can_return_loss)
         with torch.no_grad(), self.compute_loss_context_manager():
-            if labelled or (not self.label_names and self.can_return_loss):
+            if labelled or (not self.label_names and asked):
                 _, count = self.get_batch_samples(iter([batch]), 1, self.args.device)
                 loss, outputs = self.compute_loss(
                     model, batch.copy(), return_outputs=True, num_items_in_batch=count
@@ -308,18 +324,34 @@ class _NamedEntries:
     def __init__(self, collator: Callable[[Any], Any], call: Call, labels: list[str]) -> None:
         self._collator, self._call = collator, call
         self._names = {*call.names, *labels, "labels", "label", "label_ids"}
+        # The library's own collators may iterate a row for its keys.
+        modules = [cls.__module__ for cls in type(collator).__mro__]
+        self._as_dicts = any(module.startswith("transformers.") for module in modules)
 
     def __call__(self, samples: Any) -> Any:
         return self._collator([self._filtered(sample) for sample in samples])
 
     def _filtered(self, row: Any) -> Any:
-        if not isinstance(row, TensorCollection) or not self._call.names or self._call.takes(row):
+        if not isinstance(row, TensorCollection):
             return row
-        return row.select(*[key for key in list(row.keys()) if key in self._names])
+        if self._call.names and not self._call.takes(row):
+            row = row.select(*[key for key in list(row.keys()) if key in self._names])
+        return {**row} if self._as_dicts else row
 
 
 def _collate_with_labels(samples: Any) -> TensorCollection:
     return with_labels(collate(samples))
+
+
+def _with_dense_labels(batch: Any) -> Any:
+    if not isinstance(batch, TensorCollection):
+        return batch
+    padded = {
+        key: labels.float().padded(IGNORED)  # Floats, since not every dtype holds the fill.
+        for key in ("labels", "shift_labels")
+        if isinstance(labels := batch.get(key, None), RaggedTensor)
+    }
+    return {**batch, **padded} if padded else batch
 
 
 def _restored(rebuilt: TensorCollection, original: TensorCollection | None) -> TensorCollection:
@@ -336,27 +368,3 @@ def _restored(rebuilt: TensorCollection, original: TensorCollection | None) -> T
         if key not in out and key not in changed:
             out[key] = rebuilt.get(key)  # A nested container, which may have more batch dims.
     return out.update(changed)
-
-
-def _predictions(outputs: Any, rows: int, ignore_keys: list[str], has_loss: bool) -> Any:
-    if isinstance(outputs, TensorCollection):
-        kept = outputs.exclude(*[key for key in ignore_keys if key in outputs])
-        loss = kept.get("loss", None)
-        if isinstance(loss, UnbatchedTensor) or (isinstance(loss, Tensor) and not loss.ndim):
-            kept = kept.exclude("loss")
-        if not kept.batch_dims:
-            kept.batch_size = torch.Size([rows])
-        if len(kept) != rows:
-            raise RuntimeError(
-                f"prediction_step: the model returned {len(kept)} rows for a batch of {rows}. "
-                "Return one row for each, with the rest in ragged entries."
-            )
-        return kept
-    if isinstance(outputs, Mapping):
-        fields = {k: v for k, v in outputs.items() if k != "loss" and k not in ignore_keys}
-        if not is_plain(fields):
-            return TensorDict(fields, [rows])
-        outputs = tuple(fields.values())
-    elif has_loss:
-        outputs = outputs[1:]
-    return outputs[0] if isinstance(outputs, (tuple, list)) and len(outputs) == 1 else outputs
