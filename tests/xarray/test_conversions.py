@@ -15,6 +15,8 @@ from tdinterop import NonTensorData, Spec, TensorClass, TensorDict, UnbatchedTen
 from tdinterop.adapters.pandas import from_pandas
 from tdinterop.adapters.xarray import from_xarray, to_xarray
 
+STRING_DTYPES = [np.dtype("T")] if hasattr(np.dtypes, "StringDType") else []  # NumPy 1 has none.
+
 
 def test_batch_membership_goes_by_name_and_not_by_length(weather):
     td = from_xarray(weather(), "time")
@@ -95,7 +97,7 @@ def test_variables_picks_with_their_coordinates(weather, same):
         np.array(["a", None], object),
         pd.Index([2**53 + 1, None], dtype="Int64"),
         pd.CategoricalIndex(["b", "a"], ["b", "c", "a"], ordered=True),
-        np.array(["a", "bc"], "T"),
+        *[np.array(["a", "bc"], dtype) for dtype in STRING_DTYPES],
         np.array([1.5, 2.5], ">f8"),
         np.array([2**64 - 1, 0], "uint64"),
         xr.date_range("0001", periods=2, calendar="julian", use_cftime=True),
@@ -292,10 +294,10 @@ def test_what_xarray_has_no_place_for_is_refused_by_key():
 
 
 def test_files_hold_numpy_dtypes_but_no_other_classes(tmp_path):
-    kept = [np.dtype(">i2"), np.dtype("T"), np.dtype(object, metadata={"element_type": str}), str]
+    kept = [np.dtype(object, metadata={"element_type": str}), np.dtype(">i2"), *STRING_DTYPES, str]
     TensorDict(x=NonTensorData(kept)).save(tmp_path / "a")
     back = tdinterop.load(tmp_path / "a")["x"]
-    assert (back, back[2].metadata) == (kept, kept[2].metadata)
+    assert (back, back[0].metadata) == (kept, kept[0].metadata)
     for value in (np.dtype("i4,f4"), xr.Dataset):
         with pytest.raises(TypeError, match="only by pickle"):
             TensorDict(x=NonTensorData(value)).save(tmp_path / "b")

@@ -15,7 +15,7 @@ MEANING = ("logical", "unit", "zone", "calendar", "impl")
 ENUM_KEY = b"_PL_ENUM_VALUES2"
 ROLES = {b"index": "index", b"coordinate": "coordinate"}
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
-LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
+LISTS = (pa.MapType, pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
 
 
 def is_list(kind: Any) -> bool:

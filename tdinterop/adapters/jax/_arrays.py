@@ -57,6 +57,8 @@ def to_tensor(array: Any, path: Path, copy: bool) -> Tensor:
     except (AttributeError, TypeError, ValueError, RuntimeError, BufferError) as error:
         if isinstance(array, jax.core.Tracer):
             message = "is being traced. Convert it outside jit, vmap and grad."
+        elif (name := str(array.dtype)).startswith("float8") and _lacks_dlpack(name):
+            return to_tensor(array.view(np.uint8), path, copy).view(getattr(torch, name))
         else:
             message = (
                 f"is an array of {array.dtype} that torch cannot take ({error}). It needs a live "
@@ -64,6 +66,17 @@ def to_tensor(array: Any, path: Path, copy: bool) -> Tensor:
             )
         raise TypeError(f"{entry(path)} {message}") from error
     return tensor.clone() if copy else tensor
+
+
+def _lacks_dlpack(name: str) -> bool:
+    """Older versions of torch have float8, but can pass it on only as bytes."""
+    if not (hasattr(torch, name) and hasattr(jnp, name)):
+        return False
+    try:
+        torch.empty(0, dtype=getattr(torch, name), device="cpu").__dlpack__()
+    except (RuntimeError, BufferError):
+        return True
+    return False
 
 
 @functools.cache
@@ -91,6 +104,9 @@ def to_array(tensor: Tensor, path: Path, copy: bool) -> jax.Array:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         return jnp.from_dlpack(tensor)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        name = str(tensor.dtype).removeprefix("torch.")
+        if name.startswith("float8") and _lacks_dlpack(name):
+            return to_array(tensor.view(torch.uint8), path, False).view(getattr(jnp, name))
         raise TypeError(
             f"{entry(path)}: JAX cannot take this tensor of {tensor.dtype} on {tensor.device} "
             f"({error}). It needs a dense tensor, of a dtype and on a device that JAX has."

@@ -115,9 +115,9 @@ class Run:
                 fix = "Leave out the dtype" if column.numbers is None else "Cast it, or coerce"
                 text = f"expected dtype {dtype}, got {actual}. {fix}."
                 yield self._error(Reason.WRONG_DATATYPE, f"dtype('{dtype}')", key, text)
-            if (part := schema.keys.get(key)) is None:
+            if key not in schema.keys:
                 continue
-            is_dense = column.counts is None
+            part, is_dense = schema.keys[key], column.counts is None
             if part.shape is not None and not (is_dense and _matches(column.shape, part.shape)):
                 yield from self._shape(key, column.sizes(), part.shape)
             if not part.nullable and (column.nulls is not None or column.null_rows is not None):
