@@ -1,6 +1,6 @@
 """A shuffled, padded epoch over a wrapped Dataset, against its torch format.
 
-That format is much slower once torchvision has been imported, as in a whole run.
+That format is much slower once torchvision has been imported, which it is not here.
 """
 
 import tracemalloc

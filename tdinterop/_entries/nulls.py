@@ -14,6 +14,7 @@ from tdinterop._entries.dense import kind
 from tdinterop._entries.flavors import strip
 from tdinterop._entries.spec import Spec, null_of
 from tdinterop._errors import BatchError
+from tdinterop._plans.indexing import as_signed
 from tdinterop._plans.ops import ValueOp
 
 
@@ -49,7 +50,8 @@ def fill_nulls(data: Any, spec: Spec | None, rows: Tensor | None, items: Any) ->
     def fill(tensor: Tensor, valid: Tensor) -> Tensor:
         inexact = tensor.is_floating_point() or tensor.is_complex()
         null = float("nan") if inexact else null_of(spec) or 0
-        return torch.where(valid.to(tensor.device), tensor, tensor.new_full((), null))
+        choose = functools.partial(torch.where, valid.to(tensor.device))
+        return as_signed(choose, tensor, tensor.new_full((), null))
 
     for mask, rank in [(rows, 0 if rows is None else rows.ndim), (items, 0)]:
         if mask is not None and kind(data)._numeric:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
@@ -27,7 +27,7 @@ Index: TypeAlias = "_Part | tuple[_Part, ...]"
 USUAL_DTYPES = (torch.int64, torch.float32, torch.float64)
 # torch cannot write rows into these, nor in older releases pick them. In a signed view it can.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_FEW = 400  # Up to this many positions, Python finds repeats faster than torch.
+_FEW = 100  # Up to this many positions, Python checks them faster than torch.
 
 
 def plan_index(batch: Size, index: object) -> RowOp:
@@ -189,8 +189,11 @@ def check_positions(positions: Tensor, batch: Size, dim: int) -> Tensor:
     """Check positions along `dim` where that is cheap; those come back with no negative one."""
     if not is_readable(positions) or not positions.numel():
         return positions
-    least, greatest = positions.aminmax()
-    low, high = int(least), int(greatest)
+    if positions.ndim == 1 and positions.shape[0] <= _FEW:
+        listed = sorted(positions.tolist())
+        low, high = listed[0], listed[-1]
+    else:
+        low, high = map(int, positions.aminmax())
     if low < 0 or high >= batch[dim]:
         _check_bounds(low, high, batch, dim)
     return positions % batch[dim] if low < 0 else positions
@@ -302,9 +305,16 @@ def _plan_parts(batch: Size, parts: tuple[Any, ...]) -> RowOp:
     return RowOp(lambda tensor: _pick(tensor, parts), rank, size, sources, False)
 
 
+def as_signed(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`fn` of tensors of one dtype. It may only move their values, so unsigned ones can pass."""
+    dtype = tensors[0].dtype
+    if dtype not in SIGNED:
+        return fn(*tensors)
+    return fn(*[tensor.view(SIGNED[dtype]) for tensor in tensors]).view(dtype)
+
+
 def _pick(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
-    signed, index = SIGNED.get(tensor.dtype), on_device(parts, tensor)
-    return tensor[index] if signed is None else tensor.view(signed)[index].view(tensor.dtype)
+    return as_signed(operator.itemgetter(on_device(parts, tensor)), tensor)
 
 
 def _plan_take(batch: Size, rows: Tensor) -> RowOp:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from torch import Size, Tensor
 
 from tdinterop._errors import ArgumentError, BatchError, BatchIndexError
 from tdinterop._plans.dims import Sources, broadcasts_to
-from tdinterop._plans.indexing import check_positions, plan_index, to_index_tensor
+from tdinterop._plans.indexing import as_signed, check_positions, plan_index, to_index_tensor
 from tdinterop._plans.ops import RowOp, SplitOp
 
 
@@ -144,7 +145,8 @@ def plan_interleave(batch: Size, dim: int, repeats: int | Tensor) -> RowOp:
 
 def plan_flip(batch: Size, dims: Sequence[int]) -> RowOp:
     """Reverse some dims."""
-    return RowOp(lambda t: t.flip(tuple(dims)), len(batch), batch, range(len(batch)), False)
+    flip = functools.partial(as_signed, lambda t: t.flip(tuple(dims)))
+    return RowOp(flip, len(batch), batch, range(len(batch)), False)
 
 
 def plan_roll(batch: Size, shifts: Sequence[int], dims: Sequence[int] | None) -> RowOp:

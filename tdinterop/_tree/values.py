@@ -50,12 +50,16 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
     fn, simple, trusted = op.fn, not operands and not op.named, op.elementwise
     if op.many is not None and _map_all(node, op.many, operands, entries):
         return out
-    same = op.batch is None
+    rows = batch[0] if len(batch) == 1 else None
     try:
         for key, entry in node._entries.items():
             if simple and type(entry) is Tensor:
                 result = fn(entry)
-                if type(result) is Tensor and (trusted or (same and result.shape == entry.shape)):
+                if type(result) is Tensor and (
+                    trusted
+                    or (rows is not None and result.ndim and result.shape[0] == rows)
+                    or (op.batch is None and result.shape == entry.shape)
+                ):
                     entries[key] = result
                     continue
             elif isinstance(entry, Node):
