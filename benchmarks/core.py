@@ -99,6 +99,9 @@ def strings():
         others, targets = {"tensordict": build_theirs}, {"tensordict": 1 / 30}
         yield Case(f"256 strings, {beside}: build", build_ours, others, targets, same_strings)
 
+    def same_column(td, array):
+        assert td["s"] == array.tolist()
+
     many = [f"row {i}" for i in range(1_000_000)]
     order = torch.randperm(len(many))
     big, array = tdinterop.TensorDict(s=many, batch_size=[len(many)]), np.array(many, dtype=object)
@@ -107,6 +110,7 @@ def strings():
         lambda: tdinterop.TensorDict(s=many, batch_size=[len(many)]),
         {"NumPy": lambda: np.array(many, dtype=object)},
         {"NumPy": 1},
+        same_column,
         rounds=5,
     )
     yield Case(
@@ -114,6 +118,7 @@ def strings():
         lambda: big[order],
         {"NumPy": lambda: array[order.numpy()]},
         {"NumPy": 1},
+        same_column,
         rounds=5,
     )
 

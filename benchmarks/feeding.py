@@ -9,9 +9,9 @@ import tensordict
 import torch
 from harness import Case, same
 from tokenizers import Tokenizer, models
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerFast
-from travel import columns, same_batch
+from travel import columns, epoch, same_batch
 
 import tdinterop
 
@@ -27,22 +27,6 @@ class DictDataset:
 
     def __getitem__(self, index):
         return {key: tensor[index] for key, tensor in self.data.items()}
-
-
-def epoch(dataset, workers=0, collate_fn=None):
-    """A function that reads a shuffled epoch, the same each time, and gives its last batch."""
-    generator = torch.Generator()
-    sampler = torch.utils.data.RandomSampler(dataset, generator=generator)
-    options = {"num_workers": workers, "persistent_workers": workers > 0, "collate_fn": collate_fn}
-    loader = DataLoader(dataset, 64, sampler=sampler, **options)
-
-    def read():
-        generator.manual_seed(0)
-        for batch in loader:  # noqa: B007
-            pass
-        return batch
-
-    return read
 
 
 def collating():

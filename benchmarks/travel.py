@@ -27,17 +27,25 @@ def same_batch(batch):
     return batch
 
 
+def epoch(dataset, workers=0, collate_fn=None):
+    """A function that reads a shuffled epoch, the same each time, and gives its last batch."""
+    generator = torch.Generator()
+    sampler = torch.utils.data.RandomSampler(dataset, generator=generator)
+    options = {"num_workers": workers, "persistent_workers": workers > 0, "collate_fn": collate_fn}
+    loader = DataLoader(dataset, 64, sampler=sampler, **options)
+
+    def read():
+        generator.manual_seed(0)
+        for batch in loader:  # noqa: B007
+            pass
+        return batch
+
+    return read
+
+
 def loaders():
     """A shuffled epoch over 8,192 rows of 32 keys of 16 floats."""
     data = columns(32, 8192)
-
-    def epoch(dataset, workers, collate_fn):
-        options = {"num_workers": workers, "persistent_workers": workers > 0}
-        loader = DataLoader(dataset, 64, shuffle=True, collate_fn=collate_fn, **options)
-        return lambda: sum(len(batch) for batch in loader)
-
-    def same_count(ours, theirs):
-        assert ours == theirs == 8192
 
     ours, theirs = tdinterop.TensorDict(data, [8192]), tensordict.TensorDict(data, [8192])
     for workers, target in [(0, 2), (1, 10)]:
@@ -47,7 +55,7 @@ def loaders():
                 epoch(ours, workers, fns[0]),
                 {"tensordict": epoch(theirs, workers, fns[1])},
                 {"tensordict": 1 / target},
-                same_count,
+                same,
                 rounds=5,
             )
 

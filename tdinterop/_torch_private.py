@@ -224,7 +224,7 @@ def is_broadcast(buffer: Tensor) -> bool:
 
 def to_list(table: Tensor) -> Any:
     """`tolist`, which in torch 2.6 fails on whatever was computed inside `torch.func.grad`."""
-    if not is_transformed(table) or is_mapped(table):
+    if torch.compiler.is_compiling() or not in_transform() or is_mapped(table):
         return table.tolist()
     while is_transformed(table):
         table = torch._C._functorch.get_unwrapped(table)

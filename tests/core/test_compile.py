@@ -6,14 +6,13 @@ import pytest
 import torch
 from rows import check, ids_of, make
 from torch import nn
+from versions import needs_compiler
 
 from tdinterop import Spec, TensorClass, TensorDict, UnbatchedTensor, vmap
 from tdinterop.nn import TensorDictModule, TensorDictSequential
 from tdinterop.testing import assert_close
 
-pytestmark = pytest.mark.skipif(
-    torch.__version__ < "2.16", reason="older compilers cannot trace a container in one graph"
-)
+pytestmark = needs_compiler
 
 
 class Point(TensorClass):

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from manual import ROOT
 from torch import Tensor, nn, tensor
+from versions import needs_compiler
 
 from tdinterop import RecordTensor, Spec, TensorClass, TensorDict
 from tdinterop.record import ShapedTensor, interp_linear
@@ -316,6 +317,7 @@ def test_a_compiled_owner_gives_the_same():
 
 
 @pytest.mark.parametrize("wrap", [torch.as_tensor, nn.Parameter])
+@needs_compiler
 def test_compiled_pushes_share_a_few_graphs_and_leave_a_state_dict_alone(wrap):
     outer = model(wrap(plain(0)), duration=12)
     state = outer.state_dict()
