@@ -1,5 +1,7 @@
 """Containers as pytrees."""
 
+import json
+
 import pytest
 import torch
 from rows import FORMS, KINDS, check, ids_of, make, metres
@@ -91,3 +93,16 @@ def test_a_flat_ragged_leaf_cannot_change_its_length_or_pair_with_other_rows():
         pytree.tree_map(lambda t: t[:2], td)
     with pytest.raises(ValueError, match="context"):
         pytree.tree_map(torch.add, td, td.roll(1))
+
+
+def test_the_structure_that_exported_programs_store_still_loads():
+    leaf = {"type": None, "context": None, "children_spec": []}
+    context = {"keys": ["x", "u"], "unbatched": {"u": 1}, "batch_size": [2], "names": ["env"]}
+    stored = {
+        "type": "tdinterop._tensordict.TensorDict/1",
+        "context": context,
+        "children_spec": [leaf, leaf],
+    }
+    x, u = torch.ones(5), torch.ones(3)
+    td = pytree.tree_unflatten([x, u], pytree.treespec_loads(json.dumps([1, stored])))
+    assert_close(td, TensorDict(x=x, u=UnbatchedTensor(u), batch_size=[5], names=["env"]))

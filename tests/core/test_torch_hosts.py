@@ -266,5 +266,6 @@ class TestTwoProcesses:
         processes.run(fsdp_casts_both_ways, form, ndim, kind)
 
     @each_kind
+    @needs_fsdp2_on_cpu
     def test_gradients_flow_between_fsdp2_blocks(self, processes, form, ndim, kind):
         processes.run(fsdp_blocks_pass_containers, form, ndim, kind)
