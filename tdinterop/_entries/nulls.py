@@ -50,8 +50,8 @@ def fill_nulls(data: Any, spec: Spec | None, rows: Tensor | None, items: Any) ->
     def fill(tensor: Tensor, valid: Tensor) -> Tensor:
         inexact = tensor.is_floating_point() or tensor.is_complex()
         null = float("nan") if inexact else null_of(spec) or 0
-        choose = functools.partial(torch.where, valid.to(tensor.device))
-        return as_signed(choose, tensor, tensor.new_full((), null))
+        valid = valid.to(tensor.device)
+        return as_signed(lambda a, b: torch.where(valid, a, b), tensor, tensor.new_full((), null))
 
     for mask, rank in [(rows, 0 if rows is None else rows.ndim), (items, 0)]:
         if mask is not None and kind(data)._numeric:
