@@ -51,7 +51,7 @@ class Spec:
         role: "data", "coordinate" or "index". Casts and maths skip the last two.
         attrs: The user's own attributes, such as units.
         label: The name that it had in its source, if that was no string.
-        dtype: The dtype that it had there.
+        dtype: The dtype that it had there. Containers whose own differ cannot exchange rows.
         source: Whatever else an adapter needs to give it back, under the adapter's name. Under
             "storage" is a dict about how it was stored, of which a join keeps what all agree on.
     """
@@ -158,6 +158,21 @@ def check_meaning(spec: Spec, other: Spec) -> None:
     _check_dims(spec, other)
     if spec.ordered and not same_object(spec.labels, other.labels):
         _refuse(spec, other, ["labels"])
+    mine, theirs = spec.attrs.get("units"), other.attrs.get("units")
+    if mine is not None and theirs is not None and not same_object(mine, theirs):
+        raise BatchError(
+            f"expected the units {mine!r:.60}, got {theirs!r:.60}. Convert the values, and give "
+            "both one spec with set(key, value, spec=...)."
+        )
+
+
+def check_own_dtype(spec: Spec | None, other: Spec | None) -> None:
+    """Refuse the rows of a container that was of another type in its source."""
+    if spec and other and spec.dtype and other.dtype and spec.dtype != other.dtype:
+        raise BatchError(
+            f"expected a container that was a {spec.dtype:.200} in its source, got a "
+            f"{other.dtype:.200}. To take its values all the same, call set_spec(None) on it."
+        )
 
 
 def check_columns(spec: Spec, other: Spec) -> None:

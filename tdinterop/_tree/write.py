@@ -12,6 +12,7 @@ from torch import Size, Tensor
 
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
+from tdinterop._entries.spec import check_own_dtype
 from tdinterop._entries.writes import (
     FLOATS,
     Writes,
@@ -157,6 +158,7 @@ def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes
 def _plan_notes(node: Node, region: Region, source: Node, writes: Writes) -> None:
     """Whether each row of a nested container is null goes with the row."""
     old, new = notes_of(node), notes_of(source)
+    check_own_dtype(old.spec, new.spec)
     if old.rows is not None or new.rows is not None:
         replacement = old._write(region, new, writes)
         if replacement is not None:

@@ -12,7 +12,7 @@ import torch
 from torch import Size, Tensor, nn
 
 from tdinterop._collection import TensorCollection
-from tdinterop._entries.spec import Spec, from_fields, is_exact, null_of, to_fields
+from tdinterop._entries.spec import Spec, check_own_dtype, from_fields, is_exact, null_of, to_fields
 from tdinterop._files.values import Values
 from tdinterop._keys import Path, to_key
 from tdinterop._tensorclass import TensorClass
@@ -90,6 +90,8 @@ class Layout:
                 f"expected the batch dims {list(self.names)}, got {found.names}. Use permute() or "
                 "rename()."
             )
+        if self.spec is not None:
+            check_own_dtype(self.spec, TensorCollection.spec(found))
         entries = _entries(found, self.path)
         if entries.keys() != self.entries.keys():
             raise ValueError(

@@ -142,6 +142,17 @@ def test_written_codes_are_recoded_and_unseen_labels_are_refused():
         td[:] = categories([0, 1], "bz")
 
 
+def test_numbers_in_other_units_are_not_written_or_relabelled():
+    kelvin = column([280.0, 290.0], spec=Spec(attrs={"units": "K"}))
+    celsius = column([7.0, 17.0], spec=Spec(attrs={"units": "degC"}))
+    with pytest.raises(RuntimeError, match=r"entry 'v'.*units 'K', got 'degC'"):
+        kelvin[0] = celsius[0]
+    with pytest.raises(RuntimeError, match="units"):
+        celsius.like(kelvin)
+    kelvin[1:] = column([300.0], spec=Spec(attrs={"units": "K", "sensor": 2}))
+    assert (kelvin["v"].tolist(), kelvin.spec("v").attrs) == ([280, 300], {"units": "K"})
+
+
 def test_casts_and_maths_skip_codes_times_and_coordinates():
     td = make(IDS)
     for result in (td.half(), td * 2.5, td + td, td.clone().zero_(), td.apply(torch.neg)):

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from manual import ROOT, run_page
 
-from tdinterop import NonTensorData, Spec, TensorClass, TensorDict, UnbatchedTensor
+from tdinterop import NonTensorData, RecordTensor, Spec, TensorClass, TensorDict, UnbatchedTensor
 from tdinterop.adapters.jax import from_jax, to_jax
 
 State = collections.namedtuple("State", ["x", "rest"])
@@ -90,6 +90,29 @@ def test_classes_of_one_name_and_static_fields_are_kept_apart():
     for first, second in zip(tds[::2], tds[1::2], strict=True):
         with pytest.raises(RuntimeError, match="spec"):
             torch.cat([first, second])
+
+
+def test_rows_with_other_static_fields_are_not_written():
+    @flax.struct.dataclass
+    class World:
+        x: object
+        dt: float = flax.struct.field(pytree_node=False)
+
+    slow, fast = (from_jax({"world": World(jnp.full(3, dt), dt)}) for dt in (0.5, 0.25))
+    owner = torch.nn.Module()
+    RecordTensor.create(owner, "past", step_time=1.0, duration=2.0, value=slow)
+    for write in (lambda: slow.__setitem__(0, fast[0]), lambda: slow.update_(fast)):
+        with pytest.raises(RuntimeError, match=r"world.*World with \(0.5,\).*\(0.25,\)"):
+            write()
+    with pytest.raises(RuntimeError, match="set_spec"):
+        owner.past.push(fast)
+    assert slow["world", "x"].tolist() == [0.5, 0.5, 0.5]
+
+    fast["world"].set_spec(None)
+    slow[0] = fast[0]
+    slow[1] = from_jax({"world": World(jnp.ones(3), 0.5)})[1]
+    back = to_jax(slow)["world"]
+    assert (back.x.tolist(), back.dt) == ([0.25, 1.0, 0.5], 0.5)
 
 
 def test_a_dict_does_not_join_a_class_but_may_gain_keys():

@@ -24,7 +24,7 @@ from tdinterop.adapters.jax._arrays import Path, entry
 ONLY = "value"
 LEAF = Spec(source={"jax": {"type": "leaf", "keys": (ONLY,)}})
 # A dict may gain and lose keys. It has a spec all the same, or a join would make it a class.
-DICT = Spec(source={"jax": {"type": "dict"}})
+DICT = Spec(dtype="dict", source={"jax": {"type": "dict"}})
 
 _SPECS: dict[Any, Spec] = {}
 _TREEDEFS: dict[str, Any] = {}
@@ -64,7 +64,8 @@ def _describe(treedef: Any, keys: tuple[str, ...]) -> Spec:
     if _TREEDEFS.setdefault(name, treedef) != treedef:  # Another class of the same name.
         name = uuid.uuid4().hex
         _TREEDEFS[name] = treedef
-    return Spec(source={"jax": {**note, "id": name}})
+    shown = f" with {static!r:.100}" if note.get("static") else ""
+    return Spec(dtype=f"{cls.__name__}{shown} ({name})", source={"jax": {**note, "id": name}})
 
 
 def rebuild(note: Mapping[str, Any], children: list[Any], path: Path) -> Any:
