@@ -12,7 +12,7 @@ def to_path(key: object) -> Path | None:
     """Flatten a key to a tuple of strings; None if it is no key."""
     if isinstance(key, str):
         return (key,)
-    if not isinstance(key, tuple) or not key:
+    if not isinstance(key, tuple) or len(key) == 0:  # `not key` would fix a size in a slice.
         return None
     path: Path = ()
     for part in key:

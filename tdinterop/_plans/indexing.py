@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from types import EllipsisType
+from types import EllipsisType, NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -103,15 +103,18 @@ def _count_distinct(positions: Tensor) -> int:
 class _Getter:
     """For graphs, where itemgetter or a closure would fix a symbolic size in a slice."""
 
-    def __init__(self, index: Any) -> None:
-        self.index = index
+    index: Any
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return tensor[self.index]
 
 
 def _getter(index: Any) -> Any:
-    return _Getter(index) if torch.compiler.is_compiling() else operator.itemgetter(index)
+    if not torch.compiler.is_compiling():
+        return operator.itemgetter(index)
+    getter = _Getter()
+    getter.index = index  # As an argument it would be fixed too.
+    return getter
 
 
 def _with_rows(batch: Size, rows: int) -> Size:
@@ -226,7 +229,8 @@ def _clamp(end: Any, size: int) -> int:
 
 
 def _to_part(part: Any) -> Any:
-    if part is None or part is Ellipsis or isinstance(part, (slice, torch.SymInt)):
+    # By type, since `part is None` would fix a symbolic size in a slice.
+    if type(part) in (slice, NoneType, EllipsisType) or isinstance(part, torch.SymInt):
         return part
     if isinstance(part, (bool, np.bool_)):
         return torch.tensor(bool(part), device="cpu")
@@ -249,7 +253,7 @@ def _to_part(part: Any) -> Any:
 
 def _width(part: Any) -> int:
     """How many batch dims a part of an index uses up."""
-    if part is None or part is Ellipsis:
+    if type(part) in (NoneType, EllipsisType):
         return 0
     return part.ndim if isinstance(part, Tensor) and part.dtype == torch.bool else 1
 
@@ -263,12 +267,12 @@ def _to_parts(batch: Size, index: object) -> tuple[Any, ...]:
             f"the index needs {len(batch) - spare} batch dims, but the batch size is "
             f"{list(batch)}. Set a longer batch_size, or index the entry: td[key][...]."
         )
-    if sum(part is Ellipsis for part in given) > 1:
+    if sum(type(part) is EllipsisType for part in given) > 1:
         raise BatchIndexError("an index may hold only one '...'.")
     parts: list[Any] = []
     dim = 0
     for part in given:
-        if part is Ellipsis:
+        if type(part) is EllipsisType:
             parts += [slice(None)] * spare
             dim += spare
             continue
@@ -340,7 +344,7 @@ def _result_dims(batch: Size, parts: tuple[Any, ...]) -> tuple[Size, Sources]:
     places = set()
     dim = 0
     for part in parts:
-        if part is None:
+        if type(part) is NoneType:
             dims.append((1, None))
             continue
         if isinstance(part, bool):
