@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import errno
 import mmap
 import os
 import sys
 import weakref
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +19,13 @@ from tdinterop._torch_private import has_storage
 
 # Without it Linux refuses a private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_FIXED = 0x10  # MAP_FIXED, which the mmap module lacks.
 # The open files that `check_file` may refuse a write to. With none, no tensor needs the check.
 GUARDED: weakref.WeakSet[MappedFile] = weakref.WeakSet()
 
 
 class MappedFile:
-    """An open file's bytes. It lives as long as any tensor that lies in it."""
+    """A file's bytes. It lives as long as any tensor that lies in it."""
 
     def __init__(self, file: BinaryIO, path: str, mode: str) -> None:
         self.path, self.mode = path, mode
@@ -29,15 +33,13 @@ class MappedFile:
         if mode != "c":
             GUARDED.add(self)
         # "r" is mapped like "c": torch has no read-only tensors, and a write must not crash.
-        if mode == "r+" or sys.platform == "win32":
-            access = mmap.ACCESS_WRITE if mode == "r+" else mmap.ACCESS_COPY
-            self.bytes = mmap.mmap(file.fileno(), 0, access=access)
-        else:
-            self.bytes = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        self.bytes = _map(file, path, shared=mode == "r+")
 
     def storage(self) -> torch.UntypedStorage:
         """The whole file, as a storage that knows where it came from."""
-        storage = torch.frombuffer(self.bytes, dtype=torch.uint8).untyped_storage()
+        writable: Any = (ctypes.c_char * len(self.bytes)).from_address(_address(self.bytes))
+        writable.owner = self.bytes
+        storage = torch.frombuffer(writable, dtype=torch.uint8).untyped_storage()
         vars(storage)["_tdinterop_file"] = self
         return storage
 
@@ -50,6 +52,42 @@ class MappedFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.mode, self.identity)
+
+
+if sys.platform == "win32":
+
+    def _map(file: BinaryIO, path: str, *, shared: bool) -> mmap.mmap:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
+
+else:
+    _mmap = ctypes.CDLL(None, use_errno=True).mmap
+    _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    _mmap.restype = ctypes.c_void_p
+
+    def _map(file: BinaryIO, path: str, *, shared: bool) -> mmap.mmap:
+        """Map a file, and keep no descriptor.
+
+        Python's mmap keeps one until 3.13, and torch's opens the path anew and refuses a file
+        that is larger than memory. So Python reserves the addresses, and frees them in the end,
+        and the file is mapped over them. They are read-only to Python, which costs no swap space.
+        """
+        size = os.fstat(file.fileno()).st_size
+        flags = _FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _NO_RESERVE)
+        try:
+            region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+            start, access = _address(region), mmap.PROT_READ | mmap.PROT_WRITE
+            if _mmap(start, size, access, flags, file.fileno(), 0) != start:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        except OSError as error:
+            fix = "Use a file system that can map files."
+            if error.errno == errno.ENOMEM:
+                fix = "Raise `ulimit -v` or vm.max_map_count, or load fewer files at once."
+            raise OSError(error.errno, f"cannot map {path}: {error.strerror}. {fix}") from None
+        return region
+
+
+def _address(region: mmap.mmap) -> int:
+    return np.frombuffer(region, np.uint8).ctypes.data
 
 
 def cut_out(storage: torch.UntypedStorage, offset: int, size: int) -> torch.UntypedStorage:

@@ -6,9 +6,11 @@ for data that comes later, and aligns nothing to more than 8 bytes.
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -21,6 +23,14 @@ from tdinterop._plans.dims import to_size
 
 VERSION = 1
 HEADER_LIMIT = 100_000_000  # The library's own.
+# Bytes alone do not bound memory: the three of "[]," become 140 in Python.
+VALUE_LIMIT = 2_000_000
+# The start of a JSON array or object, a string, or a number or constant.
+_VALUE = r"""[\[{]|"(?:[^"\\]++|\\.)*+"?|[^\[\]{}",: \t\r\n]++"""
+_WHAT_IS_LARGE = (
+    "Keys, labels, attrs and whole-batch objects are in the header: store large data as tensors "
+    "or columns"
+)
 _METADATA, _OURS = "__metadata__", "tdinterop"
 
 # What every supported version of the library knows. Other dtypes are stored as bytes.
@@ -63,8 +73,8 @@ class Slot:
         return math.prod(self.shape) * int(self.dtype.itemsize)
 
 
-def make_header(manifest: Any, slots: dict[str, Slot]) -> bytes:
-    """The start of a file. This also gives each slot its offset."""
+def make_header(manifest: Any, slots: dict[str, Slot], *, trusted: bool) -> bytes:
+    """The start of a file, unless `read_header` would refuse it. This also sets the offsets."""
     sizes = [slot.nbytes for slot in slots.values()]
     header: dict[str, Any] = {}
     as_bytes = {}
@@ -75,30 +85,77 @@ def make_header(manifest: Any, slots: dict[str, Slot]) -> bytes:
             as_bytes[name] = {"dtype": DTYPE_NAMES[slot.dtype], "shape": shape}
             code, shape = "U8", [size]
         header[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + size]}
-    ours = {"version": VERSION, "container": manifest, "as_bytes": as_bytes}
-    header[_METADATA] = {"format": "pt", _OURS: json.dumps(ours, separators=(",", ":"))}
+    ours = json.dumps(
+        {"version": VERSION, "container": manifest, "as_bytes": as_bytes}, separators=(",", ":")
+    )
+    header[_METADATA] = {"format": "pt", _OURS: ours}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     if len(text) > HEADER_LIMIT:
         raise FileError(
-            f"expected a header of at most {HEADER_LIMIT:,} bytes, got {len(text):,}. Keys and "
-            "whole-batch objects are in the header: store large data as tensors or columns."
+            f"expected a header of at most {HEADER_LIMIT:,} bytes, got {len(text):,}. "
+            f"{_WHAT_IS_LARGE}."
+        )
+    if not trusted and len(text) > VALUE_LIMIT and _count(text) + _count(ours) > VALUE_LIMIT:
+        raise FileError(
+            f"expected a header of at most {VALUE_LIMIT:,} values, got more. {_WHAT_IS_LARGE}, or "
+            "pass allow_pickle=True to save and to load."
         )
     for slot in slots.values():
         slot.offset += 8 + len(text)
     return len(text).to_bytes(8, "little") + text
 
 
-def read_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:
-    """The manifest and the slots, checked against the file's size before anything is read."""
+def read_header(file: BinaryIO, path: str, *, trusted: bool = False) -> tuple[Any, dict[str, Slot]]:
+    """The manifest and the slots, checked against the file's size before anything is read.
+
+    A `trusted` file may run any code, so it may take any memory too.
+    """
     size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
     if length > min(HEADER_LIMIT, size - 8):
         raise FileError(
             f"its header claims {length:,} bytes, but the file has {size:,} and the limit is "
             f"{HEADER_LIMIT:,}."
         )
-    with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call,unused-ignore]
-        pass  # The library checks that dtypes, shapes and offsets cover the file exactly.
+    left = (
+        None if trusted or length <= VALUE_LIMIT else _spend(VALUE_LIMIT, file.read(length), path)
+    )
+    try:
+        with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call,unused-ignore]
+            pass  # The library checks that dtypes, shapes and offsets cover the file exactly.
+    except FileNotFoundError:
+        open(path, "rb").close()  # It says so whatever kept it from opening the file.
+        raise
+    return _parse(file, path, length, left)
+
+
+def read_own_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:
+    """Like `read_header`, for a file that we have just written, to which `path` need not lead."""
+    file.seek(0)
+    return _parse(file, path, int.from_bytes(file.read(8), "little"), None)
+
+
+def _count(text: str | bytes) -> int:
+    """The number of values and keys in JSON, without making them. It stops past the limit."""
+    found = (
+        re.finditer(_VALUE, text) if isinstance(text, str) else re.finditer(_VALUE.encode(), text)
+    )
+    return sum(1 for _ in itertools.islice(found, VALUE_LIMIT + 1))
+
+
+def _spend(left: int, text: str | bytes, path: str) -> int:
+    """How many values a header may still have after those in `text`."""
+    left -= _count(text)
+    if left < 0:
+        raise UnsupportedFileError(
+            f"{path} has a header of more than {VALUE_LIMIT:,} values, which could take gigabytes "
+            "of memory. If you trust the file, pass allow_pickle=True."
+        )
+    return left
+
+
+def _parse(file: BinaryIO, path: str, length: int, left: int | None) -> tuple[Any, dict[str, Slot]]:
+    file.seek(8)
     header = json.loads(file.read(length).decode())
     metadata = header.pop(_METADATA, None) or {}
     start = 8 + length
@@ -108,6 +165,8 @@ def read_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:
     }
     if _OURS not in metadata:
         return {"kind": "container", "batch_size": [], "entries": {n: n for n in slots}}, slots
+    if left is not None:
+        _spend(left, metadata[_OURS], path)
     ours = json.loads(metadata[_OURS])
     if type(ours["version"]) is not int or ours["version"] < 1:
         raise FileError(f"there is no format version {ours['version']!r:.60}.")

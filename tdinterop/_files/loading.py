@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import inspect
 import mmap
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from tdinterop._errors import (
     UnsupportedFileError,
     missing_key,
 )
-from tdinterop._files.header import Slot, read_header
+from tdinterop._files.header import Slot, read_header, read_own_header
 from tdinterop._files.saving import FilePath
 from tdinterop._files.text import Text
 from tdinterop._files.values import Values
@@ -47,24 +48,38 @@ def load_node(
     if mode not in _MODES:
         raise ArgumentError(f"expected one of the modes {list(_MODES)}, got {mode!r}.")
     name = os.path.abspath(path)
-    with open(name, "r+b" if mode == "r+" else "rb") as file:
-        try:
-            manifest, slots = read_header(file, name)
+    try:
+        with open(name, "r+b" if mode == "r+" else "rb") as file:
+            manifest, slots = read_header(file, name, trusted=allow_pickle)
             absent = None if keys is None else _keep_only(manifest, keys, ())
             if absent is None:
-                values = Values(allow_pickle, name)
-                decoder = _FileDecoder(MappedFile(file, name, mode), slots, values)
-                # Tensors from inference mode could not be used for training later.
-                with torch.inference_mode(False):
-                    node = decode(manifest, decoder)
-        except (UnsupportedFileError, PickleRefusedError, ImportError, OSError, MemoryError):
-            raise
-        except Exception as error:
-            problem = str(error).removeprefix("load: ") if isinstance(error, Error) else repr(error)
-            raise FileError(f"{name} is damaged, or is no safetensors file: {problem}") from error
-    if absent is not None:
-        raise missing_key(*absent)
-    if mode != "c":
+                return _decode(MappedFile(file, name, mode), manifest, slots, allow_pickle)
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            problem = f"{error.strerror}. Close some, or raise `ulimit -n`"
+            raise OSError(error.errno, problem, name) from None
+        raise
+    except (UnsupportedFileError, PickleRefusedError, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        problem = str(error).removeprefix("load: ") if isinstance(error, Error) else repr(error)
+        raise FileError(f"{name} is damaged, or is no safetensors file: {problem}") from error
+    raise missing_key(*absent)
+
+
+def load_written(file: BinaryIO, path: FilePath, mode: str, like: N, *, allow_pickle: bool) -> N:
+    """Map a file that was just written from containers such as `like`, and is still open."""
+    name = os.path.abspath(path)
+    manifest, slots = read_own_header(file, name)
+    return with_classes(_decode(MappedFile(file, name, mode), manifest, slots, allow_pickle), like)
+
+
+def _decode(file: MappedFile, manifest: Any, slots: dict[str, Slot], allow_pickle: bool) -> Node:
+    decoder = _FileDecoder(file, slots, Values(allow_pickle, file.path))
+    # Tensors from inference mode could not be used for training later.
+    with torch.inference_mode(False):
+        node = decode(manifest, decoder)
+    if file.mode != "c":
         tie(node)
     return node
 

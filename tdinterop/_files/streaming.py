@@ -14,8 +14,8 @@ import torch
 
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._files.encoder import FileEncoder
-from tdinterop._files.header import Slot
-from tdinterop._files.loading import load_node, with_classes
+from tdinterop._files.header import Slot, make_header
+from tdinterop._files.loading import load_written
 from tdinterop._files.saving import FilePath, check_target, new_file, save, write_tensor
 from tdinterop._join import lazy_cat
 from tdinterop._keys import Path
@@ -34,6 +34,7 @@ class _Spool:
     def __init__(self, folder: str, allow_pickle: bool) -> None:
         self.file: BinaryIO = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self.rows = 0
+        self._allow_pickle = allow_pickle
         self._encoder = FileEncoder(allow_pickle=allow_pickle)
         self._slots: dict[str, Slot] = {}
         self._manifest: Any = None
@@ -62,21 +63,28 @@ class _Spool:
                     slot.dtype = tensor.dtype if tensor.numel() else slot.dtype
         self._manifest, self._batches = manifest, self._batches + 1
         self.rows += batch._batch_size[0]
+        if self._batches == 1:
+            self.header()  # One that is too large is refused now, not at the end of the stream.
         return True
 
-    def finish(self, path: FilePath) -> None:
-        """Write the file, with each tensor's parts together."""
+    def header(self) -> bytes:
+        """The start of a file with the rows so far."""
         _set_rows(self._manifest, self.rows)
+        return make_header(self._manifest, self._slots, trusted=self._allow_pickle)
+
+    def finish(self, out: BinaryIO) -> None:
+        """Write the file, with each tensor's parts together."""
+        out.write(self.header())
         self.file.seek(0)
-        with new_file(path, self._manifest, self._slots) as out:
-            ends = [slot.offset for slot in self._slots.values()]
-            for _ in range(self._batches):
-                sizes = np.frombuffer(self.file.read(8 * len(ends)), np.int64).tolist()
-                for number, size in enumerate(sizes):
-                    out.seek(ends[number])
-                    ends[number] += size
-                    for done in range(0, size, _BLOCK):
-                        out.write(self.file.read(min(_BLOCK, size - done)))
+        ends = [slot.offset for slot in self._slots.values()]
+        for _ in range(self._batches):
+            sizes = np.frombuffer(self.file.read(8 * len(ends)), np.int64).tolist()
+            for number, size in enumerate(sizes):
+                out.seek(ends[number])
+                ends[number] += size
+                for done in range(0, size, _BLOCK):
+                    out.write(self.file.read(min(_BLOCK, size - done)))
+        out.flush()
 
 
 def save_batches(
@@ -110,7 +118,8 @@ def save_batches(
         if template is None:
             raise BatchError("expected at least one batch, got none.")
         if spool.rows:
-            spool.finish(path)
+            with new_file(path) as file:
+                spool.finish(file)
         else:
             save(template, path, allow_pickle=allow_pickle)
     finally:
@@ -122,11 +131,11 @@ def save_batches(
 def _convert(old: _Spool, template: Node, batch: Node, folder: str, allow_pickle: bool) -> _Spool:
     """Spool everything again, now that an entry has turned out to be ragged or a column."""
     spool = _Spool(folder, allow_pickle)
-    with old.file, tempfile.TemporaryDirectory(dir=folder, prefix=".tdinterop-") as scratch:
-        path = os.path.join(scratch, "rows")
-        old.finish(path)
-        step = max(1, old.rows * _BLOCK // os.path.getsize(path))
-        earlier = with_classes(load_node(path, "c", allow_pickle=allow_pickle), template)
+    # The system removes a nameless file once it is unmapped. Windows would not let us do so before.
+    with old.file, tempfile.TemporaryFile(dir=folder) as scratch:
+        old.finish(scratch)
+        step = max(1, old.rows * _BLOCK // os.fstat(scratch.fileno()).st_size)
+        earlier = load_written(scratch, folder, "c", template, allow_pickle=allow_pickle)
         for start in range(0, old.rows, step):
             _add(spool, lazy_cat([template, _rows(earlier, start, start + step)]))
     _add(spool, batch)

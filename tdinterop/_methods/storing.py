@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Self, SupportsIndex
 
-from tdinterop._files.loading import load_node, with_classes
-from tdinterop._files.saving import FilePath, save
+from tdinterop._files.loading import load_written
+from tdinterop._files.saving import FilePath, save, save_and_open
 from tdinterop._mapped import file_of
 from tdinterop._packing.consolidating import buffer_of, consolidate
 from tdinterop._packing.pickling import reduce_node
@@ -36,8 +36,7 @@ class StoringMethods(Node):
 
     def memmap(self, path: FilePath, *, allow_pickle: bool = False) -> Self:
         """Save, and return a locked container whose writes in place go to the file."""
-        save(self, path, allow_pickle=allow_pickle)
-        return _mapped(self, path, allow_pickle)
+        return _mapped(self, path, allow_pickle, blank=False)
 
     def memmap_(self, path: FilePath, *, allow_pickle: bool = False) -> Self:
         """Like `memmap`, but this container's own entries are replaced."""
@@ -51,8 +50,7 @@ class StoringMethods(Node):
 
         Python objects, unbatched tensors and the shapes of ragged rows are saved as they are.
         """
-        save(self, path, allow_pickle=allow_pickle, blank=True)
-        return _mapped(self, path, allow_pickle)
+        return _mapped(self, path, allow_pickle, blank=True)
 
     def is_memmap(self) -> bool:
         """Whether there are tensors, and all lie in mapped files."""
@@ -60,8 +58,9 @@ class StoringMethods(Node):
         return bool(filled) and all(file_of(tensor) is not None for tensor in filled)
 
 
-def _mapped(like: N, path: FilePath, allow_pickle: bool) -> N:
-    out = with_classes(load_node(path, "r+", allow_pickle=allow_pickle), like)
+def _mapped(like: N, path: FilePath, allow_pickle: bool, *, blank: bool) -> N:
+    with save_and_open(like, path, allow_pickle=allow_pickle, blank=blank) as file:
+        out = load_written(file, path, "r+", like, allow_pickle=allow_pickle)
     out._locked = True
     return out
 
