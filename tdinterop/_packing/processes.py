@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+import pickle
+import shutil
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
 from tdinterop._entries.coding import Flavors
+from tdinterop._errors import BatchError
 from tdinterop._mapped import MappedFile, file_of, locate
-from tdinterop._packing.buffers import empty_on, find_buffer, is_packable, pack
+from tdinterop._packing.buffers import ALIGNMENT, empty_on, find_buffer, is_packable, pack
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker
 from tdinterop._packing.pickling import Shipment, to_storage, unpack
@@ -24,6 +31,8 @@ from tdinterop._tree.write import tie
 _PIPE_LIMIT = 256 * 1024
 # Shared memory holds a file descriptor open. Up to this size, the receiver copies and closes it.
 _COPY_LIMIT = 4 * 1024 * 1024
+_SHARED_FOLDER = "/dev/shm"
+_headroom = 1  # How many times a buffer's size must be free there.
 
 
 class _Sender(Packer):
@@ -74,6 +83,24 @@ def share(tensor: Tensor) -> None:
 
 def reduce_for_process(node: Node) -> tuple[Any, ...]:
     """The reducer for multiprocessing's queues, pipes and arguments."""
+    if get_worker_info() is None:
+        return _receive, _message(node, _to_source)
+    # A worker's queue pickles in a thread that drops what fails, and the loader then waits for
+    # ever. So the batch is pickled here, where a failure can be sent in its place.
+    try:
+        try:
+            data = bytes(ForkingPickler.dumps(_message(node, _to_source)))
+        except (RuntimeError, OSError):  # torch's own reducers found no memory or descriptor.
+            data = pickle.dumps(_message(node, _to_bytes))
+    except Exception:
+        return _fail, (traceback.format_exc(),)
+    return _receive_pickled, (data,)
+
+
+def _message(
+    node: Node, to_source: Callable[[list[Tensor]], tuple[Any, list[int]]]
+) -> tuple[Any, ...]:
+    """The arguments of `_receive`."""
     sender = _Sender()
     manifest = encode(node, sender)
     shipment = Shipment(sender.tensors)
@@ -87,27 +114,54 @@ def reduce_for_process(node: Node) -> tuple[Any, ...]:
         elif not tensor.is_cpu and not tensor.is_meta:
             shipment.table[number] = tensor  # torch shares an accelerator's memory by a handle.
     shared = len(shipment.sources)
-    shipment.pack_the_rest(_to_source)
+    shipment.pack_the_rest(to_source)
     popen = get_spawning_popen()
     if popen is not None:
         # The child gets the descriptors only when it starts, so they must stay open until then.
         vars(popen).setdefault("_tdinterop_sent", []).append(shipment)
-    return _receive, (manifest, shipment.table, shipment.sources, shared)
+    return manifest, shipment.table, shipment.sources, shared
 
 
 def _to_source(tensors: list[Tensor]) -> tuple[Any, list[int]]:
+    global _headroom
+    size = sum(tensor.nbytes for tensor in tensors)
+    # Where shared memory is full, the pipe is slower but takes any size.
+    if tensors[0].is_meta or size <= _PIPE_LIMIT or not _has_room(size * _headroom):
+        return _to_bytes(tensors)
+    found = find_buffer(tensors)
+    try:
+        buffer, offsets = pack(tensors if found is None else [found[0]], _shared_buffer)
+    except RuntimeError:
+        _headroom *= 2  # Another process was faster. Each failure in torch leaks a descriptor.
+        return _to_bytes(tensors)
+    return buffer.untyped_storage(), offsets if found is None else found[1]
+
+
+def _has_room(size: int) -> bool:
+    """Asked first, since older versions of torch die of SIGBUS when shared memory runs out."""
+    if not os.path.isdir(_SHARED_FOLDER):
+        return True
+    usage = shutil.disk_usage(_SHARED_FOLDER)
+    return usage.free >= size or not usage.total  # One with no limit has a total of 0.
+
+
+def _to_bytes(tensors: list[Tensor]) -> tuple[Any, list[int]]:
     if tensors[0].is_meta:
         return pack(tensors, empty_on("meta"))
-    found = find_buffer(tensors)
-    if sum(tensor.nbytes for tensor in tensors) <= _PIPE_LIMIT:
-        buffer, offsets = found or pack(tensors, empty_on("cpu"))
-        return buffer.numpy().tobytes(), offsets
-    buffer, offsets = pack(tensors if found is None else [found[0]], _shared_buffer)
-    return buffer.untyped_storage(), offsets if found is None else found[1]
+    buffer, offsets = find_buffer(tensors) or pack(tensors, empty_on("cpu"))
+    return buffer.numpy().tobytes(), offsets
 
 
 def _shared_buffer(size: int) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(new_shared_storage(size))
+
+
+def _fail(reason: str) -> NoReturn:
+    raise BatchError(f"a DataLoader worker could not send its batch. Its error was:\n{reason}")
+
+
+def _receive_pickled(data: bytes) -> Node:
+    return _receive(*pickle.loads(data))
 
 
 def _receive(manifest: Any, table: list[Any], sources: list[Any], shared: int) -> Node:
@@ -121,6 +175,13 @@ def _receive(manifest: Any, table: list[Any], sources: list[Any], shared: int) -
 
 def _adopt(source: Any) -> UntypedStorage:
     """A buffer that was made for this message."""
+    if isinstance(source, bytes) and len(source) > _PIPE_LIMIT + ALIGNMENT:
+        warnings.warn(
+            "a container came through a pipe, which is slow, since its sender got no shared "
+            "memory. Enlarge /dev/shm (Docker's --shm-size), or raise `ulimit -n`.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     if not isinstance(source, UntypedStorage):
         return to_storage(source)
     if source.nbytes() <= _COPY_LIMIT:
