@@ -3,6 +3,7 @@
 The stored data names this module and its classes. Rename neither, and change no value.
 """
 
+import dataclasses
 import datetime as dt
 import decimal
 import fractions
@@ -10,6 +11,7 @@ import io
 import pathlib
 import pickle
 import uuid
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -54,6 +56,18 @@ class Tokens(TensorClass):
 
 class Metres(Tensor):
     pass
+
+
+class State(NamedTuple):
+    position: object
+    key: object
+    gravity: object
+
+
+@dataclasses.dataclass
+class Body:
+    mass: object
+    name: str
 
 
 # Containers

@@ -1,10 +1,11 @@
 """Wrote `data/`. Run it only with release 0.1.0 (commit fe63cae), never with later code.
 
-    PYTHONPATH=<the release's checkout> python tests/core/released/write_fixtures.py [part ...]
+    PYTHONPATH=<the release's checkout> python tests/core/released/write_fixtures.py [part [adapter ...]]
 
 Data written by later code proves nothing, so this refuses other code, and replaces no file.
-It ran with torch 2.16 and NumPy 2.4. Then `containers` ran again with the lower bounds, for the
-two pickles that hold arrays: NumPy 1 cannot read those of NumPy 2.
+It ran with torch 2.16 and NumPy 2.4. With the lower bounds it then ran `adapters pandas
+torchvision`, and `containers` for the two pickles that hold arrays, since NumPy 1 cannot read
+those of NumPy 2.
 """
 
 import hashlib
@@ -144,8 +145,10 @@ def programs():
 def adapters():
     """Each adapter's test has the source data, and says in `to_store` what was made from it."""
     for test in sorted(TESTS.glob("*/test_released_*.py")):
+        if sys.argv[2:] and test.parent.name not in sys.argv[2:]:
+            continue
         names = runpy.run_path(str(test))
-        for name, value in names.get("to_store", dict)().items():
+        for name, value in names["to_store"]().items():
             dump(name, value, **names.get("FOREIGN", {}))
             if tdinterop.is_tensor_collection(value):
                 write(f"{name}.safetensors", value.save)
@@ -162,5 +165,5 @@ if __name__ == "__main__":
     if source_hash() != RELEASE:
         sys.exit(f"{tdinterop.__file__} is not release 0.1.0.")
     for part in (containers, objects, modules, programs, adapters, signatures):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+        if sys.argv[1:2] in ([], [part.__name__]):
             part()
