@@ -1,6 +1,6 @@
 """Wrote `data/`. Run it only with release 0.1.0 (commit fe63cae), never with later code.
 
-    PYTHONPATH=<the release's checkout> python tests/core/released/write_fixtures.py [part [adapter ...]]
+    PYTHONPATH=<release> python tests/core/released/write_fixtures.py [part [adapter ...]]
 
 Data written by later code proves nothing, so this refuses other code, and replaces no file.
 It ran with torch 2.16 and NumPy 2.4. With the lower bounds it then ran `adapters pandas
