@@ -1,4 +1,6 @@
+import described
 import pytest
+import rows
 from devices import DEVICE, IS_MISSING
 
 
@@ -10,3 +12,9 @@ def _device():
 
 def pytest_report_header():
     return f"device: {'none' if IS_MISSING else DEVICE}"
+
+
+@pytest.fixture(params=[rows, described], ids=["every kind", "specs and nulls"])
+def family(request):
+    """A module whose `make(ids)` gives a container, and whose `check(td, ids)` checks it."""
+    return request.param

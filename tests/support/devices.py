@@ -91,4 +91,5 @@ def owns_its_memory(tensor):
 
 
 def check_owns_its_memory(td):
-    assert [t.shape for t in stored(td) if not owns_its_memory(t)] == []
+    slices = [t.shape for t in stored(td) if not owns_its_memory(t)]
+    assert not slices, f"these tensors lie over slices of a storage: {slices}"

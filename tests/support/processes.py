@@ -21,8 +21,8 @@ GRACE = 10  # Seconds that the other ranks get after one has failed: they may be
 class Processes:
     """Use it as a context manager, usually in a fixture that lasts for a module."""
 
-    def __init__(self, count=2, timeout=180):
-        self.count, self.timeout = count, timeout
+    def __init__(self, count=2, timeout=180, gpus=False):
+        self.count, self.timeout, self.gpus = count, timeout, gpus
         self._workers = {}
 
     def __enter__(self):
@@ -68,7 +68,7 @@ class Processes:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            args = (theirs, rank, self.count, self._folder.name, self.timeout)
+            args = (theirs, rank, self.count, self._folder.name, self.timeout, self.gpus)
             process = context.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()
@@ -86,7 +86,7 @@ class Processes:
         self._folder.cleanup()
 
 
-def _serve(pipe, rank, count, folder, timeout):
+def _serve(pipe, rank, count, folder, timeout, gpus):
     # What a launcher such as torchrun sets, and frameworks read.
     os.environ.update(
         RANK=str(rank),
@@ -96,8 +96,9 @@ def _serve(pipe, rank, count, folder, timeout):
         MASTER_ADDR="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
         OMP_NUM_THREADS="1",
-        CUDA_VISIBLE_DEVICES="",
     )
+    if not gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.chdir(folder)
     torch.set_num_threads(1)
     dist.init_process_group(
