@@ -49,3 +49,23 @@ jobs:
       - run: pip install tox tox-uv
       # uv fetches the Python that the `newest` environments ask for.
       - run: tox -e ${{ matrix.environment }}
+
+  core:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 30
+    env:
+      # Windows has no time zones of its own, and does not read files as UTF-8.
+      PYTHONUTF8: "1"
+      TOX_OVERRIDE: testenv:core.deps+=tzdata;testenv.pass_env+=PYTHONUTF8
+    steps:
+      - run: git config --global core.autocrlf false # Stored files must keep their bytes.
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install tox tox-uv
+      - run: tox -e core

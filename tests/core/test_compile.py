@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from rows import check, ids_of, make
+from systems import needs_cpp_compiler
 from torch import nn
 from versions import needs_compiler
 
@@ -150,7 +151,9 @@ def policy():
     )
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=needs_cpp_compiler)]
+)
 def test_a_sequence_compiles_with_its_gradients(backend):
     def run(model, td):
         out = model(td)[td["n", "y"].argsort()]

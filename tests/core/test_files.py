@@ -6,6 +6,7 @@ import fractions
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import uuid
@@ -16,6 +17,7 @@ import safetensors
 import safetensors.torch
 import torch
 from rows import FORMS, KINDS, Everything, check, ids_of, make
+from systems import needs_posix, replaces_mapped_file
 
 from tdinterop import NonTensorData, NonTensorStack, TensorDict, collate, load, save_batches
 from tdinterop.testing import assert_close
@@ -73,6 +75,7 @@ def test_awkward_keys(path):
     assert_close(round_trip(td, path), td)
 
 
+@replaces_mapped_file
 def test_awkward_tensors(path):
     dtypes = [torch.bool, torch.complex128, torch.uint16, torch.float8_e5m2fnuz, torch.bfloat16]
     td = TensorDict({str(dtype): torch.ones(3).to(dtype) for dtype in dtypes})
@@ -159,6 +162,7 @@ def test_a_read_only_container_refuses_writes(path):
     check(load(path), IDS, STORED)
 
 
+@replaces_mapped_file
 def test_a_reader_keeps_its_data_and_may_overwrite_its_own_file(path):
     td = load(path)
     td[2:].save(path)
@@ -171,6 +175,7 @@ def test_preallocating_over_an_old_file_gives_zeros(path):
     assert load(path)["ragged"].lengths.tolist() == [1, 2, 3, 1]
 
 
+@needs_posix
 def test_a_save_keeps_permissions_and_follows_a_link(path):
     path.chmod(0o640)
     link = path.with_name("link")
@@ -241,7 +246,7 @@ def rewrite(path, change):
 def test_a_header_that_lies_is_an_error_that_names_the_file(path, change, mode):
     rewrite(path, change)
     before = path.read_bytes()
-    with pytest.raises(ValueError, match=f"{path} is damaged"):
+    with pytest.raises(ValueError, match=re.escape(f"{path} is damaged")):
         load(path, mode=mode)
     assert path.read_bytes() == before
 
@@ -249,14 +254,14 @@ def test_a_header_that_lies_is_an_error_that_names_the_file(path, change, mode):
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])
 def test_a_truncated_file_is_an_error_that_names_it(path, keep):
     path.write_bytes(path.read_bytes()[:keep])
-    with pytest.raises(ValueError, match=f"{path} is damaged"):
+    with pytest.raises(ValueError, match=re.escape(f"{path} is damaged")):
         load(path)
 
 
 def test_damaged_text_is_an_error_when_it_is_read(path):
     path.write_bytes(path.read_bytes().replace(b"row 2", b"row \xc3"))
     assert load(path)[1]["column"] == "row 1"
-    with pytest.raises(ValueError, match=f"{path} has a column"):
+    with pytest.raises(ValueError, match=re.escape(f"{path} has a column")):
         load(path)["column"]
 
 
@@ -284,6 +289,7 @@ def test_a_stream_is_saved_as_its_batches_joined(form, sizes, path, capsys):
     assert capsys.readouterr().err == ""
 
 
+@replaces_mapped_file
 def test_a_streams_kinds_do_not_depend_on_its_first_batches(path):
     rows = [[], [], [1, 2], [3, 4], [5], [6, 7, 8], [], []]
     batches = [collate([{"ids": row} for row in rows[i : i + 2]]) for i in range(0, 8, 2)]
@@ -324,6 +330,7 @@ def test_a_loaded_tensor_is_saved_by_torch_without_the_rest_of_the_file(path):
 @pytest.mark.parametrize(
     "cut", [lambda td, path: td.save(path), lambda td, path: td["ids"].share_memory_()]
 )
+@replaces_mapped_file
 def test_a_write_that_would_no_longer_reach_the_file_is_refused(cut, path):
     td = load(path, mode="r+")
     cut(td, path)

@@ -10,6 +10,7 @@ import children
 import pytest
 import torch
 from rows import KINDS, check, ids_of, make
+from systems import START_METHODS, needs_linux, replaces_mapped_file
 from torch.utils.data import DataLoader
 
 from tdinterop import TensorDict, load
@@ -19,7 +20,7 @@ T, IDS = torch.tensor, ids_of(4)
 STORED = [kind for kind in KINDS if kind != "subclass"]
 
 
-@pytest.fixture(scope="module", params=["fork", "spawn"])
+@pytest.fixture(scope="module", params=START_METHODS)
 def in_child(request):
     context = multiprocessing.get_context(request.param)
     ours, theirs = context.Pipe()
@@ -36,7 +37,7 @@ def in_child(request):
     process.kill()
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", START_METHODS)
 def test_a_batch_leaves_a_worker_as_one_buffer(start):
     # Small enough for the pipe, then in shared memory, then too large to copy out of it.
     td = make(ids_of(45)).set("large", torch.randn(45, 2**15))
@@ -49,7 +50,7 @@ def test_a_batch_leaves_a_worker_as_one_buffer(start):
         assert_close(pickle.loads(ForkingPickler.dumps(batch))[0], td[0])
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="limits file descriptors")
+@needs_linux
 def test_many_keys_and_many_kept_batches_need_few_descriptors():
     script = """
 import resource, torch, tdinterop
@@ -106,8 +107,8 @@ EDITS = [
     "x.unlock_()['ids'] = x['ids'] + 1",
     "x.unlock_()['column'] = ['p', 'q', 'r', 's']",
     "x.unlock_().exclude('nested', inplace=True).names = ['row']",
-    "(x + 1).save(path)",
-    "path.unlink()",
+    pytest.param("(x + 1).save(path)", marks=replaces_mapped_file),
+    pytest.param("path.unlink()", marks=replaces_mapped_file),
 ]
 
 
@@ -120,6 +121,7 @@ def test_the_receiver_sees_what_the_sender_sees(in_child, edit, mode, tmp_path):
     assert_close(in_child("result = x.clone()", td), td)
 
 
+@replaces_mapped_file
 def test_a_file_that_is_replaced_on_the_way_is_an_error(tmp_path):
     td = make(IDS, STORED).memmap(tmp_path / "file")
     message = ForkingPickler.dumps(td)

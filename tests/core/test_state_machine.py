@@ -9,6 +9,7 @@ import operator
 import os
 import pickle
 import random
+import sys
 import tempfile
 
 import pytest
@@ -35,7 +36,7 @@ class Containers(RuleBasedStateMachine):
         super().__init__()
         self.live, self.files, self.sums = [], [], 0
         self.made = []  # A view knows its base weakly, so none may be freed at a chance moment.
-        self.folder = tempfile.TemporaryDirectory()
+        self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=sys.platform == "win32")
 
     def teardown(self):
         with self.folder:

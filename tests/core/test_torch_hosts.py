@@ -1,11 +1,10 @@
 """torch's own DataLoader, DDP and FSDP2."""
 
-import multiprocessing
-
 import pytest
 import torch
 from batches import Stream, check, container, each_form, each_kind, each_ndim, make, row_ids
 from processes import Processes
+from systems import START_METHODS, needs_linux
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate, random_split
@@ -94,10 +93,8 @@ def test_single_rows_need_collate_and_the_error_says_so(form):
         next(iter(DataLoader(data, batch_size=None)))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", START_METHODS)
 def test_workers_send_every_form_and_kind(method):
-    if method not in multiprocessing.get_all_start_methods():
-        pytest.skip(f"this platform cannot {method}")
     cases = [
         (form, ndim, kind)
         for form in ("TensorDict", "TensorClass")
@@ -113,7 +110,7 @@ def test_workers_send_every_form_and_kind(method):
 
 @each_form
 @each_kind
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@needs_linux
 def test_workers_read_whole_batches_from_a_container(form, kind):
     data = make(row_ids(5), form, kind)
     loader = DataLoader(data, 2, num_workers=2, multiprocessing_context="fork", timeout=120)

@@ -12,6 +12,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -26,6 +27,8 @@ class Processes:
         self._workers = {}
 
     def __enter__(self):
+        if sys.platform == "win32":
+            pytest.skip("gloo cannot be held to loopback by an interface's name on Windows")
         return self
 
     def __exit__(self, *error):

@@ -12,6 +12,9 @@ needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes, 
 replaces_mapped_file = pytest.mark.skipif(
     sys.platform == "win32", reason="Windows cannot replace or delete a mapped file"
 )
+needs_cpp_compiler = pytest.mark.skipif(
+    sys.platform == "win32", reason="inductor needs Visual Studio's environment"
+)
 # macOS has fork, but its own libraries may crash in the child.
 START_METHODS = [pytest.param("fork", marks=needs_linux), "spawn"]
 
