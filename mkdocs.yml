@@ -63,6 +63,7 @@ nav:
   - Help:
       - from-tensordict.md
       - surprises.md
+      - upgrading.md
       - performance.md
       - architecture.md
   - API reference:
