@@ -18,6 +18,7 @@ import safetensors
 import torch
 
 from tdinterop._errors import FileError, UnsupportedFileError
+from tdinterop._mapped import MappedFile
 from tdinterop._packing.buffers import ALIGNMENT, DTYPE_NAMES, DTYPES, lay_out
 from tdinterop._plans.dims import to_size
 
@@ -123,8 +124,10 @@ def read_header(file: BinaryIO, path: str, *, trusted: bool = False) -> tuple[An
     try:
         with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call,unused-ignore]
             pass  # The library checks that dtypes, shapes and offsets cover the file exactly.
-    except FileNotFoundError:
-        open(path, "rb").close()  # It says so whatever kept it from opening the file.
+    except (OSError, MemoryError):
+        # Its errors name neither the limit that was hit nor the file. Ours, on the same steps, do.
+        with open(path, "rb") as again:
+            MappedFile(again, path, "c")
         raise
     return _parse(file, path, length, left)
 

@@ -20,6 +20,16 @@ def path(tmp_path):
     return tmp_path / "file"
 
 
+@pytest.fixture
+def terabyte(path):
+    size = 2**40
+    header = f'{{"x":{{"dtype":"U8","shape":[{size}],"data_offsets":[0,{size}]}}}}'.encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, 8 + len(header) + size)  # Sparse, so it takes no room.
+    yield path
+    path.unlink()
+
+
 def test_5000_files_are_loaded_at_once_with_1024_descriptors(path):
     def run():
         set_limit("NOFILE", 1024)
@@ -55,13 +65,9 @@ def test_running_out_of_descriptors_names_the_limit(path, spare):
     assert caught.value.errno == errno.EMFILE
 
 
-def test_running_out_of_addresses_names_the_limit(path):
-    def run():
-        cap_memory(2**26)
-        TensorDict(x=torch.zeros(()).expand(2**25)).memmap_like(path)
-
-    with pytest.raises(OSError, match=f"{path}.*ulimit -v"):
-        in_fork(run)
+def test_running_out_of_addresses_names_the_limit(terabyte):
+    with pytest.raises(OSError, match=f"{terabyte}.*ulimit -v"):
+        in_fork(lambda: (cap_memory(2**30), load(terabyte)))
 
 
 def test_a_file_is_mapped_as_long_as_a_tensor_lies_in_it(path):
@@ -72,15 +78,8 @@ def test_a_file_is_mapped_as_long_as_a_tensor_lies_in_it(path):
 
 
 @pytest.mark.parametrize("mode", ["c", "r", "r+"])
-def test_a_file_that_is_larger_than_memory_opens(path, mode):
-    size = 2**40
-    header = f'{{"x":{{"dtype":"U8","shape":[{size}],"data_offsets":[0,{size}]}}}}'.encode()
-    path.write_bytes(len(header).to_bytes(8, "little") + header)
-    os.truncate(path, 8 + len(header) + size)  # Sparse, so it takes no room.
-    try:
-        assert load(path, mode=mode)["x"][-2:].tolist() == [0, 0]
-    finally:
-        path.unlink()
+def test_a_file_that_is_larger_than_memory_opens(terabyte, mode):
+    assert load(terabyte, mode=mode)["x"][-2:].tolist() == [0, 0]
 
 
 def test_readers_see_a_copy_over_their_file_but_not_a_rename(path):
