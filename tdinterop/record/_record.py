@@ -16,6 +16,7 @@ from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import base_of
 from tdinterop.record._ages import TOLERANCE, Ages
 from tdinterop.record._curves import Pair, extrap_nearest, interp_linear, interp_nearest
+from tdinterop.record._devices import send
 from tdinterop.record._layout import Value
 from tdinterop.record._ring import Ring
 
@@ -167,8 +168,8 @@ class RecordTensor(Ring):
         if type(time) is not float and isinstance(time, Tensor):
             shape = layout.batch(tensors)[1:]
             rank, is_many = len(shape), time.ndim > len(shape)
-            time = _per_row(time, "time", shape, tensors[0], is_many)
-        ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
+            time = _per_row(time, "time", shape, is_many)
+        ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance, tensors[0])
         if interp is None or interp is interp_nearest:
             near = ages.nearest()
             parts = [_take(tensor, near, rank) for tensor in tensors]
@@ -187,7 +188,8 @@ class RecordTensor(Ring):
                     given = time.dtype if isinstance(time, Tensor) else a.dtype
                     part = part.to(torch.promote_types(a.dtype, given))
                 # A line from a sample to itself is exact already, unless the sample is infinite.
-                if between is not True and (not is_line or cmath.isnan(part.sum().item())):
+                # On a device, looking for that would wait.
+                if between is not True and not (is_line and part.is_cpu and _has_no_nan(part)):
                     part = part.where(_spread(between, a).bool(), a)
                 parts.append(part)
         if is_many:
@@ -220,8 +222,8 @@ class RecordTensor(Ring):
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
         values, rank = layout.split(obs, shape), len(shape)
-        time = _per_row(time, "time", shape, tensors[0]) if isinstance(time, Tensor) else time
-        ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance)
+        time = _per_row(time, "time", shape) if isinstance(time, Tensor) else time
+        ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance, tensors[0])
         has_curve = extrap is not None and extrap is not extrap_nearest
         around, since, between = ages.around() if has_curve else ([], 0.0, False)
         slots = [around] * len(tensors)
@@ -229,7 +231,7 @@ class RecordTensor(Ring):
             if extrap is None or between is False or not leaf.is_smooth(tensor):
                 slots[i] = ages.nearest()
                 continue
-            a, b = _take_both(tensor, around, rank)
+            (a, b), x = _take_both(tensor, around, rank), send(x, tensor.device)
             ends = extrap(x, _spread(since, a), a, b, self._dt, **(extrap_kwargs or {}))
             pair = torch.stack([end.expand_as(a) for end in ends])
             if between is not True:
@@ -257,8 +259,11 @@ class RecordTensor(Ring):
                 f"{self._name} has an entry called 'age' or a dim called 'time', which history() "
                 "needs for itself. Rename it, or use readrange(recordsz)."
             )
-        age = torch.arange(self._slots - 1, -1, -1, dtype=torch.float64) * self._dt
-        age = age.to(self._tensors()[0].device).expand(out.batch_size)
+        age = torch.arange(self._slots - 1, -1, -1, dtype=torch.float64, device="cpu") * self._dt
+        tensors = self._tensors()
+        if not any(tensor.is_cpu or tensor.dtype is torch.float64 for tensor in tensors):
+            age = age.float()  # Not every device has float64.
+        age = send(age, tensors[0].device).expand(out.batch_size)
         return out.set("age", age, spec=Spec(role="coordinate"))
 
     def _slot(self, offset: int) -> int:
@@ -273,25 +278,29 @@ class RecordTensor(Ring):
         behind = 0 if forward else length - 1
         if type(offset) is int or not isinstance(offset, Tensor):
             return (self._slot(offset) - behind) % self._slots
-        offset = _per_row(offset, "offset", self._size()[1:], self._tensors()[0])
+        offset = _per_row(offset, "offset", self._size()[1:])
         if offset.is_floating_point() and offset.frac().any():
             raise ValueError("expected whole offsets, got fractions. select() reads between steps.")
         start = ((self._pointer - behind - offset.long()) % self._slots).int()
         slots = start + torch.arange(length, device=start.device).int().view(
             length, *[1] * start.ndim
         )
-        return slots.sub_((slots - (self._slots - 1)).clamp_(0, 1), alpha=self._slots)
+        slots.sub_((slots - (self._slots - 1)).clamp_(0, 1), alpha=self._slots)
+        return send(slots, self._tensors()[0].device)
 
 
-def _per_row(given: Tensor, what: str, shape: Size, like: Tensor, is_many: bool = False) -> Tensor:
-    """A tensor of shape S, or one of shape (*S, D) as (D, *S), on the storage's device."""
+def _per_row(given: Tensor, what: str, shape: Size, is_many: bool = False) -> Tensor:
+    """A tensor of shape S, or one of shape (*S, D) as (D, *S)."""
     if (given.shape[:-1] if is_many else given.shape) != shape:
         raise ValueError(
             f"expected the {what} as a number or in the shape {list(shape)}, got "
             f"{list(given.shape)}. Use expand() to give every row its own."
         )
-    given = given.movedim(-1, 0).contiguous() if is_many else given
-    return given if given.device == like.device else given.to(like.device)
+    return given.movedim(-1, 0).contiguous() if is_many else given
+
+
+def _has_no_nan(tensor: Tensor) -> bool:
+    return not cmath.isnan(tensor.sum().item())
 
 
 def _take(tensor: Tensor, slots: int | Tensor, rank: int) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Size, Tensor, nn
 
 from tdinterop._torch_private import base_of, is_broadcast
+from tdinterop.record._devices import refuse_replay, send
 from tdinterop.record._layout import Layout, Value, layout_of
 from tdinterop.record._shaped import ShapedTensor
 from tdinterop.record._storage import is_ignored, kept_options
@@ -159,10 +160,15 @@ class Ring(ShapedTensor):
                 f"expected a bool mask over the first dims of {list(shape)}, got {where.dtype} "
                 f"of shape {list(where.shape)}."
             )
+        where = send(where, tensors[0].device)
 
         def fill_rows(tensor: Tensor, value: Tensor) -> None:
-            rows = where.to(tensor.device)
-            tensor[:, rows] = value[rows] if value.ndim else value
+            rows = send(where, tensor.device)
+            if tensor.is_cpu:
+                tensor[:, rows] = value[rows] if value.ndim else value
+            else:  # Indexing would wait for the device to count the rows.
+                rows = rows.view(rows.shape + (1,) * (tensor.ndim - 1 - rows.ndim))
+                tensor.copy_(value.where(rows, tensor))
 
         self._write(tensors, values, fill_rows, cast=True)
 
@@ -179,6 +185,7 @@ class Ring(ShapedTensor):
         entries, `shape` is their batch size, and `dtype` is for their floats.
         """
         storage = self._storage
+        self._refuse_replay()
         self._check_live(shape)
         tensors = []
         for old, leaf in zip(storage.tensors(), storage.layout.leaves, strict=True):
@@ -206,6 +213,7 @@ class Ring(ShapedTensor):
         """The storage, if it can be used as a ring."""
         tensors = self._storage.tensors()
         first = tensors[0]
+        refuse_replay(self._name, first)
         shape = first.shape if type(first) is Tensor or not is_ignored(first) else None
         if not shape or shape[0] != self._slots:
             raise RuntimeError(
@@ -226,8 +234,12 @@ class Ring(ShapedTensor):
         """The storage, if it is one buffer and nothing has to be done before a write."""
         storage = self._storage
         data = storage.buffers.get(storage.stem)
+        refuse_replay(self._name, data)
         is_plain = type(data) is Tensor and not (data.requires_grad or storage.is_lent)
         return data if is_plain and not is_broadcast(data) else None  # type: ignore[arg-type]
+
+    def _refuse_replay(self) -> None:
+        refuse_replay(self._name, self._storage.tensors()[0])
 
     def _write(
         self,
@@ -262,14 +274,14 @@ class Ring(ShapedTensor):
                     tensor = tensor.detach()
                 elif tensor.requires_grad or value.requires_grad or dtype != tensor.dtype:
                     # Also in place: the gradient must not reach what a slot held before.
-                    tensor, value = tensor.to(dtype, copy=slot is None), value.to(tensor.device)
+                    tensor, value = tensor.to(dtype, copy=slot is None), send(value, tensor.device)
                     if slot is None:
                         write(tensor, value)
                     else:
                         tensor = tensor.select_scatter(value, 0, slot)
                     self._storage.put(key, tensor)
                     continue
-            write(tensor, value if value.device == tensor.device else value.to(tensor.device))
+            write(tensor, send(value, tensor.device))
 
     def _allocate_for(self, obs: Any) -> None:
         storage, layout = self._storage, layout_of(obs)
@@ -324,11 +336,13 @@ class Ring(ShapedTensor):
         super()._start([t.repeat(self._slots, *[1] * t.ndim) for t in tensors], layout)
 
     def _assign(self, value: Any) -> None:
+        self._refuse_replay()
         super()._assign(value)
         if self.ignored:
             self._point(0)
 
     def _empty(self, lazy: bool = False) -> None:
+        self._refuse_replay()
         super()._empty(lazy)
         self._point(0)
 

@@ -45,6 +45,11 @@ def _watch_cuda():
     events += [f"wait {w.filename}:{w.lineno}" for w in caught if "called a sync" in str(w.message)]
 
 
+def capture():
+    """A block in which a graph is captured."""
+    return torch.cuda.graph(torch.cuda.CUDAGraph()) if IS_CUDA else standin.capture()
+
+
 def events(kind, fn):
     """The events of one kind while `fn()` runs."""
     with watch() as seen:

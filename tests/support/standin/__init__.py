@@ -83,6 +83,19 @@ def watch():
         events += _library.standin_take_log().decode().splitlines()
 
 
+_captures = []
+
+
+@contextlib.contextmanager
+def capture():
+    """In this block the stream says that it is capturing a graph. The work runs all the same."""
+    _captures.append(None)
+    try:
+        yield
+    finally:
+        _captures.pop()
+
+
 def _set_device(device):
     index = device if isinstance(device, int) or device is None else torch.device(device).index
     if index is not None and index >= 0:
@@ -154,6 +167,7 @@ vars(_module).update(
     device=_device,
     synchronize=lambda device=None: torch.accelerator.synchronize(device),
     current_stream=lambda device=None: torch.accelerator.current_stream(device),
+    is_current_stream_capturing=lambda: bool(_captures),
     manual_seed_all=lambda seed: None,
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
