@@ -11,6 +11,7 @@ import lightning.fabric
 from tdinterop import TensorCollection
 from tdinterop.adapters.lightning import _collectives
 from tdinterop.adapters.lightning._metrics import to_metrics
+from tdinterop.adapters.lightning._moving import move_containers
 from tdinterop.adapters.lightning._precision import with_container_casts
 
 
@@ -20,6 +21,10 @@ class Fabric(lightning.fabric.Fabric):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.strategy.precision = with_container_casts(self.strategy.precision)
+
+    def to_device(self, obj: Any) -> Any:
+        """As Fabric's. Containers are sent without a wait, as tensors are."""
+        return super().to_device(move_containers(obj, self.device))
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """As Fabric's. A container comes back with a first batch dim for the ranks."""

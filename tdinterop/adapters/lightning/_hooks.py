@@ -7,16 +7,19 @@ import inspect
 import warnings
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from tdinterop.adapters.lightning import _collectives
 from tdinterop.adapters.lightning._metrics import to_metrics
+from tdinterop.adapters.lightning._moving import move_containers
 from tdinterop.adapters.lightning._precision import with_container_casts
 from tdinterop.adapters.lightning._search import row_counts
 
 _LOG_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
+_TRANSFER = LightningModule.transfer_batch_to_device
 _TRAINER: Any = vars(LightningModule)["trainer"]
 
 
@@ -67,6 +70,17 @@ class BatchHooks(LightningModule):
         """Follow the batches of this loop."""
         self._watch_trial()
         super().on_test_start()
+
+    # As a wrapper it is no override to Lightning, which would warn beside a data module.
+    @functools.wraps(_TRANSFER, assigned=())
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        """As Lightning's. Containers are sent without a wait, as tensors are."""
+        transfer: Any = super().transfer_batch_to_device
+        if transfer.__func__ is _TRANSFER:  # Another base class may keep some on the CPU.
+            batch = move_containers(batch, device)
+        return transfer(batch, device, dataloader_idx)
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         """As Lightning's, with the length of the current container for `batch_size`."""

@@ -161,7 +161,9 @@ def _compare_numbers(numbers: Tensor, compare: Compare, bound: Any) -> Any:
         if isinstance(bound, str):
             raise TypeError(f"it holds numbers, and {bound!r} is none")
         is_beyond = abs(bound) > torch.finfo(numbers.dtype).max and not numbers.is_complex()
-        return compare(numbers.double() if is_beyond else numbers, bound)
+        if is_beyond:  # Not every device has float64.
+            return compare(numbers.cpu().double(), bound).to(numbers.device)
+        return compare(numbers, bound)
     # torch would wrap a bound that the dtype cannot hold, and round integers to meet a float.
     limits = torch.iinfo(numbers.dtype)
     is_equality = compare in (operator.eq, operator.ne)

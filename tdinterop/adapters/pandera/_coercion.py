@@ -14,7 +14,8 @@ from tdinterop.adapters.pandera._column import Column, Methods
 def lost_values(column: Column, dtype: torch.dtype) -> Tensor | None:
     """Which values a cast would change; None if none. Nulls stay nulls."""
     assert column.numbers is not None
-    lost = _lost(column.numbers, dtype)
+    # On the CPU, since not every device has float64.
+    lost = _lost(column.numbers.cpu(), dtype).to(column.numbers.device)
     lost = lost if column.nulls is None else lost & ~column.nulls
     return lost if lost.any() else None
 
