@@ -112,23 +112,57 @@ def gpu():
     if not torch.cuda.is_available():
         print("  not run: there is no GPU")
         return
+    yield from moving(torch.device("cuda"))
+
+
+def moving(device, width=2048):
     data = columns(32, 64)
     td = tdinterop.TensorDict(data, [64])
 
     def waited(result):
-        torch.cuda.synchronize()
+        torch.accelerator.synchronize()
         return result
 
     def one_by_one():
-        return waited({k: t.pin_memory().to("cuda", non_blocking=True) for k, t in data.items()})
+        return {key: t.pin_memory().to(device, non_blocking=True) for key, t in data.items()}
+
+    def together():
+        return td.pin_memory().to(device, non_blocking=True)
 
     yield Case(
         "pin and move 32 keys",
-        lambda: waited(td.pin_memory().to("cuda", non_blocking=True)),
-        {"one copy a tensor": one_by_one},
+        lambda: waited(together()),
+        {"one copy a tensor": lambda: waited(one_by_one())},
         {"one copy a tensor": 1 / 3},
         same,
     )
+
+    # An idle device makes a wait free. With work queued, the host should prepare the next batch
+    # meanwhile, and a wait makes the two take turns.
+    weight = torch.randn(width, width, device=device)
+
+    def steps(feed):
+        for _ in range(16):
+            batch = feed()
+            torch.mm(weight, weight)
+        return waited(batch)
+
+    there, rows = td.to(device), torch.randperm(64)
+    plain = dict(there.items())
+
+    def index_each():
+        index = rows.to(device, non_blocking=True)
+        return {key: tensor[index] for key, tensor in plain.items()}
+
+    feeds = {"pin and move": (together, one_by_one), "shuffle": (lambda: there[rows], index_each)}
+    for name, (ours, theirs) in feeds.items():
+        yield Case(
+            f"{name} 32 keys behind queued compute",
+            lambda ours=ours: steps(ours),
+            {"a dict that never waits": lambda theirs=theirs: steps(theirs)},
+            {"a dict that never waits": 1.1},
+            same,
+        )
 
 
 GROUPS = {fn.__name__: fn for fn in (collating, epochs, ragged, gpu)}
