@@ -44,6 +44,7 @@ nav:
       - specs.md
       - collating.md
       - files.md
+      - devices.md
       - distributed.md
       - models.md
       - record.md
