@@ -14,7 +14,14 @@ from tdinterop._entries.convert import is_mapping, stack_values
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
 from tdinterop._entries.ragged import RaggedTensor, check_side
-from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, Error, blame, require_path
+from tdinterop._errors import (
+    ArgumentError,
+    BatchError,
+    EntryTypeError,
+    Error,
+    add_key_path,
+    require_path,
+)
 from tdinterop._join import lazy_stack
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._tensorclass import TensorClass
@@ -219,7 +226,7 @@ def _changed(batch: Node, path: Path, change: Callable[..., Any], fill: complex)
         data = change(kind(notes.data)._ragged(rank), fill)
         items = None if notes.items is None else change(kind(notes.items)._ragged(rank), True)
     except Exception as error:
-        blame(error, *path)
+        add_key_path(error, *path)
         raise
     return Described(data, notes.spec, notes.rows, items) if notes is entry else data
 

@@ -35,7 +35,7 @@ from tdinterop._packing.processes import reduce_for_process
 from tdinterop._plans.dims import SizeLike, to_size
 from tdinterop._tree.insert import fill
 from tdinterop._tree.sizing import pad_names
-from tdinterop._tree.write import tie
+from tdinterop._tree.write import mark_shared
 
 if TYPE_CHECKING:
     from tdinterop._tensordict import TensorDict
@@ -183,7 +183,7 @@ def load(
         # With keys, the fields that were left out stay absent.
         fill(node, into._root(source) if keys is None else source)
         if mode != "c":
-            tie(node)
+            mark_shared(node)
     node = node if target is None else node.to(target)
     node._locked = mode == "r"
     return node

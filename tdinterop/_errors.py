@@ -1,6 +1,6 @@
 """Errors, and the one place that adds the operation and the key path to a message.
 
-Code that raises says only what is wrong and how to fix it. Each walk calls `blame` as the error
+Code that raises says only what is wrong and how to fix it. Each walk calls `add_key_path` as the error
 passes through it, and the operation is read off the stack, so calls that succeed pay nothing.
 """
 
@@ -31,7 +31,7 @@ class Error(Exception):
 
     def __init__(self, message: str, path: Path = ()) -> None:
         super().__init__(message)
-        blame(self, *path)
+        add_key_path(self, *path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Not through __init__, which would name the operation again.
@@ -92,14 +92,14 @@ def _restore(cls: type[Error], args: tuple[Any, ...]) -> Error:
     return error
 
 
-def blame(error: BaseException, *keys: str) -> None:
+def add_key_path(error: BaseException, *keys: str) -> None:
     """Put `keys` in front of the key path that `error` reports."""
     rewrite = isinstance(error, (Error, *_PLAIN_MESSAGE)) and list(map(type, error.args)) == [str]
     first = (error.args[0] if rewrite else "raised here", ())
-    problem, path = vars(error).get("_blamed", first)
+    problem, path = vars(error).get("_key_path", first)
     path = (*keys, *path)
-    noted = "_blamed" in vars(error)
-    vars(error)["_blamed"] = (problem, path)
+    noted = "_key_path" in vars(error)
+    vars(error)["_key_path"] = (problem, path)
     parts = [_operation(), f"entry {_shorten(path)}" if path else "", problem]
     message = ": ".join(part for part in parts if part)
     if rewrite:

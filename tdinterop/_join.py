@@ -15,7 +15,7 @@ from tdinterop._plans.dims import Dim, find_dim
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.joins import plan_cat, plan_stack
 from tdinterop._tree.node import N, Node
-from tdinterop._tree.rows import join_rows
+from tdinterop._tree.rows import join_nodes
 from tdinterop._tree.write import write
 
 
@@ -34,7 +34,7 @@ def cat(containers: Iterable[N], dim: Dim = 0, *, out: N | None = None) -> N:
     nodes = _check(containers)
     sizes = [node._batch_size for node in nodes]
     op = plan_cat(sizes, find_dim(dim, len(sizes[0]), nodes[0]._names))
-    return _into(out, join_rows(nodes, op))
+    return _into(out, join_nodes(nodes, op))
 
 
 def lazy_cat(containers: Iterable[N], dtypes: dict[Path, torch.dtype] | None = None) -> N:
@@ -47,7 +47,7 @@ def lazy_cat(containers: Iterable[N], dtypes: dict[Path, torch.dtype] | None = N
         for node in nodes:
             _check_dtypes(node, dtypes)
     sizes = [node._batch_size for node in nodes]
-    return join_rows(nodes, plan_cat(sizes, find_dim(0, len(sizes[0])), lazy=True))
+    return join_nodes(nodes, plan_cat(sizes, find_dim(0, len(sizes[0])), lazy=True))
 
 
 def _check_dtypes(node: Node, dtypes: dict[Path, torch.dtype], above: Path = ()) -> None:
@@ -69,7 +69,7 @@ def _check_dtypes(node: Node, dtypes: dict[Path, torch.dtype], above: Path = ())
 def _stack(containers: Iterable[N], dim: int, *, lazy: bool) -> N:
     nodes = _check(containers)
     sizes = [node._batch_size for node in nodes]
-    return join_rows(nodes, plan_stack(sizes, find_dim(dim, len(sizes[0]) + 1), lazy=lazy))
+    return join_nodes(nodes, plan_stack(sizes, find_dim(dim, len(sizes[0]) + 1), lazy=lazy))
 
 
 def _check(containers: Iterable[N]) -> list[N]:

@@ -12,10 +12,10 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.dense import kind
-from tdinterop._entries.leaves import Bare, Wrapped, cannot_be_mapped
+from tdinterop._entries.leaves import Bare, Wrapped, vmap_refusal
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.unbatched import from_leaf
-from tdinterop._errors import EntryTypeError, blame
+from tdinterop._errors import EntryTypeError, add_key_path
 from tdinterop._plans.dims import Names, to_names
 from tdinterop._torch_private import (
     KeyEntry,
@@ -72,14 +72,14 @@ def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context
             own, recipe = [entry], None
         else:
             own, recipe = kind(entry)._leaves()
-            mappable = mappable and _is_mappable(entry)
+            mappable = mappable and _can_vmap(entry)
         children += [(MappingKey(key), child) for child in own]
         recipes.append((key, None if recipe is None or recipe == _BARE else recipe))
     for mapped in () if mappable else mapped_by_stock_vmap(Node):
         for path, entry in [((), mapped), *walk(mapped)]:
             part = entry._notes if isinstance(entry, Node) else entry
-            if part is not None and not _is_mappable(part):
-                raise cannot_be_mapped(kind(part)._label, path)
+            if part is not None and not _can_vmap(part):
+                raise vmap_refusal(kind(part)._label, path)
     batch = node._batch_size
     if torch.compiler.is_dynamo_compiling() and any(type(e) is Tensor for _, e in walk(node)):
         batch = Size([0] * len(batch))  # It may be symbolic, and the leaves will tell it.
@@ -87,7 +87,7 @@ def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context
     return children, context
 
 
-def _is_mappable(entry: Any) -> bool:
+def _can_vmap(entry: Any) -> bool:
     own = kind(entry)
     return not (own._is_opaque() or (own._is_whole() and own._tensors()))
 
@@ -128,7 +128,7 @@ def _unflatten(children: Iterable[Any], context: _Context) -> Node:
         try:
             entries[key] = (recipe or _BARE)(remaining)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
     # Not strict: inside torch.vmap the leaves have lost the dim that they had in common.
     return assemble(

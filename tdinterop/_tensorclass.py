@@ -171,7 +171,7 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
         return complete | values
 
     @classmethod
-    def _vet(cls, key: str, value: Any, batch: Size) -> Any:
+    def _prepare_value(cls, key: str, value: Any, batch: Size) -> Any:
         field = cls._fields_by_name.get(key)
         if field is None:
             raise UnknownFieldError(

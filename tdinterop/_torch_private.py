@@ -31,13 +31,13 @@ __all__ = [
     "broadcast_to_leaves",
     "check_in_graph",
     "default_collate_fn_map",
-    "depends_on_mapped",
+    "depends_on_vmap",
     "foreach",
     "has_storage",
     "in_transform",
+    "is_abstract",
     "is_batched",
     "is_broadcast",
-    "is_mapped",
     "is_readable",
     "is_transformed",
     "is_untracked_view",
@@ -132,7 +132,7 @@ def is_untracked_view(tensor: Tensor) -> bool:
     return bool(autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT)
 
 
-def is_mapped(tensor: Tensor) -> bool:
+def is_abstract(tensor: Tensor) -> bool:
     """Whether a tensor stands for many, under `vmap` or in a graph, so that it has no values."""
     if torch.compiler.is_compiling():
         return True
@@ -149,7 +149,7 @@ def anywhere(flags: Tensor) -> bool:
     return bool(flags.any())
 
 
-def depends_on_mapped(tensor: Tensor) -> bool:
+def depends_on_vmap(tensor: Tensor) -> bool:
     """Whether a tensor differs along the dim of the innermost `vmap`."""
     if torch.compiler.is_compiling():
         return False
@@ -224,7 +224,7 @@ def is_broadcast(buffer: Tensor) -> bool:
 
 def to_list(table: Tensor) -> Any:
     """`tolist`, which in torch 2.6 fails on whatever was computed inside `torch.func.grad`."""
-    if torch.compiler.is_compiling() or not in_transform() or is_mapped(table):
+    if torch.compiler.is_compiling() or not in_transform() or is_abstract(table):
         return table.tolist()
     while is_transformed(table):
         table = torch._C._functorch.get_unwrapped(table)

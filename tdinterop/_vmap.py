@@ -11,13 +11,13 @@ from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry
 from tdinterop._entries.dense import kind
-from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, blame
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, add_key_path
 from tdinterop._plans.dims import carry_names, find_dim, merge_names
 from tdinterop._plans.ops import RowOp, ValueOp
 from tdinterop._plans.shapes import plan_movedim
 from tdinterop._torch_private import (
     broadcast_to_leaves,
-    depends_on_mapped,
+    depends_on_vmap,
     tree_flatten,
     tree_unflatten,
 )
@@ -78,7 +78,7 @@ def vmap(
     return mapped
 
 
-class _Unmapped(Entry):
+class _HiddenRows(Entry):
     """Stands in for strings or ragged rows while the function runs."""
 
     __slots__ = ("call", "dim", "entry", "inside", "outside")
@@ -112,19 +112,21 @@ class _Unmapped(Entry):
     def _leaves(self) -> tuple[list[Any], Any]:
         return [], self._again
 
-    def _again(self, leaves: Iterator[Any]) -> _Unmapped:
+    def _again(self, leaves: Iterator[Any]) -> _HiddenRows:
         return self
 
-    def repeated(self, op: RowOp) -> _Unmapped:
+    def repeated(self, op: RowOp) -> _HiddenRows:
         """With the dim that an inner vmap, which did not map this, puts in front."""
         outside = op.batch + self.outside
-        return _Unmapped(kind(self.entry)._map_rows(op, outside), self.dim + 1, outside, self.call)
+        return _HiddenRows(
+            kind(self.entry)._map_rows(op, outside), self.dim + 1, outside, self.call
+        )
 
     def restored(self, batch: Size) -> Any:
         """The entry with the mapped dim first, for a container of size `batch`."""
         if batch != (self.outside[self.dim], *self.inside):
             raise self._undefined("changing the batch size")
-        if isinstance(self.entry, _Unmapped) and not self.dim:
+        if isinstance(self.entry, _HiddenRows) and not self.dim:
             return self.entry
         return kind(self.entry)._map_rows(plan_movedim(self.outside, [self.dim], [0]), batch)
 
@@ -174,7 +176,7 @@ def _common_size(sent: list[Tensor], dims: list[int]) -> int:
     return sent[0].shape[find_dim(dims[0], sent[0].ndim)]  # torch checks the others.
 
 
-def _is_mappable(entry: Any) -> bool:
+def _can_vmap(entry: Any) -> bool:
     """Whether an entry's rows are in dense tensors, or it has none."""
     return isinstance(notes_of(entry).data, Tensor) or kind(entry)._is_whole()
 
@@ -186,12 +188,12 @@ def _rebuilt(node: Node, op: RowOp, other: Callable[[Any, Size, Size], Any]) -> 
         try:
             if isinstance(entry, Node):
                 entry = _rebuilt(entry, op, other)
-            elif _is_mappable(entry):
+            elif _can_vmap(entry):
                 entry = kind(entry)._map_rows(op, out._batch_size)
             else:
                 entry = other(entry, node._batch_size, out._batch_size)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
         attach(out, key, entry)
     return out
@@ -210,21 +212,21 @@ def _hollow(node: Node, found: list[Tensor]) -> Node:
 def _enter(node: Node, dim: int, tensors: Iterator[Tensor], call: object) -> Node:
     batch = node._batch_size
     op = RowOp(lambda _: next(tensors), dim + 1, batch[:dim], range(dim), True)
-    return _rebuilt(node, op, lambda entry, before, _: _Unmapped(entry, dim, before, call))
+    return _rebuilt(node, op, lambda entry, before, _: _HiddenRows(entry, dim, before, call))
 
 
 def _result(value: Any, dim: int | None, found: list[Tensor], call: object) -> Any:
     """A result without the tensors that get the mapped dim back. No other may depend on it."""
     if not isinstance(value, Node):
-        if dim is None and isinstance(value, Tensor) and depends_on_mapped(value):
+        if dim is None and isinstance(value, Tensor) and depends_on_vmap(value):
             raise ArgumentError("a result with out_dims=None cannot depend on a mapped input.")
         found += [] if dim is None else [value]
         return value
     for path, entry in leaves(value):
         stays = dim is None or not isinstance(notes_of(entry).data, Tensor)
         if stays and (
-            any(map(depends_on_mapped, kind(entry)._tensors()))
-            or (dim is None and isinstance(entry, _Unmapped) and entry.call is call)
+            any(map(depends_on_vmap, kind(entry)._tensors()))
+            or (dim is None and isinstance(entry, _HiddenRows) and entry.call is call)
         ):
             raise BatchError(
                 "depends on a mapped input, so it must be a plain tensor with an out_dim.", path
@@ -238,7 +240,7 @@ def _leave(
     repeat = RowOp(lambda t: t.expand(size, *t.shape).clone(), 0, Size([size]), [None], False)
 
     def other(entry: Any, before: Size, after: Size) -> Any:
-        if isinstance(entry, _Unmapped):
+        if isinstance(entry, _HiddenRows):
             return entry.restored(after) if entry.call is call else entry.repeated(repeat)
         return kind(entry)._map_rows(repeat, after)
 

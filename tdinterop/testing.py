@@ -10,7 +10,7 @@ from torch import Tensor
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
-from tdinterop._entries.flavors import flavor_of, strip
+from tdinterop._entries.subclasses import as_plain, subclass_of
 from tdinterop._errors import EntryTypeError
 from tdinterop._keys import Path, to_key
 from tdinterop._tree.describing import notes_of
@@ -42,12 +42,14 @@ def assert_close(
         )
 
     def compare(first: Tensor, second: Tensor) -> str | None:
-        if flavor_of(first) != flavor_of(second):
-            return f"expected {flavor_of(second) or 'Tensor'}, got {flavor_of(first) or 'Tensor'}."
+        if subclass_of(first) != subclass_of(second):
+            return (
+                f"expected {subclass_of(second) or 'Tensor'}, got {subclass_of(first) or 'Tensor'}."
+            )
         try:
             torch.testing.assert_close(
-                strip(first),
-                strip(second),
+                as_plain(first),
+                as_plain(second),
                 rtol=rtol,
                 atol=atol,
                 equal_nan=equal_nan,

@@ -11,10 +11,10 @@ from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor
 
-from tdinterop._entries.flavors import Flavor, dress, flavor_of, strip
+from tdinterop._entries.subclasses import Subclass, as_plain, subclass_of, with_subclass
 from tdinterop._keys import Path
 
-Flavors: TypeAlias = tuple[Flavor | None, ...]
+Subclasses: TypeAlias = tuple[Subclass | None, ...]
 
 
 class Encoder(Protocol):
@@ -23,9 +23,9 @@ class Encoder(Protocol):
     path: Path  # The entry that is being encoded.
 
     def tensor(self, tensor: Tensor, *, rows: bool = True) -> Any:
-        """A tensor with no flavor; `rows` is false for a whole-batch one."""
+        """A tensor with no subclass; `rows` is false for a whole-batch one."""
 
-    def ragged(self, values: Tensor, layout: Tensor, flavors: Flavors) -> Any:
+    def ragged(self, values: Tensor, layout: Tensor, subclasses: Subclasses) -> Any:
         """The rows that `layout` shows of a buffer."""
 
     def column(self, objects: Sequence[Any], index: Tensor) -> Any:
@@ -34,7 +34,7 @@ class Encoder(Protocol):
     def value(self, value: Any) -> Any:
         """One Python object."""
 
-    def flavor(self, flavor: Flavor) -> Any:
+    def subclass(self, subclass: Subclass) -> Any:
         """A tensor's subclass and metadata."""
 
     def container_class(self, cls: type) -> Any:
@@ -45,10 +45,10 @@ class Decoder(Protocol):
     """Gives back the part for each reference that the matching `Encoder` made."""
 
     def tensor(self, reference: Any) -> Tensor:
-        """A tensor with no flavor."""
+        """A tensor with no subclass."""
 
-    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Flavors]:
-        """A buffer, a layout over it, and the flavors that the layout refers to."""
+    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Subclasses]:
+        """A buffer, a layout over it, and the subclasses that the layout refers to."""
 
     def column(self, reference: Any) -> tuple[Sequence[Any], Tensor]:
         """A pool and an index over it."""
@@ -56,7 +56,7 @@ class Decoder(Protocol):
     def value(self, reference: Any) -> Any:
         """One Python object."""
 
-    def flavor(self, reference: Any) -> Flavor:
+    def subclass(self, reference: Any) -> Subclass:
         """A tensor's subclass and metadata."""
 
     def container_class(self, reference: Any) -> type | None:
@@ -64,16 +64,16 @@ class Decoder(Protocol):
 
 
 def encode_tensor(kind: str, tensor: Tensor, encoder: Encoder, *, rows: bool = True) -> Any:
-    """The description of an entry that is one tensor, which may have a flavor."""
-    flavor, plain = flavor_of(tensor), tensor
-    if flavor is not None:
+    """The description of an entry that is one tensor, which may have a subclass."""
+    subclass, plain = subclass_of(tensor), tensor
+    if subclass is not None:
         plain = (
-            strip(tensor.detach()).requires_grad_(tensor.requires_grad)
+            as_plain(tensor.detach()).requires_grad_(tensor.requires_grad)
             if tensor.is_leaf
-            else strip(tensor)
+            else as_plain(tensor)
         )
     description = {"kind": kind, "data": encoder.tensor(plain, rows=rows)}
-    return description if flavor is None else description | {"type": encoder.flavor(flavor)}
+    return description if subclass is None else description | {"type": encoder.subclass(subclass)}
 
 
 def decode_tensor(description: dict[str, Any], decoder: Decoder) -> Tensor:
@@ -82,7 +82,7 @@ def decode_tensor(description: dict[str, Any], decoder: Decoder) -> Tensor:
     if "type" not in description:
         return tensor
     # A leaf must stay one, so it requires grad only after it has its class.
-    dressed = dress(
-        tensor.detach() if tensor.is_leaf else tensor, decoder.flavor(description["type"])
+    wrapped = with_subclass(
+        tensor.detach() if tensor.is_leaf else tensor, decoder.subclass(description["type"])
     )
-    return dressed.requires_grad_() if tensor.requires_grad and tensor.is_leaf else dressed
+    return wrapped.requires_grad_() if tensor.requires_grad and tensor.is_leaf else wrapped

@@ -12,9 +12,9 @@ from torch.overrides import has_torch_function
 
 from tdinterop._entries.base import Entry, Nested, describe_tensor, nest
 from tdinterop._entries.coding import Decoder, Encoder, decode_tensor, encode_tensor
-from tdinterop._entries.flavors import dress, flavor_of, keep_flavor, strip
 from tdinterop._entries.leaves import Bare
 from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.subclasses import as_plain, keep_subclass, subclass_of, with_subclass
 from tdinterop._entries.writes import Writes, scalar_like
 from tdinterop._errors import BatchError
 from tdinterop._plans.dims import check_rows
@@ -34,8 +34,8 @@ class Dense(Entry):
         return self.tensor
 
     def _as_list(self, batch: Size) -> Any:
-        rows = strip(self.tensor).reshape((batch.numel(), *self.tensor.shape[len(batch) :]))
-        return nest([dress(row, flavor_of(self.tensor)) for row in rows.unbind()], batch)
+        rows = as_plain(self.tensor).reshape((batch.numel(), *self.tensor.shape[len(batch) :]))
+        return nest([with_subclass(row, subclass_of(self.tensor)) for row in rows.unbind()], batch)
 
     def _as_padded(self, fill: complex, side: str) -> Tensor:
         return self.tensor
@@ -61,7 +61,7 @@ class Dense(Entry):
         return self._ragged(len(batch)) if batch and self._is_uneven(len(batch)) else self.tensor
 
     def _with_tensors(self, tensors: Iterator[Tensor]) -> Any:
-        return keep_flavor(next(tensors), self.tensor)
+        return keep_subclass(next(tensors), self.tensor)
 
     def _leaves(self) -> tuple[list[Any], Any]:
         return [self.tensor], Bare()
@@ -69,11 +69,11 @@ class Dense(Entry):
     def _map_rows(self, op: RowOp, batch: Size) -> Any:
         if op.batch and self._is_uneven(op.rank) and len(batch) == len(op.batch):
             return self._ragged(op.rank)._map_rows(op, batch)
-        return dress(op.fn(strip(self.tensor)), flavor_of(self.tensor))
+        return with_subclass(op.fn(as_plain(self.tensor)), subclass_of(self.tensor))
 
     def _split(self, op: SplitOp, batches: list[Size]) -> Sequence[Any]:
-        flavor = flavor_of(self.tensor)
-        return [dress(part, flavor) for part in op.fn(strip(self.tensor))]
+        subclass = subclass_of(self.tensor)
+        return [with_subclass(part, subclass) for part in op.fn(as_plain(self.tensor))]
 
     def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
         if any(isinstance(operand, RaggedTensor) for operand in operands):
@@ -86,19 +86,19 @@ class Dense(Entry):
         if op.elementwise and op.rank and operands:
             ndim = max(tensor.ndim for tensor in tensors)
             tensors = [_widen(tensor, op.rank, ndim) for tensor in tensors]
-        return keep_flavor(op.fn(*tensors), self.tensor)
+        return keep_subclass(op.fn(*tensors), self.tensor)
 
     def _reduce(self, op: ReduceOp, batch: Size) -> Any:
-        result = op.fn(strip(self.tensor))
-        return keep_flavor(result, self.tensor) if op.keeps_rows else result
+        result = op.fn(as_plain(self.tensor))
+        return keep_subclass(result, self.tensor) if op.keeps_rows else result
 
     def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
         rank = op.rank + len(batch) - len(op.batch)
         for part in parts:
             if not isinstance(part, Tensor):
                 raise self._mismatch(part)
-        flavor = flavor_of(self.tensor)
-        unlike = [other for other in map(flavor_of, parts) if other != flavor]
+        subclass = subclass_of(self.tensor)
+        unlike = [other for other in map(subclass_of, parts) if other != subclass]
         uneven = [p for p in parts if p.shape[rank:] != self.tensor.shape[rank:]]
         if self._is_uneven(rank) or (op.lazy and (unlike or uneven)):
             return RaggedTensor._from_parts(parts, op, batch)
@@ -110,17 +110,17 @@ class Dense(Entry):
             )
         if unlike:
             raise BatchError(
-                f"expected {flavor or 'a plain tensor'}, got {unlike[0] or 'a plain tensor'}. "
+                f"expected {subclass or 'a plain tensor'}, got {unlike[0] or 'a plain tensor'}. "
                 "lazy_stack() keeps each row's own type and metadata."
             )
-        return dress(op.fn([strip(part) for part in parts]), flavor)
+        return with_subclass(op.fn([as_plain(part) for part in parts]), subclass)
 
     def _ragged(self, rank: int) -> RaggedTensor:
         return RaggedTensor._from_dense(self.tensor, rank)
 
     def _is_uneven(self, rank: int) -> bool:
-        flavor = flavor_of(self.tensor)
-        return flavor is not None and flavor.is_point_set and self.tensor.ndim - rank >= 2
+        subclass = subclass_of(self.tensor)
+        return subclass is not None and subclass.is_point_set and self.tensor.ndim - rank >= 2
 
     def _accept(self, value: Any, batch: Size, rank: int) -> Any:
         if isinstance(value, (int, float, complex)) or (
@@ -144,10 +144,10 @@ class Dense(Entry):
                 f"expected the shape {[*region.read.batch, *row]}, got {list(source.shape)}. "
                 "Rows of different shapes need a RaggedTensor; set() replaces an entry."
             )
-        flavor = flavor_of(source)
-        if flavor is not None and flavor_of(self.tensor) not in (None, flavor):
+        subclass = subclass_of(source)
+        if subclass is not None and subclass_of(self.tensor) not in (None, subclass):
             raise BatchError(
-                f"expected {flavor_of(self.tensor)}, got {flavor}. "
+                f"expected {subclass_of(self.tensor)}, got {subclass}. "
                 "A RaggedTensor keeps each row's own type and metadata."
             )
         writes.copy(self.tensor, region.index, source)

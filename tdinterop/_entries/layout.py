@@ -1,7 +1,7 @@
 """Where the rows of a ragged entry lie in its flat buffer.
 
 A layout is an int64 tensor on the CPU, of shape (*batch, 2 + ndim). For each row it holds the
-start in the buffer, the number of its flavor, and its sizes.
+start in the buffer, the number of its subclass, and its sizes.
 """
 
 from __future__ import annotations
@@ -14,23 +14,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.flavors import Flavor
+from tdinterop._entries.subclasses import Subclass
 from tdinterop._plans.indexing import USUAL_DTYPES
 from tdinterop._torch_private import in_transform, is_readable
 
-START, FLAVOR, SIZES = 0, 1, 2
+START, SUBCLASS, SIZES = 0, 1, 2
 _LONG_ROW = 512  # From this mean size, copying row by row beats an index for every value.
 
 
 class Buffer:
     """The values behind a ragged entry and its views. `root` is the layout that they view."""
 
-    __slots__ = ("flavors", "frozen", "root", "used", "values")
+    __slots__ = ("frozen", "root", "subclasses", "used", "values")
 
-    def __init__(self, values: Tensor, root: Tensor, flavors: tuple[Flavor | None, ...]) -> None:
+    def __init__(
+        self, values: Tensor, root: Tensor, subclasses: tuple[Subclass | None, ...]
+    ) -> None:
         self.values = values
         self.root = root
-        self.flavors = flavors
+        self.subclasses = subclasses
         self.used = values.shape[0]
         self.frozen = False  # Whether rows must keep their shapes.
 
@@ -72,13 +74,13 @@ class Alias(Buffer):
         self._values = values
 
     @property
-    def flavors(self) -> tuple[Flavor | None, ...]:
+    def subclasses(self) -> tuple[Subclass | None, ...]:
         """The source's."""
-        return self._source.flavors
+        return self._source.subclasses
 
-    @flavors.setter
-    def flavors(self, flavors: tuple[Flavor | None, ...]) -> None:
-        self._source.flavors = flavors
+    @subclasses.setter
+    def subclasses(self, subclasses: tuple[Subclass | None, ...]) -> None:
+        self._source.subclasses = subclasses
 
     @property
     def frozen(self) -> bool:
@@ -105,30 +107,30 @@ def _quick(table: Tensor) -> Any:
     return table.numpy() if is_readable(table) and not in_transform() else table
 
 
-def make_layout(sizes: Tensor, flavors: Tensor | int = 0) -> Tensor:
+def make_layout(sizes: Tensor, subclasses: Tensor | int = 0) -> Tensor:
     """The layout of rows of the given `sizes` that follow each other with no gap."""
     layout = sizes.new_empty((*sizes.shape[:-1], SIZES + sizes.shape[-1]))
     table, given = _quick(layout), _quick(sizes)
     numels = given.prod(-1).reshape(-1)
     table[..., START] = (numels.cumsum(0) - numels).reshape(given.shape[:-1])
-    table[..., FLAVOR] = _quick(flavors) if isinstance(flavors, Tensor) else flavors
+    table[..., SUBCLASS] = _quick(subclasses) if isinstance(subclasses, Tensor) else subclasses
     table[..., SIZES:] = given
     return layout
 
 
 def tidy(layout: Tensor) -> Tensor:
     """The layout that goes with `gather(values, layout)`."""
-    return make_layout(layout[..., SIZES:], layout[..., FLAVOR])
+    return make_layout(layout[..., SIZES:], layout[..., SUBCLASS])
 
 
-def used_flavors(
-    layout: Tensor, flavors: tuple[Flavor | None, ...]
-) -> tuple[Tensor, tuple[Flavor | None, ...]]:
-    """Drop the flavors that no row has. This renumbers `layout` in place."""
-    if len(flavors) == 1 or not layout.numel():
-        return layout, flavors[:1]
-    used, layout[..., FLAVOR] = torch.unique(layout[..., FLAVOR], return_inverse=True)
-    return layout, tuple(flavors[number] for number in used.tolist())
+def used_subclasses(
+    layout: Tensor, subclasses: tuple[Subclass | None, ...]
+) -> tuple[Tensor, tuple[Subclass | None, ...]]:
+    """Drop the subclasses that no row has. This renumbers `layout` in place."""
+    if len(subclasses) == 1 or not layout.numel():
+        return layout, subclasses[:1]
+    used, layout[..., SUBCLASS] = torch.unique(layout[..., SUBCLASS], return_inverse=True)
+    return layout, tuple(subclasses[number] for number in used.tolist())
 
 
 def counts(layout: Tensor) -> Tensor:

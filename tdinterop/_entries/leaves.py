@@ -91,7 +91,7 @@ class Kept:
         return hash(type(self.entry))
 
 
-def cannot_be_mapped(label: str, path: tuple[str, ...] = ()) -> BatchError:
+def vmap_refusal(label: str, path: tuple[str, ...] = ()) -> BatchError:
     """The error for an entry whose leaves do not have the container's rows."""
     return BatchError(
         f"torch.vmap cannot map {label}, whose leaves do not have the batch's rows. "

@@ -11,8 +11,8 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.dense import kind
-from tdinterop._entries.flavors import strip
 from tdinterop._entries.spec import Spec, null_of
+from tdinterop._entries.subclasses import as_plain
 from tdinterop._errors import BatchError
 from tdinterop._plans.indexing import as_signed
 from tdinterop._plans.ops import ValueOp
@@ -20,7 +20,7 @@ from tdinterop._plans.ops import ValueOp
 
 def each_value(data: Any, fn: Callable[..., Tensor], *operands: Any, rank: int = 0) -> Any:
     """An element-wise function of dense or ragged data, and of masks that go with it."""
-    data = strip(data) if isinstance(data, Tensor) else data
+    data = as_plain(data) if isinstance(data, Tensor) else data
     return kind(data)._map_values(ValueOp(fn, rank), operands)
 
 

@@ -9,11 +9,10 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import describe_tensor, nest, unnest
-from tdinterop._entries.flavors import dress, flavor_of, keep_flavor, reshape_flavored, strip
 from tdinterop._entries.layout import (
-    FLAVOR,
     SIZES,
     START,
+    SUBCLASS,
     Alias,
     counts,
     make_layout,
@@ -23,6 +22,13 @@ from tdinterop._entries.layout import (
 from tdinterop._entries.leaves import Bare, Wrapped
 from tdinterop._entries.objects import rows_cannot_follow
 from tdinterop._entries.ragged_rows import RaggedRows
+from tdinterop._entries.subclasses import (
+    as_plain,
+    keep_subclass,
+    reshape_subclass,
+    subclass_of,
+    with_subclass,
+)
 from tdinterop._entries.writes import Writes, assign, cast_exactly, check_writable, scalar_like
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, LockedError
 from tdinterop._plans.dims import SizeLike, check_rows, find_dim, to_size
@@ -68,8 +74,8 @@ class RaggedTensor(RaggedRows):
             )
         sizes = counts.new_tensor(values.shape).repeat(*counts.shape, 1)
         sizes[..., 0] = counts
-        flat = strip(values).reshape(-1).contiguous()
-        return RaggedTensor._of(flat, make_layout(sizes), (flavor_of(values),))
+        flat = as_plain(values).reshape(-1).contiguous()
+        return RaggedTensor._of(flat, make_layout(sizes), (subclass_of(values),))
 
     def values(self) -> Tensor:
         """The rows joined along their first dim, the reverse of `from_values`. It may be a view."""
@@ -172,21 +178,21 @@ class RaggedTensor(RaggedRows):
         return self._over(self._buffer, layout)._copy()
 
     def _padded(self, fill: complex, side: str, shape: list[int]) -> Tensor:
-        values, flavor = self._values(), self._common_flavor()
+        values, subclass = self._values(), self._common_subclass()
         mask = self._mask(side, shape)
         block = scalar_like(fill, values).expand(mask.shape).clone()
         if block.is_cpu and block.dtype in USUAL_DTYPES:
             block.masked_scatter_(mask, values)
         elif not block.is_meta:
             assign(block, (mask,), values)
-        return dress(block, None if flavor is None or flavor.is_point_set else flavor)
+        return with_subclass(block, None if subclass is None or subclass.is_point_set else subclass)
 
     def _row_text(self, rank: int) -> str:
         sizes = self._sizes().reshape(-1, self._sizes().shape[-1])
         same = (sizes == sizes[:1]).all(0).tolist() if len(sizes) else [False] * sizes.shape[1]
         dims = [size if even else "*" for size, even in zip(self._longest(), same, strict=True)]
         text = describe_tensor(self.dtype, [*self.batch_size[rank:], *dims] if rank else dims)
-        classes = {flavor.cls.__name__ for flavor in self._buffer.flavors if flavor}
+        classes = {subclass.cls.__name__ for subclass in self._buffer.subclasses if subclass}
         return f"{classes.pop()} {text}" if len(classes) == 1 else text
 
     def _view(self) -> Any:
@@ -239,7 +245,7 @@ class RaggedTensor(RaggedRows):
             raise rows_cannot_follow(self)
         if owner(values) == owner(self._buffer.values):
             return self._over(Alias(self._buffer, values, self._layout), self._layout)
-        return self._of(values, self._layout.clone(), self._buffer.flavors)
+        return self._of(values, self._layout.clone(), self._buffer.subclasses)
 
     def _grad_leaves(self) -> list[Tensor]:
         buffer = self._buffer
@@ -251,7 +257,7 @@ class RaggedTensor(RaggedRows):
         return self._tensors()
 
     def _leaves(self) -> tuple[list[Any], Any]:
-        if self.batch_size and self._buffer.flavors != (None,):
+        if self.batch_size and self._buffer.subclasses != (None,):
             return [self], Bare()  # A pytree itself, so that a transform sees each row's type.
         with outside_transforms(self._buffer.values):
             if not self.batch_size:
@@ -314,14 +320,14 @@ class RaggedTensor(RaggedRows):
         for rows in zip(*columns, strict=True):
             if op.elementwise:
                 _check_pairing(rows, operands)
-            batches = [reshape_flavored(row, lead + row.shape) for row in rows]
-            result = keep_flavor(op.fn(*batches), batches[0])
+            batches = [reshape_subclass(row, lead + row.shape) for row in rows]
+            result = keep_subclass(op.fn(*batches), batches[0])
             if result is None:
                 results.append(result)
                 continue
             if not isinstance(result, Tensor) or result.shape[: len(lead)] != lead:
                 raise rows_cannot_follow(self)
-            results.append(reshape_flavored(result, result.shape[len(lead) :]))
+            results.append(reshape_subclass(result, result.shape[len(lead) :]))
         if all(result is None for result in results):
             return None
         if all(result is not None and result.ndim == 0 for result in results):
@@ -367,16 +373,21 @@ class RaggedTensor(RaggedRows):
         if source.batch_size != shape:
             raise BatchError(f"expected {list(shape)} rows, got {list(source.batch_size)}.")
         check_writable(self._layout)
-        flavors = {flavor: number for number, flavor in enumerate(buffer.flavors)}
-        ids = [flavors.setdefault(flavor, len(flavors)) for flavor in source._buffer.flavors]
+        subclasses = {subclass: number for number, subclass in enumerate(buffer.subclasses)}
+        ids = [
+            subclasses.setdefault(subclass, len(subclasses))
+            for subclass in source._buffer.subclasses
+        ]
         new = source._tidy_layout(old.shape[-1] - SIZES, ids)
-        if source._buffer.flavors == (None,):
-            new[..., FLAVOR] = old[..., FLAVOR]  # Plain values keep the type of the row they fill.
+        if source._buffer.subclasses == (None,):
+            new[..., SUBCLASS] = old[
+                ..., SUBCLASS
+            ]  # Plain values keep the type of the row they fill.
         if region.index is None and torch.compiler.is_compiling():
             check_in_graph((new[..., SIZES:] == old[..., SIZES:]).all(), _UNEVEN)
             same = True
         else:
-            same = torch.equal(new[..., FLAVOR:], old[..., FLAVOR:])
+            same = torch.equal(new[..., SUBCLASS:], old[..., SUBCLASS:])
         if same:
             writes.copy(buffer.values, (positions(old),), source._values())
             return
@@ -390,7 +401,7 @@ class RaggedTensor(RaggedRows):
         values = cast_exactly(source._values(), buffer.values).clone()
 
         def move_rows() -> None:
-            buffer.flavors = tuple(flavors)
+            buffer.subclasses = tuple(subclasses)
             new[..., START] += buffer.add(values)
             assign(self._layout, region.index, new)
 
@@ -421,7 +432,7 @@ def _row_from_leaf(leaf: Tensor, ndim: int) -> Any:
     # torch.func follows the leaf itself, which a buffer would only be a view of.
     if not leaf.ndim or is_transformed(leaf):
         return leaf
-    return RaggedTensor._from_dense(keep_flavor(leaf.contiguous(), leaf), 0)
+    return RaggedTensor._from_dense(keep_subclass(leaf.contiguous(), leaf), 0)
 
 
 class _FromValues:

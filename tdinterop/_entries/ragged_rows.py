@@ -12,8 +12,8 @@ from torch import Size, Tensor
 
 from tdinterop._entries.base import Entry
 from tdinterop._entries.coding import Decoder, Encoder
-from tdinterop._entries.flavors import Flavor, dress, flavor_of, strip
-from tdinterop._entries.layout import FLAVOR, SIZES, START, Buffer, gather, make_layout, tidy
+from tdinterop._entries.layout import SIZES, START, SUBCLASS, Buffer, gather, make_layout, tidy
+from tdinterop._entries.subclasses import Subclass, as_plain, subclass_of, with_subclass
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH
 from tdinterop._plans.ops import JoinOp
@@ -38,8 +38,8 @@ class RaggedRows(Entry):
         return entry
 
     @classmethod
-    def _of(cls, values: Tensor, layout: Tensor, flavors: tuple[Flavor | None, ...]) -> Self:
-        return cls._over(Buffer(values, layout, flavors), layout)
+    def _of(cls, values: Tensor, layout: Tensor, subclasses: tuple[Subclass | None, ...]) -> Self:
+        return cls._over(Buffer(values, layout, subclasses), layout)
 
     @classmethod
     def _from_rows(cls, rows: Sequence[Tensor], shape: Size) -> Self:
@@ -48,22 +48,22 @@ class RaggedRows(Entry):
             if not isinstance(row, Tensor):
                 raise EntryTypeError(f"expected a tensor for each row, got {row!r:.60}.")
         shapes = _even_out([row.shape for row in rows])
-        flavors: dict[Flavor | None, int] = {}
-        ids = [flavors.setdefault(flavor_of(row), len(flavors)) for row in rows]
+        subclasses: dict[Subclass | None, int] = {}
+        ids = [subclasses.setdefault(subclass_of(row), len(subclasses)) for row in rows]
         sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
         layout = make_layout(
             sizes.view(*shape, len(shapes[0]) if rows else 1),
             torch.tensor(ids, dtype=torch.int64, device="cpu").view(shape),
         )
-        values = _concatenate([strip(row).reshape(-1) for row in rows])
-        return cls._of(values, layout, tuple(flavors) or (None,))
+        values = _concatenate([as_plain(row).reshape(-1) for row in rows])
+        return cls._of(values, layout, tuple(subclasses) or (None,))
 
     @classmethod
     def _from_dense(cls, tensor: Tensor, rank: int) -> Self:
         """The rows of a dense tensor, sharing its memory if that is contiguous."""
         row = _even_out([tensor.shape[rank:]])[0]
         sizes = torch.tensor(row, device="cpu").expand(*tensor.shape[:rank], len(row))
-        entry = cls._of(strip(tensor).reshape(-1), make_layout(sizes), (flavor_of(tensor),))
+        entry = cls._of(as_plain(tensor).reshape(-1), make_layout(sizes), (subclass_of(tensor),))
         if not rank and tensor.is_contiguous():
             entry._shown = (entry._buffer.values, entry._state(), tensor)
         return entry
@@ -80,27 +80,30 @@ class RaggedRows(Entry):
         if all(entry._buffer is buffer for entry in entries):
             return cls._over(buffer, op.fn([entry._layout for entry in entries]))._copy()
         ndim = max(entry._layout.shape[-1] for entry in entries) - SIZES
-        flavors: dict[Flavor | None, int] = {}
+        subclasses: dict[Subclass | None, int] = {}
         values, layouts, start = [], [], 0
         for entry in entries:
             values.append(entry._values())
-            ids = [flavors.setdefault(flavor, len(flavors)) for flavor in entry._buffer.flavors]
+            ids = [
+                subclasses.setdefault(subclass, len(subclasses))
+                for subclass in entry._buffer.subclasses
+            ]
             layout = entry._tidy_layout(ndim, ids)
             layout[..., START] += start
             layouts.append(layout)
             start += values[-1].shape[0]
-        joined = cls._of(_concatenate(values), op.fn(layouts), tuple(flavors))
+        joined = cls._of(_concatenate(values), op.fn(layouts), tuple(subclasses))
         return joined._with_values(joined._values())
 
-    def _tidy_layout(self, ndim: int, flavor_ids: list[int]) -> Tensor:
-        """The layout of `_values()`, for a buffer with rows of `ndim` dims and other flavors."""
+    def _tidy_layout(self, ndim: int, subclass_ids: list[int]) -> Tensor:
+        """The layout of `_values()`, for a buffer with rows of `ndim` dims and other subclasses."""
         sizes = self._sizes()
         if sizes.shape[-1] != ndim:
             if bool(sizes.prod(-1).any()):
                 raise _different_ranks(ndim, sizes.shape[-1])
             sizes = sizes.new_zeros((*sizes.shape[:-1], ndim))
-        ids = torch.tensor(flavor_ids, device="cpu")
-        return make_layout(sizes, ids.take(self._layout[..., FLAVOR]))
+        ids = torch.tensor(subclass_ids, device="cpu")
+        return make_layout(sizes, ids.take(self._layout[..., SUBCLASS]))
 
     def _sizes(self) -> Tensor:
         return self._layout[..., SIZES:]
@@ -114,19 +117,22 @@ class RaggedRows(Entry):
 
     def _with_values(self, values: Tensor) -> Self:
         """Rows of the same shapes that hold `values`."""
-        return self._of(values, tidy(self._layout), self._buffer.flavors)
+        return self._of(values, tidy(self._layout), self._buffer.subclasses)
 
     def _copy(self) -> Self:
         return self._with_values(gather(self._buffer.values, self._layout, copy=True))
 
     def _rows(self) -> list[Tensor]:
         """A view of each row, as a flat list."""
-        values, flavors = self._buffer.values, self._buffer.flavors
+        values, subclasses = self._buffer.values, self._buffer.subclasses
         table = to_list(self._layout.reshape(-1, self._layout.shape[-1]))
         rows = [values.narrow(0, at, math.prod(sizes)).view(sizes) for at, _, *sizes in table]
-        if flavors == (None,):
+        if subclasses == (None,):
             return rows
-        return [dress(row, flavors[line[FLAVOR]]) for row, line in zip(rows, table, strict=True)]
+        return [
+            with_subclass(row, subclasses[line[SUBCLASS]])
+            for row, line in zip(rows, table, strict=True)
+        ]
 
     def _state(self) -> object:
         return to_list(self._layout), self._buffer.values.requires_grad and torch.is_grad_enabled()
@@ -138,11 +144,13 @@ class RaggedRows(Entry):
             shown = self._shown = (values, state, self._rows()[0])
         return shown[2]
 
-    def _common_flavor(self) -> Flavor | None:
-        flavors = self._buffer.flavors
-        if len(flavors) > 1:
-            flavors = tuple(flavors[i] for i in torch.unique(self._layout[..., FLAVOR]).tolist())
-        return flavors[0] if len(flavors) == 1 else None
+    def _common_subclass(self) -> Subclass | None:
+        subclasses = self._buffer.subclasses
+        if len(subclasses) > 1:
+            subclasses = tuple(
+                subclasses[i] for i in torch.unique(self._layout[..., SUBCLASS]).tolist()
+            )
+        return subclasses[0] if len(subclasses) == 1 else None
 
     def _dense(self) -> Tensor:
         """The rows as one tensor, if they all have the same shape."""
@@ -154,13 +162,15 @@ class RaggedRows(Entry):
                 f"expected rows of one shape, got {row} and {others[0].tolist()}. "
                 "Pad the RaggedTensor with padded(), or use exclude() first."
             )
-        return dress(self._values().view(*self._layout.shape[:-1], *row), self._common_flavor())
+        return with_subclass(
+            self._values().view(*self._layout.shape[:-1], *row), self._common_subclass()
+        )
 
     def _encode(self, encoder: Encoder) -> Any:
         buffer = self._buffer
         return {
             "kind": "ragged",
-            "data": encoder.ragged(buffer.values, self._layout, buffer.flavors),
+            "data": encoder.ragged(buffer.values, self._layout, buffer.subclasses),
         }
 
     @classmethod

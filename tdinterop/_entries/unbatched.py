@@ -11,8 +11,8 @@ from torch import Size, Tensor
 from tdinterop._entries.base import Entry, describe_tensor
 from tdinterop._entries.coding import Decoder, Encoder, decode_tensor, encode_tensor
 from tdinterop._entries.equality import same_tensor
-from tdinterop._entries.flavors import keep_flavor
-from tdinterop._entries.leaves import Wrapped, cannot_be_mapped
+from tdinterop._entries.leaves import Wrapped, vmap_refusal
+from tdinterop._entries.subclasses import keep_subclass
 from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
 from tdinterop._errors import BatchError, EntryKeyError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_size
@@ -91,7 +91,7 @@ class UnbatchedTensor(Entry):
 
     def to(self, *args: Any, **kwargs: Any) -> UnbatchedTensor:
         """Move or cast the data, as `Tensor.to` does."""
-        return self._like(keep_flavor(self._data.to(*args, **kwargs), self._data))
+        return self._like(keep_subclass(self._data.to(*args, **kwargs), self._data))
 
     def float(self) -> UnbatchedTensor:
         """Cast the data to float32."""
@@ -148,7 +148,7 @@ class UnbatchedTensor(Entry):
         return self if batch == self._batch_size else self._like(self._data, batch)
 
     def _with_tensors(self, tensors: Iterator[Tensor]) -> UnbatchedTensor:
-        return self._like(keep_flavor(next(tensors), self._data))
+        return self._like(keep_subclass(next(tensors), self._data))
 
     def _leaves(self) -> tuple[list[Any], Any]:
         return [self._data], Wrapped(from_leaf, self._data.ndim)
@@ -169,7 +169,7 @@ class UnbatchedTensor(Entry):
             if not isinstance(operand, (Tensor, UnbatchedTensor)):
                 raise self._mismatch(operand)
             tensors.append(operand if isinstance(operand, Tensor) else operand._data)
-        result = keep_flavor(op.fn(self._data, *tensors), self._data)
+        result = keep_subclass(op.fn(self._data, *tensors), self._data)
         return self._like(result) if isinstance(result, Tensor) else result
 
     def _reduce(self, op: ReduceOp, batch: Size) -> UnbatchedTensor:
@@ -205,7 +205,7 @@ class UnbatchedTensor(Entry):
             )
         if self._borrowed:
             return self._like(
-                keep_flavor(cast_exactly(source._data, self._data).clone(), self._data)
+                keep_subclass(cast_exactly(source._data, self._data).clone(), self._data)
             )
         writes.copy(self._data, None, source._data)
         return None
@@ -224,5 +224,5 @@ class UnbatchedTensor(Entry):
 def from_leaf(leaf: Tensor, ndim: int) -> UnbatchedTensor:
     """The entry again, from a pytree leaf that had `ndim` dims."""
     if leaf.ndim < ndim and is_batched(leaf):
-        raise cannot_be_mapped(UnbatchedTensor._label)
+        raise vmap_refusal(UnbatchedTensor._label)
     return UnbatchedTensor(leaf)

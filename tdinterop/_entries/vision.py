@@ -5,24 +5,24 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from tdinterop._entries.flavors import Flavor
+from tdinterop._entries.subclasses import Subclass
 from tdinterop._errors import EntryTypeError
 
 _MODULE = "torchvision.tv_tensors"
 _NAMES = ("Image", "Video", "Mask", "BoundingBoxes", "KeyPoints")
 
 
-def from_vision(flavor: Flavor) -> tuple[str, dict[str, Any]] | None:
+def from_vision(subclass: Subclass) -> tuple[str, dict[str, Any]] | None:
     """The name and plain attributes of one of the types; None for any other class."""
-    name, attributes = flavor.cls.__name__, dict(flavor.attributes)
-    if name not in _NAMES or not flavor.cls.__module__.startswith(_MODULE):
+    name, attributes = subclass.cls.__name__, dict(subclass.attributes)
+    if name not in _NAMES or not subclass.cls.__module__.startswith(_MODULE):
         return None
     if name == "BoundingBoxes":
         attributes["format"] = attributes["format"].name
     return name, attributes
 
 
-def to_vision(name: str, attributes: dict[str, Any]) -> Flavor:
+def to_vision(name: str, attributes: dict[str, Any]) -> Subclass:
     """The reverse of `from_vision`."""
     if name not in _NAMES:
         raise EntryTypeError(f"expected one of the tensor types {list(_NAMES)}, got {name!r}.")
@@ -34,4 +34,4 @@ def to_vision(name: str, attributes: dict[str, Any]) -> Flavor:
         ) from error
     if name == "BoundingBoxes":
         attributes = {**attributes, "format": module.BoundingBoxFormat[attributes["format"]]}
-    return Flavor(getattr(module, name), attributes)
+    return Subclass(getattr(module, name), attributes)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tdinterop._errors import BatchError, LockedError
-from tdinterop._mapped import GUARDED, check_file
+from tdinterop._mmap import GUARDED, check_file
 from tdinterop._plans.indexing import SIGNED, on_device
 from tdinterop._plans.ops import Region
 from tdinterop._torch_private import (

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdinterop._entries.coding import Flavors
-from tdinterop._entries.flavors import Flavor
-from tdinterop._entries.layout import FLAVOR, START, counts, gather, tidy, used_flavors
+from tdinterop._entries.coding import Subclasses
+from tdinterop._entries.layout import START, SUBCLASS, counts, gather, tidy, used_subclasses
 from tdinterop._entries.pool import take
+from tdinterop._entries.subclasses import Subclass
 from tdinterop._entries.vision import from_vision
 from tdinterop._errors import EntryTypeError
 from tdinterop._files.text import to_text
@@ -40,29 +40,29 @@ class FileEncoder:
         self._names: dict[tuple[Path, str], str] = {}
         self._taken = {"__metadata__"}
         self._lengths: dict[str, int] = {}
-        self._flavors: dict[Path, dict[Flavor | None, int]] = {}
+        self._subclasses: dict[Path, dict[Subclass | None, int]] = {}
         self._pickled: set[Path] = set()
 
     def tensor(self, tensor: Tensor, *, rows: bool = True) -> Any:
         """The tensor's name."""
         return self._add("", Piece(tensor, rows, self._blank and rows))
 
-    def ragged(self, values: Tensor, layout: Tensor, flavors: Flavors) -> Any:
-        """The names of the values and the layout, and the flavors."""
+    def ragged(self, values: Tensor, layout: Tensor, subclasses: Subclasses) -> Any:
+        """The names of the values and the layout, and the subclasses."""
         if self._blank:
             values = values.new_zeros(()).expand(int(counts(layout).sum()))
         else:
             values = gather(values, layout)
-        layout, flavors = used_flavors(tidy(layout), flavors)
-        known = self._flavors.setdefault(self.path, {})
-        ids = [known.setdefault(flavor, len(known)) for flavor in flavors]
-        layout[..., FLAVOR] = torch.tensor(ids, device="cpu")[layout[..., FLAVOR]]
+        layout, subclasses = used_subclasses(tidy(layout), subclasses)
+        known = self._subclasses.setdefault(self.path, {})
+        ids = [known.setdefault(subclass, len(known)) for subclass in subclasses]
+        layout[..., SUBCLASS] = torch.tensor(ids, device="cpu")[layout[..., SUBCLASS]]
         name = self._add(":values", Piece(values, blank=self._blank))
         layout[..., START] += self._advance(name, len(values))
         return {
             "values": name,
             "layout": self._add(":layout", Piece(layout)),
-            "types": [flavor and self.flavor(flavor) for flavor in known],
+            "types": [subclass and self.subclass(subclass) for subclass in known],
         }
 
     def column(self, objects: Sequence[Any], index: Tensor) -> Any:
@@ -83,9 +83,9 @@ class FileEncoder:
         """The object as JSON."""
         return self._values.to_json(value)
 
-    def flavor(self, flavor: Flavor) -> Any:
+    def subclass(self, subclass: Subclass) -> Any:
         """The name of one of torchvision's types, or the pickled class."""
-        name, attributes = from_vision(flavor) or (flavor.cls, flavor.attributes)
+        name, attributes = from_vision(subclass) or (subclass.cls, subclass.attributes)
         if not isinstance(name, str) and not self._values.allow_pickle:
             raise EntryTypeError(
                 f"is a {name.__name__}, and only torchvision's tensor subclasses can be stored "

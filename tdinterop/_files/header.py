@@ -18,7 +18,7 @@ import safetensors
 import torch
 
 from tdinterop._errors import FileError, UnsupportedFileError
-from tdinterop._mapped import MappedFile
+from tdinterop._mmap import MappedFile
 from tdinterop._packing.buffers import ALIGNMENT, DTYPE_NAMES, DTYPES, lay_out
 from tdinterop._plans.dims import to_size
 

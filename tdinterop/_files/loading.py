@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from tdinterop._entries.coding import Flavors
-from tdinterop._entries.flavors import Flavor
-from tdinterop._entries.layout import FLAVOR, SIZES, START
+from tdinterop._entries.coding import Subclasses
+from tdinterop._entries.layout import SIZES, START, SUBCLASS
+from tdinterop._entries.subclasses import Subclass
 from tdinterop._entries.vision import to_vision
 from tdinterop._errors import (
     ArgumentError,
@@ -30,12 +30,12 @@ from tdinterop._files.saving import FilePath
 from tdinterop._files.text import Text
 from tdinterop._files.values import Values
 from tdinterop._keys import Path
-from tdinterop._mapped import MappedFile
+from tdinterop._mmap import MappedFile
 from tdinterop._packing.buffers import part_of, view_of
 from tdinterop._packing.manifest import MAX_DIMS, check_size, decode
 from tdinterop._packing.pickling import to_storage
 from tdinterop._tree.node import N, Node, attach
-from tdinterop._tree.write import tie
+from tdinterop._tree.write import mark_shared
 
 _MODES = ("c", "r", "r+")
 _ROWS_AT_ONCE = 1 << 16
@@ -80,7 +80,7 @@ def _decode(file: MappedFile, manifest: Any, slots: dict[str, Slot], allow_pickl
     with torch.inference_mode(False):
         node = decode(manifest, decoder)
     if file.mode != "c":
-        tie(node)
+        mark_shared(node)
     return node
 
 
@@ -120,18 +120,18 @@ class _FileDecoder:
         data = self._file.bytes[slot.offset : slot.offset + slot.nbytes]
         return view_of(to_storage(data), slot.dtype, 0, slot.shape)
 
-    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Flavors]:
+    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Subclasses]:
         values, layout = self.tensor(reference["values"]), self._table(reference["layout"])
-        flavors = tuple(None if f is None else self.flavor(f) for f in reference["types"])
-        if values.ndim != 1 or not 0 < layout.shape[-1] - SIZES <= MAX_DIMS or not flavors:
+        subclasses = tuple(None if f is None else self.subclass(f) for f in reference["types"])
+        if values.ndim != 1 or not 0 < layout.shape[-1] - SIZES <= MAX_DIMS or not subclasses:
             raise FileError("expected flat values, and a layout with the sizes of each row.")
         end = 0.0
         for rows in torch.split(layout.view(-1, layout.shape[-1]), _ROWS_AT_ONCE):
-            end = _check_layout(rows, end, len(flavors))
+            end = _check_layout(rows, end, len(subclasses))
             self._release()
         if end != len(values):
             raise FileError(f"expected rows with {len(values)} values in all, got {end:.0f}.")
-        return values, layout, flavors
+        return values, layout, subclasses
 
     def column(self, reference: Any) -> tuple[Any, Tensor]:
         if reference["pickled"]:
@@ -146,10 +146,10 @@ class _FileDecoder:
         except OSError as error:  # From a time zone's name, not from reading this file.
             raise FileError(repr(error)) from error
 
-    def flavor(self, reference: Any) -> Flavor:
+    def subclass(self, reference: Any) -> Subclass:
         cls, attributes = self.value(reference["class"]), {**self.value(reference["attributes"])}
         is_class = isinstance(cls, type) and issubclass(cls, Tensor)
-        return Flavor(cls, attributes) if is_class else to_vision(cls, attributes)
+        return Subclass(cls, attributes) if is_class else to_vision(cls, attributes)
 
     def container_class(self, reference: Any) -> type | None:
         """A class that this program has defined already. Every program has another `__main__`."""
@@ -180,12 +180,12 @@ class _FileDecoder:
             self._file.bytes.madvise(mmap.MADV_DONTNEED)
 
 
-def _check_layout(rows: Tensor, start: float, flavors: int) -> float:
+def _check_layout(rows: Tensor, start: float, subclasses: int) -> float:
     """Rows must follow each other from `start` on. In floats, so that no product wraps around."""
     sizes = rows[:, SIZES:].double().prod(-1)
     ends = sizes.cumsum(0) + start
     in_order = torch.equal(rows[:, START].double(), ends - sizes)
-    if not in_order or bool((rows < 0).any()) or bool((rows[:, FLAVOR] >= flavors).any()):
+    if not in_order or bool((rows < 0).any()) or bool((rows[:, SUBCLASS] >= subclasses).any()):
         raise FileError("expected ragged rows that follow each other in their values.")
     if bool((rows[:, SIZES:].double().clamp(min=1).prod(-1) >= 2.0**63).any()):
         raise FileError("expected ragged rows whose sizes don't overflow, even if one is 0.")

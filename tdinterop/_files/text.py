@@ -18,7 +18,7 @@ from torch import Tensor
 from tdinterop._entries.pool import Stored
 from tdinterop._errors import FileError, PickleRefusedError
 from tdinterop._files.values import Values
-from tdinterop._mapped import MappedFile
+from tdinterop._mmap import MappedFile
 
 _JSON, _END = b"\xfe", b"\xff"
 

@@ -23,7 +23,7 @@ from tdinterop._plans.ops import ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank
 from tdinterop._tree.insert import remove
 from tdinterop._tree.node import N, Node, find, walk
-from tdinterop._tree.rows import join_rows, map_rows
+from tdinterop._tree.rows import join_nodes, map_rows
 from tdinterop._tree.values import broadcast, map_values, to_operand
 from tdinterop._tree.write import write, write_values
 
@@ -149,7 +149,7 @@ def _where(node: N, condition: Tensor, other: Any) -> N:
     if not is_mapping(other):
         return combine(node, _fill_where, ~mask, other, **_FILLING)
     second = broadcast(to_operand(node, other), node._batch_size, node)
-    return join_rows([node, second], plan_where(mask))
+    return join_nodes([node, second], plan_where(mask))
 
 
 def _fill_where(tensor: Tensor, mask: Tensor, value: complex | Tensor) -> Tensor:

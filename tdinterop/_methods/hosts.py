@@ -16,7 +16,7 @@ from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_array_like, is_mapping, to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._entries.leaves import Placeholder
-from tdinterop._errors import BatchError, blame
+from tdinterop._errors import BatchError, add_key_path
 from tdinterop._packing.consolidating import deep_copy
 from tdinterop._plans.dims import NO_BATCH, to_names
 from tdinterop._plans.indexing import plan_index, to_index_tensor
@@ -94,7 +94,7 @@ def rebuild(node: Node, source: Any, names: Sequence[str | None] | None) -> None
         try:
             values[key] = _to_rebuilt(value)
         except Exception as error:
-            blame(error, str(key))
+            add_key_path(error, str(key))
             raise
     rank = type(node)._rank
     stored = {key: v for key, v in values.items() if isinstance(v, (Tensor, Node, Entry))}

@@ -11,7 +11,7 @@ from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.objects import NonTensorData
 from tdinterop._entries.spec import Spec
-from tdinterop._errors import ArgumentError, EntryKeyError, blame, require_path
+from tdinterop._errors import ArgumentError, EntryKeyError, add_key_path, require_path
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import ValueOp
@@ -94,7 +94,7 @@ class MappingMethods(Node):
                 return kind(entry)._as_list(find(self, path[:-1])._batch_size)
             return kind(entry)._as_padded(padding_value, padding_side)
         except Exception as error:
-            blame(error, *path)
+            add_key_path(error, *path)
             raise
 
     def set(

@@ -19,7 +19,7 @@ from tdinterop._torch_private import (
     anywhere,
     check_in_graph,
     in_transform,
-    is_mapped,
+    is_abstract,
     is_transformed,
     module_tables,
 )
@@ -158,7 +158,7 @@ def _plan(node: Node, module: Module) -> list[tuple[_Slot, Tensor]]:
 
 def _breaks_tie(first: Tensor, other: Tensor) -> bool:
     """Whether two values for one weight differ. A graph finds that out when it runs."""
-    if not (is_mapped(first) or is_mapped(other)):
+    if not (is_abstract(first) or is_abstract(other)):
         return not same_tensor(first, other)
     differs = (first != other) & ~(first.isnan() & other.isnan())
     if not torch.compiler.is_compiling():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdinterop._entries.dense import kind
-from tdinterop._entries.flavors import strip
+from tdinterop._entries.subclasses import as_plain
 from tdinterop._errors import EntryTypeError
 from tdinterop._packing.buffers import empty_on, is_apart, is_packable
 from tdinterop._packing.consolidating import consolidate, move_buffer
@@ -16,7 +16,7 @@ from tdinterop._packing.processes import share
 from tdinterop._plans.ops import ValueOp
 from tdinterop._tree.node import N, Node, leaves, shallow_copy, tensors
 from tdinterop._tree.values import map_values
-from tdinterop._tree.write import tie
+from tdinterop._tree.write import mark_shared
 
 Device: TypeAlias = torch.device | str | int
 
@@ -77,7 +77,7 @@ class PlacementMethods(Node):
     def pin_memory(self) -> Self:
         """A copy in one buffer of page-locked memory, which then goes to a device at once."""
         stored = tensors(self)
-        if all(t.is_cpu and not t.requires_grad and is_packable(strip(t)) for t in stored):
+        if all(t.is_cpu and not t.requires_grad and is_packable(as_plain(t)) for t in stored):
             return consolidate(self, empty_on("cpu", pin_memory=True), apart=is_apart(stored))
         return map_values(self, ValueOp(Tensor.pin_memory, carry=Tensor.pin_memory))
 
@@ -85,7 +85,7 @@ class PlacementMethods(Node):
         """Move the tensors to shared memory, and lock, since new entries would not be shared."""
         for tensor in tensors(self):
             share(tensor)
-        tie(self)
+        mark_shared(self)
         self._locked = True
         return self
 

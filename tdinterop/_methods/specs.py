@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from torch import Size
 
 from tdinterop._entries.spec import Spec
-from tdinterop._errors import ArgumentError, EntryTypeError, blame, require_path
+from tdinterop._errors import ArgumentError, EntryTypeError, add_key_path, require_path
 from tdinterop._keys import Key, Path
 from tdinterop._tree.describing import (
     decoded,
@@ -42,7 +42,7 @@ class SpecMethods(Node):
         """
         if per not in (None, "row", "item"):
             raise ArgumentError(f"expected per='row' or 'item', got {per!r}.")
-        return _blamed(validity, *_find(self, key), per)
+        return _naming_key(validity, *_find(self, key), per)
 
     def has_nulls(self, key: Key | None = None) -> bool:
         """Whether `valid` is false anywhere. It costs nothing for an entry with no mask."""
@@ -50,7 +50,7 @@ class SpecMethods(Node):
 
     def decode(self, key: Key | None = None) -> Any:
         """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls."""
-        return _blamed(decoded, *_find(self, key))
+        return _naming_key(decoded, *_find(self, key))
 
     def like(self, other: Node) -> Self:
         """These entries with the specs that `other` has for their keys, and its coordinates.
@@ -68,9 +68,9 @@ def _find(node: Node, key: Key | None) -> tuple[Path, Any, Size]:
     return path, entry, (entry if isinstance(entry, Node) else find(node, path[:-1]))._batch_size
 
 
-def _blamed(fn: Any, path: Path, *args: Any) -> Any:
+def _naming_key(fn: Any, path: Path, *args: Any) -> Any:
     try:
         return fn(*args)
     except Exception as error:
-        blame(error, *path)
+        add_key_path(error, *path)
         raise

@@ -6,7 +6,7 @@ from typing import Any, Self, SupportsIndex
 
 from tdinterop._files.loading import load_written
 from tdinterop._files.saving import FilePath, save, save_and_open
-from tdinterop._mapped import file_of
+from tdinterop._mmap import file_of
 from tdinterop._packing.consolidating import buffer_of, consolidate
 from tdinterop._packing.pickling import reduce_node
 from tdinterop._tree.node import N, Node, tensors

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from tdinterop._errors import BatchError
-from tdinterop._mapped import cut_out, locate
+from tdinterop._mmap import cut_out, locate
 from tdinterop._torch_private import has_storage
 
 ALIGNMENT = 64

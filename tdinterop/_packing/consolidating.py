@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tdinterop._entries.dense import kind
-from tdinterop._entries.flavors import strip
+from tdinterop._entries.subclasses import as_plain
 from tdinterop._errors import BatchError
-from tdinterop._mapped import locate
+from tdinterop._mmap import locate
 from tdinterop._packing.buffers import (
     Allocate,
     empty_on,
@@ -36,7 +36,7 @@ class _TensorsOnly(Packer):
 
 def buffer_of(node: Node) -> Tensor | None:
     """The one buffer that the tensors which a container shows fill exactly, if there is one."""
-    stored = [strip(tensor) for tensor in tensors(node)]
+    stored = [as_plain(tensor) for tensor in tensors(node)]
     whole = find_buffer(stored) if all(map(is_packable, stored)) else None
     if whole is None:
         return None
@@ -49,7 +49,7 @@ def buffer_of(node: Node) -> Tensor | None:
 
 def consolidate(node: N, allocate: Allocate | None = None, *, apart: bool = False) -> N:
     """A copy in one new buffer. Leaves give new leaves, and results stay in their graph."""
-    stored = [(path, strip(t)) for path, entry in leaves(node) for t in kind(entry)._tensors()]
+    stored = [(path, as_plain(t)) for path, entry in leaves(node) for t in kind(entry)._tensors()]
     for path, tensor in stored:
         if not is_packable(tensor) or tensor.device != stored[0][1].device:
             raise BatchError(

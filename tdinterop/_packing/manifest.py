@@ -19,7 +19,7 @@ from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.spec import Spec, from_fields
 from tdinterop._entries.unbatched import UnbatchedTensor
-from tdinterop._errors import ArgumentError, BatchError, blame
+from tdinterop._errors import ArgumentError, BatchError, add_key_path
 from tdinterop._keys import Path
 from tdinterop._plans.dims import check_rows, merge_names, to_names, to_size
 from tdinterop._tree.describing import check_described
@@ -62,7 +62,7 @@ def encode(node: Node, encoder: Encoder, path: Path = ()) -> dict[str, Any]:
             else:
                 entries[key] = kind(entry)._encode(encoder)
     except Exception as error:
-        blame(error, key)
+        add_key_path(error, key)
         raise
     manifest = {"kind": "container", "batch_size": list(node._batch_size), "entries": entries}
     if node._notes is not None:
@@ -101,7 +101,7 @@ def decode(manifest: dict[str, Any], decoder: Decoder, depth: int = 0) -> Node:
             else:
                 entries[key] = _decode_entry(description, decoder, batch)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
     if "notes" in manifest:
         node._notes = _decode_described(manifest["notes"], decoder, batch)

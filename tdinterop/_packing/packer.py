@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tdinterop._entries.coding import Flavors
-from tdinterop._entries.flavors import Flavor
-from tdinterop._entries.layout import gather, tidy, used_flavors
+from tdinterop._entries.coding import Subclasses
+from tdinterop._entries.layout import gather, tidy, used_subclasses
 from tdinterop._entries.pool import count, take
+from tdinterop._entries.subclasses import Subclass
 from tdinterop._entries.vision import from_vision, to_vision
 from tdinterop._errors import EntryTypeError
 from tdinterop._keys import Path
@@ -37,10 +37,10 @@ class Packer:
             self.tensors.append(tensor)
         return number
 
-    def ragged(self, values: Tensor, layout: Tensor, flavors: Flavors) -> Any:
-        """Only the values and flavors that the rows show."""
-        shown, flavors = used_flavors(tidy(layout), flavors)
-        return self.tensor(gather(values, layout)), self._table(shown), self._flavors(flavors)
+    def ragged(self, values: Tensor, layout: Tensor, subclasses: Subclasses) -> Any:
+        """Only the values and subclasses that the rows show."""
+        shown, subclasses = used_subclasses(tidy(layout), subclasses)
+        return self.tensor(gather(values, layout)), self._table(shown), self._subclasses(subclasses)
 
     def column(self, objects: Sequence[Any], index: Tensor) -> Any:
         """Only the objects that the rows show."""
@@ -50,9 +50,9 @@ class Packer:
         """The object itself."""
         return value
 
-    def flavor(self, flavor: Flavor) -> Any:
+    def subclass(self, subclass: Subclass) -> Any:
         """torchvision's types go by name, which `weights_only` allows."""
-        return from_vision(flavor) or (flavor.cls, flavor.attributes)
+        return from_vision(subclass) or (subclass.cls, subclass.attributes)
 
     def container_class(self, cls: type) -> Any:
         """The class itself."""
@@ -62,8 +62,8 @@ class Packer:
         # In the manifest, so that it stays on the CPU wherever the buffer goes.
         return table.reshape(-1).tolist(), list(table.shape)
 
-    def _flavors(self, flavors: Flavors) -> list[Any]:
-        return [flavor and self.flavor(flavor) for flavor in flavors]
+    def _subclasses(self, subclasses: Subclasses) -> list[Any]:
+        return [subclass and self.subclass(subclass) for subclass in subclasses]
 
 
 class Unpacker:
@@ -76,13 +76,13 @@ class Unpacker:
         """The tensor with that number."""
         return self._tensors[reference]  # type: ignore[no-any-return]
 
-    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Flavors]:
-        """The values, the layout and the flavors."""
-        values, layout, flavors = reference
+    def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Subclasses]:
+        """The values, the layout and the subclasses."""
+        values, layout, subclasses = reference
         return (
             self.tensor(values),
             self._table(layout),
-            tuple(f and self.flavor(f) for f in flavors),
+            tuple(f and self.subclass(f) for f in subclasses),
         )
 
     def column(self, reference: Any) -> tuple[Sequence[Any], Tensor]:
@@ -94,13 +94,13 @@ class Unpacker:
         """The object itself."""
         return reference
 
-    def flavor(self, reference: Any) -> Flavor:
-        """The flavor of that class, or of torchvision's class of that name."""
+    def subclass(self, reference: Any) -> Subclass:
+        """The subclass of that class, or of torchvision's class of that name."""
         cls, attributes = reference
         return (
             to_vision(cls, attributes)
             if isinstance(cls, str)
-            else Flavor(_checked(cls, Tensor), attributes)
+            else Subclass(_checked(cls, Tensor), attributes)
         )
 
     def container_class(self, reference: Any) -> type:

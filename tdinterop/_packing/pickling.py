@@ -16,7 +16,7 @@ from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import ArgumentError
-from tdinterop._mapped import cut_out
+from tdinterop._mmap import cut_out
 from tdinterop._packing.buffers import (
     DTYPE_NAMES,
     DTYPES,

@@ -16,16 +16,16 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
-from tdinterop._entries.coding import Flavors
+from tdinterop._entries.coding import Subclasses
 from tdinterop._errors import BatchError
-from tdinterop._mapped import MappedFile, file_of, locate
+from tdinterop._mmap import MappedFile, file_of, locate
 from tdinterop._packing.buffers import ALIGNMENT, empty_on, find_buffer, is_packable, pack
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker
 from tdinterop._packing.pickling import Shipment, to_storage, unpack
 from tdinterop._torch_private import new_shared_storage, was_written
 from tdinterop._tree.node import Node
-from tdinterop._tree.write import tie
+from tdinterop._tree.write import mark_shared
 
 # Below this many bytes the pipe is faster than setting up shared memory.
 _PIPE_LIMIT = 256 * 1024
@@ -60,11 +60,11 @@ class _Sender(Packer):
             self._in_place[id(file)] = file.is_in_place()
         return file if self._in_place[id(file)] else None
 
-    def ragged(self, values: Tensor, layout: Tensor, flavors: Flavors) -> Any:
+    def ragged(self, values: Tensor, layout: Tensor, subclasses: Subclasses) -> Any:
         if self.home_of(values) is None:
-            return super().ragged(values, layout, flavors)
+            return super().ragged(values, layout, subclasses)
         table = self._table(layout) if self.home_of(layout) is None else self.tensor(layout)
-        return self.tensor(values), table, self._flavors(flavors)
+        return self.tensor(values), table, self._subclasses(subclasses)
 
     def column(self, objects: Sequence[Any], index: Tensor) -> Any:
         # An index in a file points into text in that file, and both pickle as a reference.
@@ -169,7 +169,7 @@ def _receive(manifest: Any, table: list[Any], sources: list[Any], shared: int) -
     storages += map(_adopt, sources[shared:])
     node = decode(manifest, Unpacker(unpack(table, storages)))
     if shared:
-        tie(node)
+        mark_shared(node)
     return node
 
 

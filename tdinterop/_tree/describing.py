@@ -14,7 +14,7 @@ from tdinterop._entries.described import Described
 from tdinterop._entries.objects import NonTensorData
 from tdinterop._entries.spec import Spec, check_meaning, null_of, to_python
 from tdinterop._entries.unbatched import UnbatchedTensor
-from tdinterop._errors import BatchError, EntryTypeError, blame
+from tdinterop._errors import BatchError, EntryTypeError, add_key_path
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
 from tdinterop._plans.ops import ValueOp
@@ -38,7 +38,7 @@ def put_described(node: Node, path: Path, value: Any, spec: Spec | None, valid: 
         try:
             data = admit(node, value)
         except Exception as error:
-            blame(error, *path)
+            add_key_path(error, *path)
             raise
         node._entries[path[0]] = Described(data, spec)
         return
@@ -54,7 +54,7 @@ def put_described(node: Node, path: Path, value: Any, spec: Spec | None, valid: 
             else:
                 entry = _describe(parent, notes_of(entry).data, spec, valid)
         except Exception as error:
-            blame(error, *path)
+            add_key_path(error, *path)
             raise
         attach(parent, path[-1], entry)
 
@@ -156,7 +156,7 @@ def decoded(entry: Any, batch: Size) -> Any:
             try:
                 columns[key] = _each_row(inner, entry._batch_size)
             except Exception as error:
-                blame(error, key)
+                add_key_path(error, key)
                 raise
         values = _zip_rows(columns, entry._batch_size)
     elif notes._tensors():
@@ -223,7 +223,7 @@ def described_like(node: N, other: Node) -> N:
         try:
             entry = _like(entries.get(key, ABSENT), model, node)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
         if entry is not ABSENT:
             entries[key] = entry

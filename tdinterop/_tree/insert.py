@@ -13,7 +13,7 @@ from torch import Tensor
 from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
-from tdinterop._errors import BatchError, EntryTypeError, blame, require_path
+from tdinterop._errors import BatchError, EntryTypeError, add_key_path, require_path
 from tdinterop._foreign import adopt
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
@@ -102,7 +102,7 @@ def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> No
             try:
                 fill(child, value, depth + 1, top)
             except Exception as error:
-                blame(error, key)
+                add_key_path(error, key)
                 raise
         else:
             _store(node, key, value, depth, top)
@@ -155,7 +155,7 @@ def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> N
         _store(node, key, value, 0 if type(value) is Tensor else depth_of(node), node)
     except Exception as error:
         if walked:
-            blame(error, *path[:walked])
+            add_key_path(error, *path[:walked])
         raise
 
 
@@ -198,7 +198,7 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
             try:
                 merge(old, value, journal, depth + len(path))
             except Exception as error:
-                blame(error, *path)
+                add_key_path(error, *path)
                 raise
         elif isinstance(old, Entry) and old._relabels(value) and node._entries.keys() - dict(given):
             raise BatchError(
@@ -251,13 +251,13 @@ def admit(node: Node, value: Any, depth: int = 0, top: Node | None = None) -> An
 
 def _store(node: Node, key: str, value: Any, depth: int, top: Node | None) -> None:
     try:
-        value = node._vet(key, value, node._batch_size)
+        value = node._prepare_value(key, value, node._batch_size)
         if value is ABSENT:
             node._entries.pop(key, None)
         else:
             attach(node, key, admit(node, value, depth, top))
     except Exception as error:
-        blame(error, key)
+        add_key_path(error, key)
         raise
 
 

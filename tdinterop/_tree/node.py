@@ -95,7 +95,7 @@ class Node(Nested):
         return node
 
     @classmethod
-    def _vet(cls, key: str, value: Any, batch: Size) -> Any:
+    def _prepare_value(cls, key: str, value: Any, batch: Size) -> Any:
         """A class's say on a value before it is converted; `ABSENT` removes the key."""
         return value
 

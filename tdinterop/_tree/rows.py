@@ -10,7 +10,7 @@ from torch import Size, Tensor
 from torch.overrides import has_torch_function
 
 from tdinterop._entries.dense import join_entries, kind
-from tdinterop._errors import BatchError, KeysDifferError, blame, listing
+from tdinterop._errors import BatchError, KeysDifferError, add_key_path, listing
 from tdinterop._plans.dims import carry_names, merge_names
 from tdinterop._plans.ops import JoinOp, RowOp, SplitOp
 from tdinterop._tree.node import N, Node
@@ -40,7 +40,7 @@ def map_rows(node: N, op: RowOp) -> N:
             else:
                 entries[key] = kind(entry)._map_rows(op, batch)
     except Exception as error:
-        blame(error, key)
+        add_key_path(error, key)
         raise
     return out
 
@@ -63,7 +63,7 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
             else:
                 columns.append(kind(entry)._split(op, batches))
     except Exception as error:
-        blame(error, keys[len(columns)])
+        add_key_path(error, keys[len(columns)])
         raise
     rows = zip(*columns, strict=True) if columns else [()] * len(batches)
     outs = []
@@ -81,7 +81,7 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
     return outs
 
 
-def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
+def join_nodes(nodes: Sequence[N], op: JoinOp) -> N:
     """Join the entries of nodes that have the same keys."""
     first = nodes[0]
     batch = op.batch if first._rank == op.rank else op.batch + first._batch_size[op.rank :]
@@ -116,7 +116,7 @@ def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
         try:
             entries[key] = entry = _join_column(column, op, batch)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
         if isinstance(entry, Node):
             entry._holders = (ref(out),)
@@ -126,9 +126,9 @@ def join_rows(nodes: Sequence[N], op: JoinOp) -> N:
 def _join_column(column: list[Any], op: JoinOp, batch: Size) -> Any:
     types = set(map(type, column))
     if len(types) == 1 and isinstance(column[0], Node) and column[0]._rank == op.rank:
-        return join_rows(column, op)  # One class, so one rank.
+        return join_nodes(column, op)  # One class, so one rank.
     if all(issubclass(cls, Node) for cls in types):
-        return join_rows(_even_nodes(column, op, op.rank + len(batch) - len(op.batch)), op)
+        return join_nodes(_even_nodes(column, op, op.rank + len(batch) - len(op.batch)), op)
     return join_entries(column, op, batch)
 
 

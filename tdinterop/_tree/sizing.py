@@ -10,7 +10,7 @@ from torch import Size
 
 from tdinterop._entries.convert import to_entry
 from tdinterop._entries.dense import kind
-from tdinterop._errors import BatchError, blame, listing
+from tdinterop._errors import BatchError, add_key_path, listing
 from tdinterop._plans.dims import NO_BATCH, Names, merge_names, shared_start, to_names
 from tdinterop._tree.node import (
     N,
@@ -59,12 +59,12 @@ def _plan_resize(
             if not isinstance(entry, Node):
                 rows = kind(entry)._as_rows(batch)
                 entries[key] = to_entry(
-                    entry if rows is None else node._vet(key, rows, batch), batch
+                    entry if rows is None else node._prepare_value(key, rows, batch), batch
                 )
             elif entry._batch_size[: len(batch)] != batch:
                 _plan_resize(entry, batch, node, changes)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
     if node._notes is not None:
         node._notes._fit(batch)
@@ -100,7 +100,7 @@ def _plan_rename(
             try:
                 _plan_rename(entry, names, node, rank, changes)
             except Exception as error:
-                blame(error, key)
+                add_key_path(error, key)
                 raise
 
 
@@ -170,7 +170,7 @@ def assemble(
             elif entry._batch_size[: len(batch)] != batch:
                 entry = resized(entry, batch)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
         attach(node, key, entry)
     forget_wrong_device(node)

@@ -15,7 +15,7 @@ from tdinterop._entries import nulls
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
-from tdinterop._errors import BatchError, EntryKeyError, blame
+from tdinterop._errors import BatchError, EntryKeyError, add_key_path
 from tdinterop._foreign import adopt
 from tdinterop._keys import Path
 from tdinterop._plans.dims import broadcasts_to, carry_names, merge_names
@@ -75,7 +75,7 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
             if result is not None:
                 attach(out, key, result if trusted else _admit_result(out, result))
     except Exception as error:
-        blame(error, key)
+        add_key_path(error, key)
         raise
     for operand in operands:
         if isinstance(operand, Node) and operand._entries.keys() != node._entries.keys():
@@ -236,7 +236,7 @@ def reduce_values(node: N, op: ReduceOp) -> N:
             else:
                 result = kind(entry)._reduce(op, out._batch_size)
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
         if result is not None:
             attach(out, key, result)

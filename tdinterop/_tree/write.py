@@ -23,7 +23,7 @@ from tdinterop._entries.writes import (
     scalar_like,
     storages,
 )
-from tdinterop._errors import BatchError, EntryTypeError, blame, missing_key, require_path
+from tdinterop._errors import BatchError, EntryTypeError, add_key_path, missing_key, require_path
 from tdinterop._foreign import adopt
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
@@ -109,12 +109,12 @@ def _nested(node: Node) -> list[Node]:
     return [entry for _, entry in walk(node) if isinstance(entry, Node)]
 
 
-def tie(node: Node) -> None:
+def mark_shared(node: Node) -> None:
     """Mark a node whose tensors others see too, so that writes they would miss are refused."""
     node._base = _ELSEWHERE
     for entry in node._entries.values():
         if isinstance(entry, Node):
-            tie(entry)
+            mark_shared(entry)
         elif type(entry) is not Tensor:
             kind(entry)._freeze()
 
@@ -151,7 +151,7 @@ def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes
             else:
                 raise BatchError(f"expected a nested container, got {kind(new)._label}.")
         except Exception as error:
-            blame(error, key)
+            add_key_path(error, key)
             raise
 
 
@@ -174,7 +174,7 @@ def _plan_new_key(node: Node, key: str, region: Region, source: Node, writes: Wr
     else:
         check_not_view(node, "adding a key")
         room = map_rows(part, plan_blank(region.read.batch, region.batch))
-    value = node._vet(key, room._entries.pop(key), node._batch_size)
+    value = node._prepare_value(key, room._entries.pop(key), node._batch_size)
     entry = admit(node, value, depth_of(node), node)
     if isinstance(entry, Node) and region.index is not None:
         _plan(entry, region, part._entries[key], True, writes)
@@ -237,11 +237,15 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
             value = value if type(value) is Tensor else adopt(value)
             if old is ABSENT:
                 holder = find(node, path[:-1], required=False)
-                value = holder._vet(path[-1], value, batch) if isinstance(holder, Node) else value
+                value = (
+                    holder._prepare_value(path[-1], value, batch)
+                    if isinstance(holder, Node)
+                    else value
+                )
             elif not isinstance(old, Node):
                 value = kind(old)._accept(value, batch, rank)
         except Exception as error:
-            blame(error, *path)
+            add_key_path(error, *path)
             raise
         if value is not ABSENT:
             put(source, path, value)

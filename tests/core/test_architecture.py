@@ -13,7 +13,7 @@ import tdinterop
 ROOT = Path(tdinterop.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
 LAYERS = [
-    {"_keys", "_errors", "_torch_private", "_mapped", "_foreign"},
+    {"_keys", "_errors", "_torch_private", "_mmap", "_foreign"},
     {"_plans"},
     {"_entries"},
     {"_tree"},

@@ -32,7 +32,7 @@ from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, FileErr
 from tdinterop._files.header import read_header
 from tdinterop._files.loading import _FileDecoder
 from tdinterop._files.values import Values
-from tdinterop._mapped import MappedFile
+from tdinterop._mmap import MappedFile
 from tdinterop._packing.manifest import decode
 from tdinterop._tree.describing import notes_of
 from tdinterop._tree.node import leaves

@@ -55,10 +55,10 @@ def check_bare(entry, batch):
     if isinstance(entry, RaggedTensor):
         layout, buffer = entry._layout, entry._buffer
         assert (layout.dtype, buffer.values.ndim) == (torch.int64, 1)
-        assert all(f is None or issubclass(f.cls, Tensor) for f in buffer.flavors)
-        for start, flavor, *sizes in layout.reshape(-1, layout.shape[-1]).tolist():
-            assert min(start, flavor, *sizes) >= 0
-            assert flavor < len(buffer.flavors)
+        assert all(f is None or issubclass(f.cls, Tensor) for f in buffer.subclasses)
+        for start, subclass, *sizes in layout.reshape(-1, layout.shape[-1]).tolist():
+            assert min(start, subclass, *sizes) >= 0
+            assert subclass < len(buffer.subclasses)
             assert start + math.prod(sizes) <= len(buffer.values)
     elif isinstance(entry, NonTensorStack):
         objects = entry._pool.box.open()

@@ -14,7 +14,7 @@ _POINT_SETS = ("BoundingBoxes", "KeyPoints")
 
 
 @dataclass(frozen=True, eq=False)
-class Flavor:
+class Subclass:
     """A tensor's class and attributes."""
 
     cls: type[Tensor]
@@ -22,7 +22,7 @@ class Flavor:
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, Flavor)
+            isinstance(other, Subclass)
             and self.cls is other.cls
             and same_object(self.attributes, other.attributes)
         )
@@ -44,7 +44,7 @@ class Flavor:
         )
 
 
-def flavor_of(tensor: Tensor) -> Flavor | None:
+def subclass_of(tensor: Tensor) -> Subclass | None:
     """What must be put back after an operation; None if there is nothing."""
     cls = type(tensor)
     # Parameters give plain results on purpose, and wrapper subclasses look after themselves.
@@ -52,33 +52,33 @@ def flavor_of(tensor: Tensor) -> Flavor | None:
         return None
     if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
-    return Flavor(cls, dict(vars(tensor)))
+    return Subclass(cls, dict(vars(tensor)))
 
 
-def strip(tensor: Tensor) -> Tensor:
-    """The same data with no flavor."""
-    return tensor if flavor_of(tensor) is None else tensor.as_subclass(Tensor)
+def as_plain(tensor: Tensor) -> Tensor:
+    """The same data with no subclass."""
+    return tensor if subclass_of(tensor) is None else tensor.as_subclass(Tensor)
 
 
-def dress(tensor: Tensor, flavor: Flavor | None) -> Tensor:
-    """The same data with the given flavor."""
-    if flavor is None:
+def with_subclass(tensor: Tensor, subclass: Subclass | None) -> Tensor:
+    """The same data with the given subclass."""
+    if subclass is None:
         return tensor
-    dressed = tensor.as_subclass(flavor.cls)
-    vars(dressed).update(flavor.attributes)
-    return dressed
+    wrapped = tensor.as_subclass(subclass.cls)
+    vars(wrapped).update(subclass.attributes)
+    return wrapped
 
 
-def keep_flavor(result: Any, source: Tensor) -> Any:
-    """Give a function's result the flavor of its input, if it kept the shape and chose none."""
-    flavor = flavor_of(source)
-    if flavor is None or result is source or type(result) not in (Tensor, flavor.cls):
+def keep_subclass(result: Any, source: Tensor) -> Any:
+    """Give a function's result the subclass of its input, if it kept the shape and chose none."""
+    subclass = subclass_of(source)
+    if subclass is None or result is source or type(result) not in (Tensor, subclass.cls):
         return result
-    if result.shape != source.shape or (type(result) is flavor.cls and vars(result)):
+    if result.shape != source.shape or (type(result) is subclass.cls and vars(result)):
         return result
-    return dress(result, flavor)
+    return with_subclass(result, subclass)
 
 
-def reshape_flavored(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`reshape` that keeps the flavor."""
-    return dress(strip(tensor).reshape(shape), flavor_of(tensor))
+def reshape_subclass(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`reshape` that keeps the subclass."""
+    return with_subclass(as_plain(tensor).reshape(shape), subclass_of(tensor))
