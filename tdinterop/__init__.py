@@ -6,12 +6,15 @@ from tdinterop import adapters, distributed, record, testing
 from tdinterop import nn as nn  # Not in __all__, where `import *` would hide torch's.
 from tdinterop._collate import Collator, collate
 from tdinterop._collection import TensorCollection, is_tensor_collection, load
+from tdinterop._entries.column import Column
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.spec import Spec
 from tdinterop._entries.unbatched import UnbatchedTensor
+from tdinterop._errors import add_key_path
 from tdinterop._files.streaming import save_batches
 from tdinterop._join import cat, lazy_stack, stack
+from tdinterop._search import find_containers, map_containers
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._vmap import vmap
@@ -21,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Collator",
+    "Column",
     "NonTensorData",
     "NonTensorStack",
     "RaggedTensor",
@@ -31,12 +35,15 @@ __all__ = [
     "TensorDict",
     "UnbatchedTensor",
     "adapters",
+    "add_key_path",
     "cat",
     "collate",
     "distributed",
+    "find_containers",
     "is_tensor_collection",
     "lazy_stack",
     "load",
+    "map_containers",
     "record",
     "save_batches",
     "stack",

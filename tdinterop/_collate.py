@@ -11,9 +11,10 @@ from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.convert import is_mapping, stack_values
-from tdinterop._entries.dense import kind
-from tdinterop._entries.described import Described
-from tdinterop._entries.ragged import RaggedTensor, check_side
+from tdinterop._entries.dense import as_ragged
+from tdinterop._entries.described import Described, as_described
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.ragged_rows import check_side
 from tdinterop._errors import (
     ArgumentError,
     BatchError,
@@ -27,7 +28,6 @@ from tdinterop._keys import Key, Path, to_key
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import default_collate_fn_map
-from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import ABSENT, Node, attach, find, item, shallow_copy
 
@@ -211,24 +211,33 @@ def _has(batch: Node, path: Path) -> bool:
 
 
 def _rows(batch: Node, path: Path) -> RaggedTensor:
-    return notes_of(_changed(batch, path, lambda rows, fill: rows, 0)).data  # type: ignore[no-any-return]
+    return as_described(_changed(batch, path, lambda rows, fill: rows, 0)).data  # type: ignore[return-value]
 
 
 def _changed(batch: Node, path: Path, change: Callable[..., Any], fill: complex) -> Any:
     """An entry after `change` to its rows, with its spec and nulls. Padding is no null."""
     entry, rank = find(batch, path), len(find(batch, path[:-1])._batch_size)
-    notes = notes_of(entry)
+    own = as_described(entry)
     try:
-        if not isinstance(notes.data, (Tensor, RaggedTensor)) or not rank:
+        if not isinstance(own.data, (Tensor, RaggedTensor)) or not rank:
             raise EntryTypeError(
                 "expected a batch with a tensor in each row, to pad or keep ragged."
             )
-        data = change(kind(notes.data)._ragged(rank), fill)
-        items = None if notes.items is None else change(kind(notes.items)._ragged(rank), True)
+        data = change(as_ragged(own.data, rank), fill)
+        items = None if own.items is None else change(as_ragged(own.items, rank), True)
     except Exception as error:
         add_key_path(error, *path)
         raise
-    return Described(data, notes.spec, notes.rows, items) if notes is entry else data
+    return (
+        Described(
+            data,
+            own.spec,
+            own.rows if data is own.data or own.rows is None else own.rows.clone(),
+            items,
+        )
+        if own is entry
+        else data
+    )
 
 
 def _check_mask(rows: RaggedTensor, mask: RaggedTensor, path: Path, target: Path) -> None:

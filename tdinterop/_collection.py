@@ -10,14 +10,16 @@ import torch
 from torch import Size
 
 from tdinterop import _pytree
+from tdinterop._disguises.protocol import FrameworkMethods
+from tdinterop._entries.nulls import fit_rows, moved
 from tdinterop._errors import ArgumentError, EntryTypeError, require_path
 from tdinterop._files.loading import load_node
 from tdinterop._files.saving import FilePath
 from tdinterop._keys import Key
 from tdinterop._methods.applying import ApplyMethods
 from tdinterop._methods.autograd import AutogradMethods
+from tdinterop._methods.converting import ConvertingMethods
 from tdinterop._methods.display import DisplayMethods
-from tdinterop._methods.hosts import HostMethods
 from tdinterop._methods.indexing import IndexMethods
 from tdinterop._methods.mapping import MappingMethods
 from tdinterop._methods.maths import MathsMethods
@@ -28,8 +30,8 @@ from tdinterop._methods.reductions import ReductionMethods
 from tdinterop._methods.shapes import ShapeMethods
 from tdinterop._methods.sizes import SizeMethods
 from tdinterop._methods.specs import SpecMethods
+from tdinterop._methods.state_dicts import StateDictMethods
 from tdinterop._methods.storing import StoringMethods
-from tdinterop._methods.tables import TableMethods
 from tdinterop._methods.torch_functions import TorchFunctions
 from tdinterop._packing.processes import reduce_for_process
 from tdinterop._plans.dims import SizeLike, to_size
@@ -51,23 +53,24 @@ class TensorCollection(
     MathsMethods,
     ReductionMethods,
     AutogradMethods,
+    StateDictMethods,
     DisplayMethods,
     TorchFunctions,
     StoringMethods,
     SpecMethods,
     ModuleMethods,
-    TableMethods,
-    HostMethods,
+    ConvertingMethods,
+    FrameworkMethods,
 ):
     """Entries that share their leading dims: a TensorDict or a TensorClass."""
 
     __slots__ = ()
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
+    @classmethod
+    def _register(cls) -> None:
         _pytree.register(cls)
         ForkingPickler.register(cls, reduce_for_process)
-        if "_rank" not in vars(cls):
+        if cls is cls._root:
             torch.serialization.add_safe_globals([cls])
 
     def to_tensordict(self) -> TensorDict:
@@ -176,10 +179,7 @@ def load(
     )
     node: Any = load_node(path, mode, keys=paths, allow_pickle=allow_pickle)
     if into is not None and node._root is not into._root:
-        source, node = (
-            node,
-            into._make({}, node._batch_size, node._names, node._device, node._notes),
-        )
+        source, node = node, node._like({}, into)
         # With keys, the fields that were left out stay absent.
         fill(node, into._root(source) if keys is None else source)
         if mode != "c":
@@ -189,7 +189,9 @@ def load(
     return node
 
 
-def inherit_notes(node: TensorCollection, source: object) -> None:
-    """A container that is made from another has its spec too."""
-    if isinstance(source, TensorCollection) and source._notes is not None:
-        node._notes = source._notes._fit(node._batch_size)
+def inherit_spec(node: TensorCollection, source: object) -> None:
+    """A container that is made from another has its spec and its null rows too."""
+    if isinstance(source, TensorCollection):
+        valid = fit_rows(source._valid, node._batch_size)
+        node._spec = source._spec
+        node._valid = valid if node._device is None else moved(valid, node._device)

@@ -1,7 +1,7 @@
 """Errors, and the one place that adds the operation and the key path to a message.
 
-Code that raises says only what is wrong and how to fix it. Each walk calls `add_key_path` as the error
-passes through it, and the operation is read off the stack, so calls that succeed pay nothing.
+Code that raises says only what is wrong and how to fix it. Each walk calls `add_key_path` as the
+error passes through it, and the operation is read off the stack, so calls that succeed pay nothing.
 """
 
 from __future__ import annotations
@@ -93,14 +93,26 @@ def _restore(cls: type[Error], args: tuple[Any, ...]) -> Error:
 
 
 def add_key_path(error: BaseException, *keys: str) -> None:
-    """Put `keys` in front of the key path that `error` reports."""
+    """Make an error say which entry it is about. Call it in an `except` block, and raise again.
+
+    Args:
+        error: Any exception. If it has no plain message, it gets a note.
+        keys: They go in front of the keys that the error names already.
+
+    Examples:
+        >>> error = ValueError("expected a date.")
+        >>> add_key_path(error, "born")
+        >>> add_key_path(error, "owner")
+        >>> print(error)
+        entry ('owner', 'born'): expected a date.
+    """
     rewrite = isinstance(error, (Error, *_PLAIN_MESSAGE)) and list(map(type, error.args)) == [str]
-    first = (error.args[0] if rewrite else "raised here", ())
-    problem, path = vars(error).get("_key_path", first)
-    path = (*keys, *path)
+    first = (error.args[0] if rewrite else "raised here", (), "")
+    problem, path, operation = vars(error).get("_key_path", first)
+    path, operation = (*keys, *path), _operation() or operation
     noted = "_key_path" in vars(error)
-    vars(error)["_key_path"] = (problem, path)
-    parts = [_operation(), f"entry {_shorten(path)}" if path else "", problem]
+    vars(error)["_key_path"] = (problem, path, operation)
+    parts = [operation, f"entry {_shorten(path)}" if path else "", problem]
     message = ": ".join(part for part in parts if part)
     if rewrite:
         error.args = (message,)
@@ -126,9 +138,10 @@ def missing_key(path: Path, present: Iterable[str]) -> EntryKeyError:
 
 def listing(items: Iterable[object], limit: int = 30) -> str:
     """A list for a message, cut short when it is long."""
-    shown = [repr(item) for item in items]
-    if len(shown) > limit:
-        shown[limit:] = [f"... {len(shown) - limit} more"]
+    every = list(items)
+    shown = [repr(item) for item in every[:limit]]
+    if len(every) > limit:
+        shown.append(f"... {len(every) - limit} more")
     return f"[{', '.join(shown)}]"
 
 

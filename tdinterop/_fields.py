@@ -13,12 +13,13 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Size, Tensor
 
+from tdinterop._entries.arrays import is_array_like
 from tdinterop._entries.base import Entry
-from tdinterop._entries.convert import is_array_like, is_mapping
+from tdinterop._entries.column import Column
+from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.objects import NonTensorData, to_objects
-from tdinterop._foreign import adopt
 from tdinterop._tree.insert import put, remove
-from tdinterop._tree.node import ABSENT, Node, item
+from tdinterop._tree.node import ABSENT, Node, adopt, item
 
 
 class Field:
@@ -33,7 +34,7 @@ class Field:
         self.options: Any = default if is_spec else dataclasses.field(default=default)
         mentioned = _mentioned(annotation)
         self._keeps_value = not any(
-            cls is Any or cls is object or issubclass(cls, (Tensor, Node, Entry))
+            cls is Any or cls is object or issubclass(cls, (Tensor, Node, Entry, Column))
             for cls in mentioned
         )
         direct = typing.get_args(annotation) if _is_union(annotation) else (annotation,)
@@ -64,7 +65,7 @@ class Field:
         ):
             size = None if isinstance(value, Node) else batch
             return self._classes[0]._root(value, batch_size=size)
-        if self._keeps_value and not isinstance(value, Node):
+        if self._keeps_value and not isinstance(value, (Node, Column)):
             is_array = is_array_like(value) and not isinstance(value, np.generic)
             return value if is_array else to_objects(value, batch)
         return value

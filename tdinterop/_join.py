@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Literal
 
 import torch
-from torch import Tensor
 
-from tdinterop._entries.dense import kind
-from tdinterop._errors import BatchError, EntryTypeError
-from tdinterop._foreign import is_foreign
+from tdinterop._disguises.tensordict import is_foreign
+from tdinterop._entries.flattening import values_of
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
 from tdinterop._keys import Path
 from tdinterop._plans.dims import Dim, find_dim
 from tdinterop._plans.indexing import whole_region
@@ -29,11 +29,36 @@ def lazy_stack(samples: Iterable[N], dim: int = 0) -> N:
     return _stack(samples, dim, lazy=True)
 
 
-def cat(containers: Iterable[N], dim: Dim = 0, *, out: N | None = None) -> N:
-    """Join containers along a batch dim that they have. Their keys and other dims must agree."""
+def cat(
+    containers: Iterable[N],
+    dim: Dim = 0,
+    *,
+    out: N | None = None,
+    uneven: Literal["raise", "ragged"] = "raise",
+) -> N:
+    """Join containers along a batch dim that they have.
+
+    Args:
+        containers: They must have one class, the same keys, and the same other batch dims.
+        dim: The batch dim, by number or by name.
+        out: A container of the result's batch size to write it into.
+        uneven: With "ragged", an entry whose rows differ in shape between the containers, as
+            in batches that were padded apart, becomes a RaggedTensor.
+
+    Raises:
+        RuntimeError: If the sizes, kinds or specs do not fit together.
+        KeyError: If the keys differ.
+
+    Examples:
+        >>> short, long = (TensorDict(ids=torch.ones(1, n), batch_size=[1]) for n in (2, 3))
+        >>> cat([short, long], uneven="ragged")["ids"].lengths
+        tensor([2, 3])
+    """
+    if uneven not in ("raise", "ragged"):
+        raise ArgumentError(f"expected uneven='raise' or 'ragged', got {uneven!r}.")
     nodes = _check(containers)
     sizes = [node._batch_size for node in nodes]
-    op = plan_cat(sizes, find_dim(dim, len(sizes[0]), nodes[0]._names))
+    op = plan_cat(sizes, find_dim(dim, len(sizes[0]), nodes[0]._names), lazy=uneven == "ragged")
     return _into(out, join_nodes(nodes, op))
 
 
@@ -46,8 +71,7 @@ def lazy_cat(containers: Iterable[N], dtypes: dict[Path, torch.dtype] | None = N
     if dtypes is not None:
         for node in nodes:
             _check_dtypes(node, dtypes)
-    sizes = [node._batch_size for node in nodes]
-    return join_nodes(nodes, plan_cat(sizes, find_dim(0, len(sizes[0])), lazy=True))
+    return cat(nodes, uneven="ragged")
 
 
 def _check_dtypes(node: Node, dtypes: dict[Path, torch.dtype], above: Path = ()) -> None:
@@ -56,11 +80,13 @@ def _check_dtypes(node: Node, dtypes: dict[Path, torch.dtype], above: Path = ())
         if isinstance(entry, Node):
             _check_dtypes(entry, dtypes, path)
             continue
-        for tensor in (entry,) if type(entry) is Tensor else kind(entry)._tensors():
-            # An empty list has been given some dtype, which means nothing.
-            if tensor.numel() and dtypes.setdefault(path, tensor.dtype) is not tensor.dtype:
+        values = values_of(entry)
+        # An empty list has been given some dtype, which means nothing.
+        if values is not None and values.numel():
+            expected = dtypes.setdefault(path, values.dtype)
+            if values.dtype is not expected:
                 raise BatchError(
-                    f"expected {dtypes[path]} in every container, got {tensor.dtype}. "
+                    f"expected {expected} in every container, got {values.dtype}. "
                     "Cast them to one dtype.",
                     path,
                 )

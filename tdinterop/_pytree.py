@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,33 +12,54 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
+from tdinterop._entries.base import Buffers
 from tdinterop._entries.dense import kind
-from tdinterop._entries.leaves import Bare, Wrapped, vmap_refusal
+from tdinterop._entries.flattening import is_opaque, values_of
+from tdinterop._entries.forms import Form, from_children, to_children, vmap_refusal
+from tdinterop._entries.placeholder import Placeholder
 from tdinterop._entries.ragged import RaggedTensor
-from tdinterop._entries.unbatched import from_leaf
+from tdinterop._entries.spec import Spec
+from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import EntryTypeError, add_key_path
+from tdinterop._keys import Path
 from tdinterop._plans.dims import Names, to_names
+from tdinterop._plans.ops import CLONE
 from tdinterop._torch_private import (
     KeyEntry,
     MappingKey,
-    mapped_by_stock_vmap,
+    depends_on_vmap,
+    has_storage,
+    is_batched,
+    outside_transforms,
     register_pytree_node,
+    vmap_level,
 )
-from tdinterop._tree.node import Node, walk
+from tdinterop._tree.node import Node, Stored, leaves, shallow_copy, walk
 from tdinterop._tree.sizing import assemble
+from tdinterop._tree.values import map_values
 
-_BARE = Bare()
+
+class _Hidden(NamedTuple):
+    """What is known of a container whose context has rows: strings, ragged sizes or masks."""
+
+    path: Path  # The first such entry.
+    label: str
+    level: int  # The `vmap` in which it was flattened.
+    memory: tuple[Any, ...] | None  # A weak reference to each leaf's storage.
 
 
 class _Context(NamedTuple):
     """Everything but the tensors. It is a tuple, since strict export takes no other object."""
 
     cls: type[Node]
-    recipes: tuple[tuple[str, Any], ...]  # None for a plain tensor or a nested container.
+    forms: tuple[tuple[str, Form | _Leafless | None], ...]  # None if the child is the entry.
     batch: Size
     names: Names
-    device: torch.device | None
-    notes: Any
+    device: torch.device | None = None
+    spec: Spec | None = None
+    valid: Tensor | None = None
+    hidden: _Hidden | None = None
+    above: Path = ()  # The keys that lead to it, for errors.
 
     # Batches of different sizes have the same structure.
     def __eq__(self, other: object) -> bool:
@@ -50,6 +72,24 @@ class _Context(NamedTuple):
         return hash(self[:2])
 
 
+@dataclass(frozen=True, eq=False)
+class _Leafless:
+    """A nested container of objects alone. Only its parent can tell what was done to its rows."""
+
+    node: Node
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Leafless) and _structure(self.node) == _structure(other.node)
+
+    def __hash__(self) -> int:
+        return hash(type(self.node))
+
+
+def _structure(node: Node) -> object:
+    children, context = _flatten(node)
+    return context, list(map(_structure, children))
+
+
 def register(cls: type[Node]) -> None:
     """Make one container class a pytree node. torch goes by the exact type."""
     register_pytree_node(
@@ -57,63 +97,111 @@ def register(cls: type[Node]) -> None:
         _flatten,
         _unflatten,
         flatten_with_keys_fn=_flatten_with_keys,
-        serialized_type_name=f"{cls.__module__}.{cls.__qualname__}/{vars(cls).get('_rank', '')}",
+        serialized_type_name=f"{cls.__module__}.{cls.__qualname__}/{_rank_in_name(cls)}",
         to_dumpable_context=_dump,
         from_dumpable_context=functools.partial(_load, cls),
     )
 
 
+def _rank_in_name(cls: type[Node]) -> object:
+    return "" if cls is cls._root else cls._rank
+
+
 def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context]:
     children: list[tuple[KeyEntry, Any]] = []
-    recipes = []
-    mappable = node._notes is None
+    forms: list[tuple[str, Form | _Leafless | None]] = []
+    found: tuple[Path, str] | None = None if node._valid is None else ((), "null rows")
     for key, entry in node._entries.items():
-        if type(entry) is Tensor or isinstance(entry, Node):
-            own, recipe = [entry], None
-        else:
-            own, recipe = kind(entry)._leaves()
-            mappable = mappable and _can_vmap(entry)
+        own: list[Any] = [entry]
+        form: Form | _Leafless | None = None
+        if isinstance(entry, Node):
+            if (inner := _only_objects(entry)) is not None:
+                own, form = [], _Leafless(shallow_copy(entry))
+                found = found or ((key, *inner[0]), inner[1])
+        elif type(entry) is not Tensor:
+            own, form = to_children(entry)
+            if found is None and is_opaque(entry):
+                found = (key,), kind(entry)._label
         children += [(MappingKey(key), child) for child in own]
-        recipes.append((key, None if recipe is None or recipe == _BARE else recipe))
-    for mapped in () if mappable else mapped_by_stock_vmap(Node):
-        for path, entry in [((), mapped), *walk(mapped)]:
-            part = entry._notes if isinstance(entry, Node) else entry
-            if part is not None and not _can_vmap(part):
-                raise vmap_refusal(kind(part)._label, path)
+        forms.append((key, form))
     batch = node._batch_size
     if torch.compiler.is_dynamo_compiling() and any(type(e) is Tensor for _, e in walk(node)):
         batch = Size([0] * len(batch))  # It may be symbolic, and the leaves will tell it.
-    context = _Context(type(node), tuple(recipes), batch, node._names, node._device, node._notes)
-    return children, context
+    hidden = found and _Hidden(*found, vmap_level(), _memory([child for _, child in children]))
+    above = _path_to(node) if node._holders and any(form for _, form in forms) else ()
+    return children, _Context(
+        type(node),
+        tuple(forms),
+        batch,
+        node._names,
+        node._device,
+        node._spec,
+        node._valid,
+        hidden,
+        above,
+    )
 
 
-def _can_vmap(entry: Any) -> bool:
-    own = kind(entry)
-    return not (own._is_opaque() or (own._is_whole() and own._tensors()))
+def _path_to(node: Node) -> Path:
+    for link, key in (node._holders or [])[-1:]:
+        holder = link()
+        if holder is not None and holder._entries.get(key) is node:
+            return (*_path_to(holder), key)
+    return ()
+
+
+def _only_objects(node: Node) -> tuple[Path, str] | None:
+    """If a container has rows of objects and no leaf, the first such entry and its label."""
+    found = None
+    for path, entry in leaves(node):
+        if values_of(entry) is not None or isinstance(entry, Placeholder):
+            return None
+        if found is None and is_opaque(entry):
+            found = path, kind(entry)._label
+    return found
+
+
+def _tensors(children: Iterable[Any]) -> list[Tensor]:
+    """The numbers in children, which may be containers or ragged rows themselves."""
+    found: list[Tensor | None] = []
+    for child in children:
+        if isinstance(child, Node):
+            found += [values_of(entry) for _, entry in leaves(child)]
+        elif isinstance(child, (Tensor, RaggedTensor)):
+            found.append(values_of(child))
+    return [tensor for tensor in found if tensor is not None]
+
+
+def _memory(children: Iterable[Any]) -> tuple[Any, ...] | None:
+    tensors = _tensors(children)
+    if not tensors or not all(map(has_storage, tensors)):
+        return None
+    return tuple(weakref.ref(tensor.untyped_storage()) for tensor in tensors)
 
 
 def _dump(context: _Context) -> Any:
     """For `torch.export.save`. Saved programs hold this, so it can only gain fields."""
     unbatched = {}
-    for key, recipe in context.recipes:
-        if isinstance(recipe, Wrapped) and recipe.wrap is from_leaf:
-            unbatched[key] = recipe.ndim
-        elif recipe is not None:
+    for key, form in context.forms:
+        if isinstance(form, Form) and form == _unbatched(0):
+            unbatched[key] = form.ndim
+        elif form is not None:
             raise EntryTypeError(
                 "a saved program takes and returns plain tensors only. Use exclude() first.", (key,)
             )
     batch = [size if isinstance(size, int) else 0 for size in context.batch]
-    keys = [key for key, _ in context.recipes]
+    keys = [key for key, _ in context.forms]
     return {"keys": keys, "unbatched": unbatched, "batch_size": batch, "names": context.names}
 
 
 def _load(cls: type[Node], dumped: Any) -> _Context:
     unbatched, batch = dumped["unbatched"], Size(dumped["batch_size"])
-    recipes = [
-        (key, Wrapped(from_leaf, unbatched[key]) if key in unbatched else None)
-        for key in dumped["keys"]
-    ]
-    return _Context(cls, tuple(recipes), batch, to_names(dumped["names"], len(batch)), None, None)
+    forms = [(k, _unbatched(unbatched[k]) if k in unbatched else None) for k in dumped["keys"]]
+    return _Context(cls, tuple(forms), batch, to_names(dumped["names"], len(batch)))
+
+
+def _unbatched(ndim: int) -> Form:
+    return Form(Buffers(UnbatchedTensor), ndim)
 
 
 def _flatten(node: Node) -> tuple[list[Any], _Context]:
@@ -122,24 +210,41 @@ def _flatten(node: Node) -> tuple[list[Any], _Context]:
 
 
 def _unflatten(children: Iterable[Any], context: _Context) -> Node:
+    children, hidden, valid = list(children), context.hidden, context.valid
+    is_copy = False
+    if hidden is not None:
+        _check_vmap(children, hidden, context.above)
+        # A write must reach strings and masks exactly when it reaches the tensors beside them.
+        is_copy = hidden.memory is None or hidden.memory != _memory(children)
     remaining = iter(children)
-    entries = {}
-    for key, recipe in context.recipes:
+    entries: dict[str, Stored] = {}
+    for key, form in context.forms:
         try:
-            entries[key] = (recipe or _BARE)(remaining)
+            if isinstance(form, _Leafless):
+                with outside_transforms():
+                    entries[key] = (
+                        map_values(form.node, CLONE) if is_copy else shallow_copy(form.node)
+                    )
+            else:
+                entries[key] = from_children(form, remaining, copy=is_copy)
         except Exception as error:
-            add_key_path(error, key)
+            add_key_path(error, *context.above, key)
             raise
+    if valid is not None and is_copy:
+        with outside_transforms(valid):
+            valid = valid.clone()
+    like = context.cls._make({}, context.batch, context.names, context.device, context.spec, valid)
     # Not strict: inside torch.vmap the leaves have lost the dim that they had in common.
-    return assemble(
-        context.cls,
-        entries,
-        context.batch,
-        context.names,
-        context.device,
-        context.notes,
-        strict=False,
-    )
+    return assemble(like, entries, strict=False)
+
+
+def _check_vmap(children: list[Any], hidden: _Hidden, above: Path) -> None:
+    """`torch.vmap` has no hook by which a pytree could refuse, but it unflattens its arguments."""
+    if vmap_level() > hidden.level:
+        tensors = _tensors(children)
+        is_taken = is_batched if torch.compiler.is_compiling() else depends_on_vmap
+        if not tensors or any(is_taken(tensor) for tensor in tensors):
+            raise vmap_refusal(hidden.label, (*above, *hidden.path))
 
 
 @dataclass

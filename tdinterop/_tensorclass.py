@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import torch
 from torch import Size
 
-from tdinterop._collection import TensorCollection, inherit_notes, settings
+from tdinterop._collection import TensorCollection, inherit_spec, settings
+from tdinterop._disguises.fields import ORIGINAL
+from tdinterop._disguises.protocol import rebuild, replaced
 from tdinterop._errors import EntryTypeError, UnknownFieldError, listing, require_path
 from tdinterop._fields import Field, read_annotations
-from tdinterop._foreign import adopt
-from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
 from tdinterop._tensordict import TensorDict
 from tdinterop._tree.insert import fill, pairs
-from tdinterop._tree.node import ABSENT, USUAL_RANKS, Node
+from tdinterop._tree.node import ABSENT, Node, adopt
 
 # Frameworks and the constructor rely on these. Any other method's name is free for a field.
 _RESERVED = frozenset(
@@ -67,8 +67,7 @@ def _define(cls: Any, local_names: Mapping[str, Any]) -> None:
         setattr(cls, name, fields[name])
     cls._fields_by_name = fields
     # Rank 0 has a subclass too, so that a rebuilt row is told from the user's construction.
-    cls._root, cls._ranks, cls._rank = cls, [], -1
-    cls._class_for(USUAL_RANKS - 1)
+    cls._start_ranks(is_rank_zero=False)
 
 
 if TYPE_CHECKING:
@@ -135,7 +134,7 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
             node = cls._make({}, batch, to_names(names, len(batch)), device)
             fill(node, values)
         if source is not None:
-            inherit_notes(node, source)
+            inherit_spec(node, source)
         if not is_rebuild and not isinstance(source, Node):
             node.__post_init__()
         return node

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from tdinterop._collection import TensorCollection, inherit_notes, settings
+from tdinterop._collection import TensorCollection, inherit_spec, settings
+from tdinterop._disguises.fields import ORIGINAL
+from tdinterop._disguises.protocol import rebuild, replaced
+from tdinterop._disguises.ranks import USUAL_RANKS
 from tdinterop._errors import ArgumentError
-from tdinterop._foreign import adopt
-from tdinterop._methods.hosts import ORIGINAL, rebuild, replaced
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names, to_size
 from tdinterop._tree.insert import fill, pairs
-from tdinterop._tree.node import USUAL_RANKS, Node, set_batch_size
+from tdinterop._tree.node import Node, adopt, set_batch_size
 
 
 class TensorDict(TensorCollection):
@@ -34,8 +35,7 @@ class TensorDict(TensorCollection):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "_rank" not in vars(cls):
-            _prepare(cls)
+        cls._start_ranks(is_rank_zero=True)
 
     def __new__(cls, /, *args: Any, **options: Any) -> Self:
         # Start in the right class where that is plain to see: a compiled graph cannot change it.
@@ -60,8 +60,8 @@ class TensorDict(TensorCollection):
         non_blocking: bool = False,
         **entries: Any,
     ) -> None:
-        self._entries, self._locked, self._holders, self._base = {}, False, (), None
-        self._names = self._notes = self._device = None
+        self._entries, self._locked, self._holders, self._base = {}, False, None, None
+        self._names = self._spec = self._valid = self._device = None
         usual = type(source) is dict and names is None and device is None and not entries
         if usual and batch_size is not None and not lock:
             set_batch_size(self, to_size(batch_size))
@@ -86,14 +86,9 @@ class TensorDict(TensorCollection):
             set_batch_size(self, batch or NO_BATCH)
             self._names = to_names(names, len(self._batch_size))
             fill(self, source)
-        inherit_notes(self, original)
+        inherit_spec(self, original)
         self._locked = lock
 
 
-def _prepare(cls: type[TensorDict]) -> None:
-    cls._root, cls._ranks, cls._rank = cls, [cls], 0
-    cls._class_for(USUAL_RANKS - 1)  # Ahead of time, since making a class breaks a compiled graph.
-
-
 Node._plain = TensorDict
-_prepare(TensorDict)
+TensorDict._start_ranks(is_rank_zero=True)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 from torch.utils._pytree import (
     KeyEntry,
@@ -34,6 +34,7 @@ __all__ = [
     "depends_on_vmap",
     "foreach",
     "has_storage",
+    "has_values",
     "in_transform",
     "is_abstract",
     "is_batched",
@@ -42,7 +43,6 @@ __all__ = [
     "is_transformed",
     "is_untracked_view",
     "is_view",
-    "mapped_by_stock_vmap",
     "module_tables",
     "new_shared_storage",
     "outside_graph",
@@ -52,9 +52,11 @@ __all__ = [
     "to_list",
     "tree_flatten",
     "tree_unflatten",
+    "vmap_level",
     "was_written",
 ]
 
+_VMAP = torch._C._functorch.TransformType.Vmap
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -65,6 +67,16 @@ def is_readable(tensor: Tensor) -> bool:
         and type(tensor) is Tensor
         and tensor.is_cpu
         and not is_batched(tensor)
+    )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Like `is_readable`, for a check that is worth a wait for the device."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not tensor.is_meta
+        and not is_abstract(tensor)
     )
 
 
@@ -98,9 +110,9 @@ def is_transformed(tensor: Tensor) -> bool:
     )
 
 
-def outside_transforms(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+def outside_transforms(tensor: Tensor | None = None) -> contextlib.AbstractContextManager[object]:
     """A block whose results from `tensor` are as plain as it is, so `torch.func` can wrap them."""
-    if torch.compiler.is_compiling() or is_transformed(tensor):
+    if torch.compiler.is_compiling() or (tensor is not None and is_transformed(tensor)):
         return contextlib.nullcontext()
     return torch._C._DisableFuncTorch()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
@@ -133,7 +145,7 @@ def is_untracked_view(tensor: Tensor) -> bool:
 
 
 def is_abstract(tensor: Tensor) -> bool:
-    """Whether a tensor stands for many, under `vmap` or in a graph, so that it has no values."""
+    """Whether a tensor has no values to read, since it is under `vmap` or in a graph."""
     if torch.compiler.is_compiling():
         return True
     functorch = torch._C._functorch
@@ -157,22 +169,12 @@ def depends_on_vmap(tensor: Tensor) -> bool:
     return bool(functorch.maybe_get_level(tensor) == functorch.maybe_current_level())
 
 
-def mapped_by_stock_vmap(cls: type) -> list[Any]:
-    """If `torch.vmap` is flattening its arguments, those of this class that it will map.
-
-    It has no hook by which a pytree could refuse, so this looks for it on the stack.
-    """
-    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_process_batched_inputs":
-        frame = frame.f_back
-    if frame is None:
-        return []
-    values, structure = tree_flatten(frame.f_locals["args"], lambda value: isinstance(value, cls))
-    in_dims = frame.f_locals["in_dims"]
-    if any(isinstance(d, cls) for d in tree_flatten(in_dims, lambda d: isinstance(d, cls))[0]):
-        return []  # The user has given a dim for each entry.
-    pairs = zip(values, broadcast_to_leaves(in_dims, structure) or (), strict=False)
-    return [value for value, dim in pairs if isinstance(value, cls) and dim is not None]
+def vmap_level() -> int:
+    """A number that grows with each `vmap` that is entered; 0 unless one is the last transform."""
+    if not in_transform():
+        return 0
+    transform: Any = retrieve_current_functorch_interpreter()  # type: ignore[no-untyped-call,unused-ignore]
+    return int(transform.level()) if transform.key() == _VMAP else 0
 
 
 def is_batched(tensor: Tensor) -> bool:

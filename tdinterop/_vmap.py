@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Entry
+from tdinterop._entries.base import Buffers, Entry
 from tdinterop._entries.dense import kind
+from tdinterop._entries.described import as_described
+from tdinterop._entries.flattening import values_of
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, add_key_path
 from tdinterop._plans.dims import carry_names, find_dim, merge_names
-from tdinterop._plans.ops import RowOp, ValueOp
+from tdinterop._plans.ops import CLONE, RowOp, ValueOp
 from tdinterop._plans.shapes import plan_movedim
 from tdinterop._torch_private import (
     broadcast_to_leaves,
@@ -21,7 +23,6 @@ from tdinterop._torch_private import (
     tree_flatten,
     tree_unflatten,
 )
-from tdinterop._tree.describing import notes_of
 from tdinterop._tree.node import Node, attach, leaves
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.sizing import rename_dims
@@ -82,6 +83,7 @@ class _HiddenRows(Entry):
     """Stands in for strings or ragged rows while the function runs."""
 
     __slots__ = ("call", "dim", "entry", "inside", "outside")
+    _name = "unmapped"
     _label = "strings or ragged rows inside vmap"
 
     def __init__(self, entry: Any, dim: int, outside: Size, call: object) -> None:
@@ -95,25 +97,19 @@ class _HiddenRows(Entry):
     def _view(self) -> Any:
         raise self._undefined("reading")
 
-    def _describe(self, rank: int) -> str:
-        return "unmapped"
-
     def _shape(self) -> Size:
         return self.inside
 
     def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
-        if self._numeric or op.on_objects or op.batch is not None:
+        if (self._numeric and op is not CLONE) or op.on_objects or op.batch is not None:
             raise self._undefined("maths")
         return self
 
     def _reduce(self, op: Any, batch: Size) -> Any:
         return super()._reduce(op, batch) if self._numeric or op.keeps_rows else None
 
-    def _leaves(self) -> tuple[list[Any], Any]:
-        return [], self._again
-
-    def _again(self, leaves: Iterator[Any]) -> _HiddenRows:
-        return self
+    def _to_buffers(self) -> Buffers:
+        return Buffers(_HiddenRows, None, torch.empty(self.inside, device="meta"), None, self)
 
     def repeated(self, op: RowOp) -> _HiddenRows:
         """With the dim that an inner vmap, which did not map this, puts in front."""
@@ -178,12 +174,12 @@ def _common_size(sent: list[Tensor], dims: list[int]) -> int:
 
 def _can_vmap(entry: Any) -> bool:
     """Whether an entry's rows are in dense tensors, or it has none."""
-    return isinstance(notes_of(entry).data, Tensor) or kind(entry)._is_whole()
+    return isinstance(as_described(entry).data, Tensor) or kind(entry)._whole
 
 
 def _rebuilt(node: Node, op: RowOp, other: Callable[[Any, Size, Size], Any]) -> Node:
     """`map_rows`, but `other` gets what is not mappable, with the batch size before and after."""
-    out = map_rows(node._make({}, node._batch_size, node._names, node._device, node._notes), op)
+    out = map_rows(node._like({}), op)
     for key, entry in node._entries.items():
         try:
             if isinstance(entry, Node):
@@ -223,9 +219,9 @@ def _result(value: Any, dim: int | None, found: list[Tensor], call: object) -> A
         found += [] if dim is None else [value]
         return value
     for path, entry in leaves(value):
-        stays = dim is None or not isinstance(notes_of(entry).data, Tensor)
+        stays = dim is None or not isinstance(as_described(entry).data, Tensor)
         if stays and (
-            any(map(depends_on_vmap, kind(entry)._tensors()))
+            ((values := values_of(entry)) is not None and depends_on_vmap(values))
             or (dim is None and isinstance(entry, _HiddenRows) and entry.call is call)
         ):
             raise BatchError(

@@ -8,8 +8,7 @@ other, as with torch's own object collectives.
 
 from __future__ import annotations
 
-import copy
-import operator
+import hashlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -19,14 +18,28 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from tdinterop._collection import TensorCollection
+from tdinterop._entries.base import Leaf, describe_tensor
 from tdinterop._entries.dense import kind
+from tdinterop._entries.flattening import flat, to_buffers
+from tdinterop._entries.layout import SIZES
+from tdinterop._entries.nulls import has_null
+from tdinterop._entries.spec import Spec, check_columns
 from tdinterop._entries.writes import check_writable
-from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, KeysDifferError
+from tdinterop._errors import (
+    ArgumentError,
+    BatchError,
+    EntryTypeError,
+    KeysDifferError,
+    add_key_path,
+)
 from tdinterop._join import lazy_cat
 from tdinterop._keys import Path
 from tdinterop._methods.placement import Device
-from tdinterop._packing.messages import Message, read_message
+from tdinterop._packing.messages import Message, read_block, to_block
+from tdinterop._plans.dims import Names, merge_names
 from tdinterop._plans.ops import ValueOp
+from tdinterop._search import map_containers
+from tdinterop._tree.describing import spec_of
 from tdinterop._tree.node import leaves
 from tdinterop._tree.values import map_values
 from tdinterop._tree.write import write_values
@@ -60,14 +73,14 @@ def gather(
     """Like `all_gather`, but only rank `dst` gets the result, and the others None."""
     message, device = Message(lambda: _checked(container)), _device(group)
     sizes = _all_sizes(message, group)
-    mine = message.to_tensor(max(sizes), device)
-    parts = [torch.empty_like(mine) for _ in sizes] if dist.get_rank() == dst else None
-    dist.gather(mine, parts, dst, group)
+    mine = to_block([message], max(sizes), device)[0]
+    block = mine.new_empty((len(sizes), len(mine))) if dist.get_rank() == dst else None
+    dist.gather(mine, None if block is None else list(block), dst, group)
     joined: list[_C] = []
 
     def join() -> None:
-        if parts is not None:
-            joined.append(_join([read_message(part) for part in parts]))
+        if block is not None:
+            joined.append(_join(read_block(block)))
 
     _broadcast(Message(join), dst, group)  # Whether it worked.
     return joined[0] if joined else None
@@ -94,8 +107,9 @@ def scatter(
     size = torch.tensor([max((m.size for m in messages), default=0)], device=device)
     dist.broadcast(size, src, group)
     mine = torch.empty(int(size), dtype=torch.uint8, device=device)
-    dist.scatter(mine, [m.to_tensor(len(mine), device) for m in messages] or None, src, group)
-    return read_message(mine)  # type: ignore[no-any-return]
+    parts = list(to_block(messages, len(mine), device)) if messages else None
+    dist.scatter(mine, parts, src, group)
+    return read_block(mine[None])[0]  # type: ignore[no-any-return]
 
 
 def send(
@@ -104,7 +118,7 @@ def send(
     """Send a container to rank `dst`, which must call `recv`."""
     message, device = Message(lambda: _checked(container, required=True)), _device(group)
     dist.send(torch.tensor([message.size], device=device), dst, group, tag)
-    dist.send(message.to_tensor(message.size, device), dst, group, tag)
+    dist.send(to_block([message], message.size, device)[0], dst, group, tag)
     if message.failed:
         raise message.failed
 
@@ -117,17 +131,19 @@ def recv(src: int | None = None, *, group: dist.ProcessGroup | None = None, tag:
     sender = dist.recv(size, src, group, tag)
     data = torch.empty(int(size), dtype=torch.uint8, device=size.device)
     dist.recv(data, sender, group, tag)
-    return read_message(data)
+    return read_block(data[None])[0]
 
 
 def all_reduce(container: _C, op: Any = "sum", *, group: dist.ProcessGroup | None = None) -> _C:
     """Combine every number across the ranks, in place as torch does, and return the container.
 
-    `op` is "sum", "mean", "prod", "min", "max" or a `ReduceOp`. Shapes and dtypes must agree. It
-    takes one collective for each dtype. Python objects are left as they are.
+    `op` is "sum", "mean", "prod", "min", "max" or a `ReduceOp`. Shapes and dtypes must agree, and
+    so must what `+` checks: names, `columns` and `dims`. It takes one collective for each dtype.
+    Python objects are left as they are.
     """
-    signatures = _exchange(Message(lambda: (_op_name(op), _signature(container))), group)
-    _check_agreement(signatures)
+    signatures = _exchange(Message(lambda: (_op_name(op), *_signature(container))), group)
+    _check_agreement([signature[:2] for signature in signatures])
+    _check_meanings([signature[2:] for signature in signatures])
     name, device = _op_name(op), _device(group)
     found: dict[Path, Tensor] = {}
 
@@ -145,11 +161,11 @@ def all_reduce(container: _C, op: Any = "sum", *, group: dist.ProcessGroup | Non
                 raise BatchError(f"a mean does not fit in {dtype}. Cast it first.", paths[0])
             # Back ends lack some integer types, and a sum of narrow floats may overflow.
             wide = _WIDER.get(dtype, dtype)
-            flat = torch.cat([found[path].reshape(-1).to(device, wide) for path in paths])
-            dist.all_reduce(flat, getattr(dist.ReduceOp, _OPS[name]), group)
-            flat = flat / len(signatures) if name == "mean" else flat
+            total = torch.cat([found[path].reshape(-1).to(device, wide) for path in paths])
+            dist.all_reduce(total, getattr(dist.ReduceOp, _OPS[name]), group)
+            total = total / len(signatures) if name == "mean" else total
             found.update(
-                zip(paths, flat.split_with_sizes([found[p].numel() for p in paths]), strict=True)
+                zip(paths, total.split_with_sizes([found[p].numel() for p in paths]), strict=True)
             )
         result = ValueOp(lambda path, t: found[path].view(t.shape).to(t), named=True)
         write_values(container, result)
@@ -176,24 +192,7 @@ class _MoveInputs:
             if own is None:
                 raise ArgumentError("the module has no tensor to go by. Give move_inputs a device.")
             device = own.device
-        return _moved(args, device), _moved(kwargs, device)
-
-
-def _moved(value: Any, device: Device) -> Any:
-    """A list, tuple or dict is copied only if it holds a container."""
-    if isinstance(value, TensorCollection):
-        return value.to(device)
-    if not isinstance(value, (list, tuple, dict)):
-        return value
-    old = list(value.values() if isinstance(value, dict) else value)
-    new = [_moved(item, device) for item in old]
-    if all(map(operator.is_, old, new)):
-        return value
-    if isinstance(value, dict):
-        out = copy.copy(value)
-        out.update(zip(value, new, strict=True))
-        return out
-    return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+        return map_containers(lambda container: container.to(device), (args, kwargs))
 
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
@@ -209,7 +208,8 @@ def _op_name(op: Any) -> str:
     raise ArgumentError(f"expected a ReduceOp or one of {list(_OPS)}, got {op!r}.")
 
 
-def _signature(container: TensorCollection) -> dict[Path, str]:
+def _signature(container: TensorCollection) -> tuple[dict[Path, str], Names, dict[Path, Spec]]:
+    """What must be equal on all ranks, and the names and specs that must not conflict."""
     _checked(container, required=True)
 
     def check(tensor: Tensor) -> Tensor:
@@ -220,7 +220,50 @@ def _signature(container: TensorCollection) -> dict[Path, str]:
 
     with torch.no_grad():  # Now, while a refusal can still reach every rank.
         map_values(container, ValueOp(check))
-    return {path: kind(entry)._signature() for path, entry in leaves(container)}
+    found = leaves(container)
+    specs = [(path, spec_of(entry)) for path, entry in found if kind(entry)._numeric]
+    return (
+        {path: _layout_text(entry) for path, entry in found},
+        container._names,
+        {path: Spec(dims=s.dims, columns=s.columns) for path, s in specs if s is not None},
+    )
+
+
+def _layout_text(leaf: Leaf) -> str:
+    """The same for two leaves whose numbers and nulls pair up one to one."""
+    buffers = to_buffers(leaf)
+    if buffers.values is None or not kind(leaf)._numeric:
+        return "Python objects" if buffers.values is None else "no numbers"
+    if buffers.index is None:
+        text = "unbatched " * kind(leaf)._whole + describe_tensor(
+            buffers.values.dtype, buffers.values.shape
+        )
+    else:
+        sizes = _hash(buffers.index[..., SIZES:])
+        text = f"ragged {buffers.values.dtype} rows whose shapes hash to {sizes}"
+    masks = [
+        flat(m) for m in (buffers.valid_rows, buffers.valid_items) if m is not None and has_null(m)
+    ]
+    return f"{text} with nulls that hash to {_hash(torch.cat(masks))}" if masks else text
+
+
+def _hash(table: Tensor) -> str:
+    return hashlib.sha256(table.cpu().numpy().tobytes()).hexdigest()[:12]
+
+
+def _check_meanings(meanings: list[tuple[Names, dict[Path, Spec]]]) -> None:
+    names: Names = None
+    seen: dict[Path, list[Spec]] = {}
+    for own_names, specs in meanings:
+        names = merge_names(own_names, names, len(own_names or names or ()))
+        for path, spec in specs.items():
+            try:
+                for other in seen.setdefault(path, []):
+                    check_columns(other, spec)
+            except BatchError as error:
+                add_key_path(error, *path)
+                raise
+            seen[path] += [] if spec in seen[path] else [spec]
 
 
 def _check_agreement(signatures: list[tuple[str, dict[Path, str]]]) -> None:
@@ -286,16 +329,16 @@ def _all_sizes(message: Message, group: dist.ProcessGroup | None) -> list[int]:
 def _exchange(message: Message, group: dist.ProcessGroup | None) -> list[Any]:
     """What every rank sent. All get the same, so all go on or raise alike."""
     sizes = _all_sizes(message, group)
-    mine = message.to_tensor(max(sizes), _device(group))
-    parts = [torch.empty_like(mine) for _ in sizes]
-    dist.all_gather(parts, mine, group)
-    return [read_message(part) for part in parts]
+    mine = to_block([message], max(sizes), _device(group))[0]
+    block = mine.new_empty((len(sizes), len(mine)))
+    dist.all_gather(list(block), mine, group)
+    return read_block(block)
 
 
 def _broadcast(message: Message, src: int, group: dist.ProcessGroup | None) -> Any:
     size = torch.tensor([message.size], device=_device(group))
     dist.broadcast(size, src, group)
-    data = message.to_tensor(int(size), size.device) if dist.get_rank() == src else None
+    data = to_block([message], int(size), size.device)[0] if dist.get_rank() == src else None
     data = torch.empty(int(size), dtype=torch.uint8, device=size.device) if data is None else data
     dist.broadcast(data, src, group)
-    return read_message(data)
+    return read_block(data[None])[0]

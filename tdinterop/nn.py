@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, overload
 from torch.nn import Module, ModuleDict, ModuleList
 
 from tdinterop._collection import TensorCollection
+from tdinterop._disguises.tensordict import is_foreign, is_foreign_container
 from tdinterop._errors import (
     ArgumentError,
     BatchError,
@@ -16,7 +17,6 @@ from tdinterop._errors import (
     listing,
     require_path,
 )
-from tdinterop._foreign import is_foreign, is_foreign_container
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._tensordict import TensorDict
 from tdinterop._tree.insert import Journal, put

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.dense import kind
-from tdinterop._entries.described import Described
+from tdinterop._entries.nulls import same_nulls
+from tdinterop._entries.reading import Compare, difference
 from tdinterop._entries.subclasses import as_plain, subclass_of
 from tdinterop._errors import EntryTypeError
 from tdinterop._keys import Path, to_key
-from tdinterop._tree.describing import notes_of
-from tdinterop._tree.node import Node
+from tdinterop._tree.node import Node, Stored
 
 __all__ = ["assert_close"]
 
@@ -67,21 +65,24 @@ def assert_close(
 
 
 def _differences(
-    actual: Any, expected: Any, compare: Any, check_names: bool, path: Path
+    actual: Stored, expected: Stored, compare: Compare, check_names: bool, path: Path
 ) -> list[tuple[Path, str]]:
-    described = [entry for entry in (actual, expected) if isinstance(entry, Described)]
-    if described and not (isinstance(actual, Node) or isinstance(expected, Node)):
-        actual, expected = notes_of(actual), notes_of(expected)
-    if _label(actual) != _label(expected):
-        return [(path, f"expected {_label(expected)[1]}, got {_label(actual)[1]}.")]
-    if not isinstance(actual, Node):
-        text = kind(actual)._difference(kind(expected), compare)
+    if not isinstance(actual, Node) and not isinstance(expected, Node):
+        text = difference(actual, expected, compare)
         return [] if text is None else [(path, text)]
+    if (
+        not (isinstance(actual, Node) and isinstance(expected, Node))
+        or actual._root is not expected._root
+    ):
+        return [(path, f"expected {_label(expected)}, got {_label(actual)}.")]
     if actual._batch_size != expected._batch_size:
         sizes = list(expected._batch_size), list(actual._batch_size)
         return [(path, f"expected the batch size {sizes[0]}, got {sizes[1]}.")]
-    own = notes_of(actual)._difference(notes_of(expected), compare)
-    found = [] if own is None else [(path, own)]
+    found = []
+    if actual._spec != expected._spec:
+        found.append((path, f"expected {expected._spec}, got {actual._spec}."))
+    elif not same_nulls(actual._valid, expected._valid):
+        found.append((path, "has its nulls in other places."))
     if check_names and actual._names != expected._names:
         found.append((path, f"expected the names {expected._names}, got {actual._names}."))
     for key in expected._entries | actual._entries:
@@ -93,7 +94,5 @@ def _differences(
     return found
 
 
-def _label(entry: Any) -> tuple[type, str]:
-    if isinstance(entry, Node):
-        return entry._root, f"a {entry._root.__name__}"
-    return type(kind(entry)), kind(entry)._label
+def _label(entry: Stored) -> str:
+    return f"a {entry._root.__name__}" if isinstance(entry, Node) else kind(entry)._label

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.coding import Encoder
+from tdinterop._disguises.fields import Opaque
+from tdinterop._entries.spec import Spec
 from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import check_rows
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
+
+# What a container stores under a key, unless that is a nested container.
+Leaf: TypeAlias = "Tensor | Entry"
 
 
 class Nested:
@@ -22,25 +26,52 @@ class Nested:
     __slots__ = ()
 
 
-@dataclass(init=False, repr=False, eq=False)
-class Entry:
+@dataclass(slots=True)
+class Buffers:
+    """A leaf taken apart, with no copy. Every flattening of a container is built on this.
+
+    | kind | `values` | `index` | `extra` |
+    | --- | --- | --- | --- |
+    | a tensor, an unbatched tensor | it | | |
+    | ragged rows | the flat buffer | the layout | the rows' tensor subclasses |
+    | a column of objects | | each row's place | the `Box` of objects |
+    | one object, a placeholder | | | its `Box` |
+    """
+
+    kind: type[Entry]
+    values: Tensor | None = None  # The user's numbers.
+    index: Tensor | None = None  # On the CPU, with the batch's shape in front.
+    extra: Any = None
+    source: Entry | None = None  # The entry that these came from, with no spec or masks.
+    spec: Spec | None = None
+    valid_rows: Tensor | None = None
+    valid_items: Leaf | None = None
+
+
+class Entry(Opaque):
     """One kind of entry.
 
     A container stores tensors and nested containers bare, and any other kind as an `Entry`. A
     primitive returns what is to be stored. Its `batch` is the batch size of the container that
     will hold the result, which in a nested container can be longer than the op's.
-
-    This is a dataclass with no fields and no `__iter__`, so that frameworks which search a batch
-    for tensors find nothing inside and pass it on as it is.
     """
 
     __slots__ = ()
 
-    _label: ClassVar[str]  # What messages call this kind.
+    _name: ClassVar[str]  # What the manifest calls this kind, for ever.
+    _label: ClassVar[str]  # What messages call it.
     _precedence: ClassVar[int] = 0  # In a join of different kinds, the highest one decides.
     _numeric: ClassVar[bool] = True  # Whether casts and maths apply.
+    _whole: ClassVar[bool] = False  # Whether it is one value for the whole batch.
 
-    # Reading.
+    def _to_buffers(self) -> Buffers:
+        """The parts that the entry is made of."""
+        raise self._undefined("flattening")
+
+    @classmethod
+    def _from_buffers(cls, buffers: Buffers) -> Leaf:
+        """The reverse of `_to_buffers`, where the values may have been replaced."""
+        raise EntryTypeError(f"{cls._label} cannot be rebuilt. Use exclude() first.")
 
     def _item(self) -> Any:
         """What `td[key]` gives."""
@@ -50,144 +81,52 @@ class Entry:
         """What `get`, `items` and `values` give."""
         return self
 
-    def _export(self) -> Any:
-        """What `to_dict` gives: the plainest form that is not misread on the way back."""
-        return self._item()
-
-    def _as_list(self, batch: Size) -> Any:
-        """What `get(key, as_list=True)` gives."""
-        return self._item()
-
-    def _as_padded(self, fill: complex, side: str) -> Any:
-        """What `get(key, as_padded_tensor=True)` gives."""
-        raise self._undefined("padding")
-
-    def _describe(self, rank: int) -> str:
-        """A few characters for the repr."""
-        raise self._undefined("repr")
-
-    def _tensors(self) -> list[Tensor]:
-        """The stored tensors that hold the user's data."""
-        return []
-
-    def _masks(self) -> list[Tensor]:
-        """The stored tensors that say where the nulls are."""
-        return []
-
-    def _grad_leaves(self) -> list[Tensor]:
-        """The tensors whose `requires_grad` and `grad` are this entry's own."""
-        return self._tensors()
-
-    def _nbytes(self) -> int:
-        """The size of the tensor data that the entry shows."""
-        return sum(tensor.numel() * tensor.element_size() for tensor in self._tensors())
-
-    def _is_contiguous(self) -> bool:
-        """Whether the rows lie in order, each in memory of its own."""
-        return all(tensor.is_contiguous() for tensor in self._tensors())
-
     def _shape(self) -> Size | None:
         """The shape that a batch size can be read from; None for a whole-batch entry."""
         return None
 
-    def _extent(self) -> Any:
-        """Equal for two entries whose numbers pair up one to one."""
-        return self._shape()
-
-    def _is_whole(self) -> bool:
-        """Whether this is one value for the whole batch."""
-        return False
-
-    def _is_opaque(self) -> bool:
-        """Whether this has rows that code which walks a batch for tensors cannot reach."""
-        return self._shape() is not None
-
-    def _difference(self, other: Any, compare: Any) -> str | None:
-        """How this differs from an entry of the same kind; `compare` checks two tensors."""
-        raise self._undefined("comparing")
-
-    # Entering a container.
-
-    def _fit(self, batch: Size) -> Any:
+    def _fit(self, batch: Size) -> Leaf:
         """This entry as a container of size `batch` stores it, or an error."""
         shape = self._shape()
         if shape is not None:
             check_rows(shape, batch)
         return self
 
-    def _as_rows(self, batch: Size) -> list[Any] | None:
-        """A list that was kept as one object, if it is to be read again under more batch dims."""
-        return None
-
-    def _exposed(self) -> list[Tensor]:
-        """The tensors that a framework may find, and replace, through the dataclass field."""
-        return self._tensors()
-
-    def _with_tensors(self, tensors: Iterator[Tensor]) -> Any:
-        """The same entry with the next of `tensors` in place of each one that it exposes."""
-        return self
-
-    def _leaves(self) -> tuple[list[Any], Any]:
-        """The pytree children, and a function that makes the entry from new ones."""
-        raise self._undefined("flattening")
-
-    # Batch operations.
-
-    def _map_rows(self, op: RowOp, batch: Size) -> Any:
+    def _map_rows(self, op: RowOp, batch: Size) -> Leaf:
+        """The rows after an index, a reshape or a repeat."""
         raise self._undefined("moving rows")
 
-    def _split(self, op: SplitOp, batches: list[Size]) -> Sequence[Any]:
+    def _split(self, op: SplitOp, batches: list[Size]) -> Sequence[Leaf]:
+        """Views of several parts at once."""
         return [self._map_rows(*part) for part in zip(op.parts(), batches, strict=True)]
 
-    def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
+    def _map_values(self, op: ValueOp, operands: Sequence[Leaf]) -> Any:
+        """What the op's function makes of the values. A user's may give anything."""
         raise self._undefined("maths")
 
-    def _reduce(self, op: ReduceOp, batch: Size) -> Any:
+    def _reduce(self, op: ReduceOp, batch: Size) -> Leaf | None:
         """The reduced entry, or None to leave it out."""
         raise self._undefined("reducing")
 
-    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
+    def _join(self, parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Leaf:
         """Join `parts`, among which this entry has the highest precedence."""
         raise self._undefined("joining")
 
-    def _relabels(self, new: Any) -> bool:
-        """Whether this is an index, and `new` is one that names other rows."""
-        return False
-
-    def _partner(self, entry: Any) -> Any:
-        """`entry` in the form that it needs to take this one as an operand, or to be written."""
-        return entry
-
-    def _ragged(self, rank: int) -> Any:
-        """This entry as one value of any shape for each position in the first `rank` dims."""
-        return self
-
-    def _is_uneven(self, rank: int) -> bool:
-        """Whether a batch of these is ragged even when its rows happen to be alike."""
-        return False
-
-    # Writing in place.
-
-    def _accept(self, value: Any, batch: Size, rank: int) -> Any:
+    def _accept(self, value: object, batch: Size, rank: int) -> object:
         """Read a bare value that is to be written over this entry, if the kind decides how."""
         return value
 
-    def _write(self, region: Region, source: Any, writes: Writes) -> Any:
+    def _write(self, region: Region, source: Leaf, writes: Writes) -> Leaf | None:
         """Check a write and queue it. Return an entry only if it must replace this one."""
         raise self._undefined("writing")
 
     def _freeze(self) -> None:
         """From now on, refuse the writes that a file or another process would miss."""
 
-    # The packed form.
-
-    def _encode(self, encoder: Encoder) -> Any:
-        """A description with a "kind", from which `_decode` makes the entry again."""
-        raise self._undefined("storing")
-
-    def _signature(self) -> str:
-        """What must be the same for two entries to be combined number by number."""
-        return "Python objects"
+    def _grad_leaves(self) -> list[Tensor]:
+        """The tensors whose `requires_grad` and `grad` are this entry's own."""
+        values = self._to_buffers().values
+        return [] if values is None else [values]
 
     def _undefined(self, action: str) -> Exception:
         return EntryTypeError(f"{action} is not defined on {self._label}. Use exclude() first.")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, MappingView, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,39 +12,21 @@ import torch
 from torch import Size, Tensor
 from torch.overrides import has_torch_function
 
-from tdinterop._entries.base import Entry, Nested, unnest
+from tdinterop._disguises.tensordict import is_foreign_container
+from tdinterop._entries.arrays import from_array, from_numpy, is_array_like, refusal
+from tdinterop._entries.base import Entry, Leaf, Nested, unnest
+from tdinterop._entries.column import Column
 from tdinterop._entries.dense import kind
 from tdinterop._entries.layout import make_layout
 from tdinterop._entries.objects import NonTensorStack, to_objects
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._errors import BatchError, EntryTypeError
-from tdinterop._foreign import is_foreign_container
 from tdinterop._plans.indexing import int_tensor
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
-_ARRAY_PROTOCOLS = (
-    "__array__",
-    "__array_interface__",
-    "__arrow_c_array__",
-    "__arrow_c_stream__",
-    "__dataframe__",
-    "__dlpack__",
-    "toarray",
-)
-_ADAPTERS = {
-    "pandas": "pandas",
-    "xarray": "xarray",
-    "dask": "xarray",
-    "pyarrow": "arrow",
-    "polars": "arrow",
-    "duckdb": "arrow",
-    "datasets": "datasets",
-    "jax": "jax",
-    "jaxlib": "jax",
-}
 
 
-def to_entry(value: Any, batch: Size) -> Any:
+def to_entry(value: object, batch: Size) -> Leaf:
     """Convert a value and check it against the batch size."""
     return kind(_convert(value, batch))._fit(batch)
 
@@ -56,16 +39,6 @@ def is_mapping(value: Any) -> bool:
     return not is_array_like(value) if isinstance(value, Mapping) else is_foreign_container(cls)
 
 
-def is_array_like(value: Any) -> bool:
-    """Whether a value has rows of its own, so that keeping it as one object would misalign them."""
-    cls = type(value)
-    if isinstance(value, (str, bytes, Nested)):
-        return False
-    if any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS):
-        return True
-    return hasattr(cls, "shape") and _library(value) in _ADAPTERS
-
-
 def _convert(value: Any, batch: Size) -> Any:
     if isinstance(value, list):
         return _from_list(value, batch)
@@ -73,11 +46,9 @@ def _convert(value: Any, batch: Size) -> Any:
         return _from_nested(value) if value.is_nested else value
     if isinstance(value, Entry):
         return value
-    if isinstance(value, tuple) and batch and _looks_like_rows(value, batch):
-        raise BatchError(
-            "got a tuple, which would be one object for the whole batch and not follow the rows. "
-            "Pass a list for one item a row, or wrap it in NonTensorData."
-        )
+    if isinstance(value, Column):
+        return value._stored()
+    check_no_rows(value, batch)
     if _is_number(value):
         if batch:
             raise BatchError(
@@ -86,16 +57,66 @@ def _convert(value: Any, batch: Size) -> Any:
             )
         return _from_numbers(value)
     if is_array_like(value):
-        array = _from_array(value)
-        return array if isinstance(array, (Tensor, Entry)) else to_objects(array, batch)
+        array = from_array(value)
+        if not isinstance(array, (Tensor, Entry)):  # The one object in an array with no dims.
+            if is_array_like(array) and not isinstance(array, (np.ndarray, np.generic)):
+                raise refusal(array)
+            check_no_rows(array, batch)
+        return to_objects(array, batch)
     return to_objects(value, batch)
 
 
-def _looks_like_rows(value: tuple[Any, ...], batch: Size) -> bool:
-    """As from `zip(*samples)`, `unbind` or torch's default collate function."""
-    if any(isinstance(v, (Tensor, Nested)) or is_foreign_container(type(v)) for v in value):
-        return True
-    return len(value) == batch[0] > 0 and all(isinstance(item, str) for item in value)
+def check_no_rows(value: object, batch: Size) -> None:
+    """Refuse to keep a value as one object for the whole batch, if it seems to have its rows."""
+    if batch and not isinstance(value, (str, bytes, Entry)) and _looks_like_rows(value, batch[0]):
+        raise BatchError(
+            f"got a {type(value).__name__}, which would be one object for the whole batch and not "
+            "follow the rows. Pass a list for one item a row, or a dict for parts that have rows, "
+            "or wrap it in NonTensorData."
+        )
+
+
+def _looks_like_rows(value: object, rows: int) -> bool:
+    if isinstance(value, tuple):
+        # As from `zip(*samples)`, `unbind` or torch's default collate function.
+        if any(isinstance(v, (Tensor, Nested)) or is_foreign_container(type(v)) for v in value):
+            return True
+        is_column = all(isinstance(v, (str, bytes, Mapping)) or _is_array(v) for v in value)
+        return (is_column and len(value) == rows > 0) or _holds_rows(value, rows, 0)
+    if isinstance(value, (Sequence, MappingView)) and not isinstance(
+        value, (bytearray, memoryview)
+    ):
+        return len(value) == rows > 0
+    is_stream = isinstance(value, Iterator) and not hasattr(value, "read")
+    return is_stream or (dataclasses.is_dataclass(value) and _holds_rows(value, rows, 0))
+
+
+def _holds_rows(value: object, rows: int, depth: int) -> bool:
+    """Whether tuples, dicts or dataclasses hold an array that has that many rows."""
+    if isinstance(value, Nested) or _is_array(value):
+        return tuple(getattr(value, "shape", ()))[:1] == (rows,)
+    if isinstance(value, (tuple, dict)):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        return False
+    return depth < 8 and any(_holds_rows(part, rows, depth + 1) for part in parts)
+
+
+def _is_array(value: object) -> bool:
+    return is_array_like(value) and not isinstance(value, np.generic)
+
+
+def as_rows(leaf: Leaf, batch: Size) -> list[Any] | None:
+    """A list that was kept as one object, if it is to be read again under more batch dims."""
+    if not batch or not isinstance(leaf, NonTensorStack) or leaf.batch_size:
+        return None
+    value = leaf.tolist()
+    if isinstance(value, list):
+        return value
+    check_no_rows(value, batch)
+    return None
 
 
 def _is_number(value: Any) -> bool:
@@ -104,35 +125,6 @@ def _is_number(value: Any) -> bool:
 
 def _from_nested(tensor: Tensor) -> RaggedTensor:
     return RaggedTensor.from_list(tensor.unbind())
-
-
-def _from_array(value: Any) -> Any:
-    if isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, np.ma.MaskedArray):
-        return _from_numpy(np.asarray(value))
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        try:
-            # The owner takes its array to be immutable.
-            return torch.from_dlpack(value).clone()  # type: ignore[attr-defined]
-        except (TypeError, ValueError, RuntimeError, BufferError) as error:
-            raise _refusal(value) from error
-    raise _refusal(value)
-
-
-def _from_numpy(array: np.ndarray[Any, Any]) -> Any:
-    if array.dtype.kind in "USOT":
-        if not array.ndim:
-            return array.item()
-        return NonTensorStack._of(array.reshape(-1).tolist(), Size(array.shape))
-    if array.dtype.kind not in "biufc":
-        raise _refusal(array)
-    flags, size = array.flags, array.itemsize
-    odd_strides = any(stride < 0 or stride % size for stride in array.strides)
-    if odd_strides or not (flags.writeable and flags.aligned and array.dtype.isnative):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    try:
-        return torch.from_numpy(array)
-    except TypeError as error:
-        raise _refusal(array) from error
 
 
 def _from_list(value: list[Any], batch: Size) -> Any:
@@ -150,7 +142,7 @@ def _from_list(value: list[Any], batch: Size) -> Any:
         if batch and all(isinstance(item, list) and _is_even(item) for item in items):
             return RaggedTensor._from_rows([_from_numbers(item) for item in items], batch)
     if batch and all(isinstance(item, Tensor) or _is_numeric_array(item) for item in items):
-        rows = [item if isinstance(item, Tensor) else _from_array(item) for item in items]
+        rows = [item if isinstance(item, Tensor) else from_array(item) for item in items]
         if all(row.ndim == 0 for row in rows):
             return torch.stack(rows).view(batch)
         return RaggedTensor._from_rows(rows, batch)
@@ -166,7 +158,7 @@ def _from_int_rows(rows: Sequence[list[Any]]) -> Any:
     if lengths.count(lengths[0]) == len(rows):
         return values.view(len(rows), lengths[0])
     sizes = torch.from_numpy(np.array(lengths, dtype=np.int64)[:, None])
-    return RaggedTensor._of(values, make_layout(sizes), (None,))
+    return RaggedTensor._of(values, make_layout(sizes))
 
 
 def stack_values(values: Sequence[Any]) -> Any:
@@ -187,9 +179,9 @@ def stack_values(values: Sequence[Any]) -> Any:
     if cls in (float, bool):
         return torch.tensor(values)
     if issubclass(cls, (np.number, np.bool_)) and _is_number(values[0]):
-        return _from_numpy(np.array(values))
+        return from_numpy(np.array(values))
     is_even = cls is np.ndarray and len({(array.dtype, array.shape) for array in values}) == 1
-    return _from_numpy(np.array(values)) if is_even and _is_numeric_array(values[0]) else None
+    return from_numpy(np.array(values)) if is_even and _is_numeric_array(values[0]) else None
 
 
 def _is_numeric_array(value: Any) -> bool:
@@ -219,7 +211,7 @@ def _is_even(items: list[Any]) -> bool:
 
 def _from_numbers(value: Any) -> Tensor:
     if isinstance(value, np.generic):
-        return _from_numpy(np.array(value))  # type: ignore[no-any-return]
+        return from_numpy(np.array(value))  # type: ignore[no-any-return]
     try:
         return torch.tensor(value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -227,18 +219,3 @@ def _from_numbers(value: Any) -> Tensor:
             f"the numbers do not fit in a tensor ({error}). "
             "Keep them as objects in NonTensorStack or NonTensorData."
         ) from error
-
-
-def _library(value: Any) -> str:
-    return str(type(value).__module__).partition(".")[0].lstrip("_")
-
-
-def _refusal(value: Any) -> EntryTypeError:
-    adapter, what = _ADAPTERS.get(_library(value)), f"a {_library(value)} {type(value).__name__}"
-    if isinstance(value, np.ndarray):
-        adapter, what = "pandas", f"{what} of dtype {value.dtype}"
-    way = f"the {adapter} adapter (tdinterop.adapters.{adapter}), or " if adapter else ""
-    return EntryTypeError(
-        f"{what} cannot be stored without loss. Convert it with {way}np.asarray() to plain "
-        "numbers or strings. To keep it as one object for the whole batch, use NonTensorData."
-    )

@@ -2,52 +2,59 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Size, Tensor
 
 from tdinterop._entries import nulls
-from tdinterop._entries.base import Entry
-from tdinterop._entries.coding import Encoder
+from tdinterop._entries.base import Buffers, Entry, Leaf
 from tdinterop._entries.dense import join_entries, kind
-from tdinterop._entries.equality import same_object, same_tensor
-from tdinterop._entries.leaves import Placeholder
-from tdinterop._entries.spec import (
-    Spec,
-    check_columns,
-    check_meaning,
-    codes_in,
-    is_exact,
-    to_fields,
-    unite,
-)
+from tdinterop._entries.flattening import extent, flat, shape_of, to_buffers, values_of
+from tdinterop._entries.labels import recode, to_codes
+from tdinterop._entries.spec import Spec, check_columns, check_meaning, is_exact, unite, unite_all
 from tdinterop._entries.writes import Writes
-from tdinterop._errors import BatchError, listing
-from tdinterop._plans.dims import check_rows
-from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
+from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._plans.ops import CLONE, JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
+from tdinterop._torch_private import has_values, is_readable
 
 
 class Described(Entry):
     """Users never see this: they read the entry inside, and ask the container for the rest.
 
     `rows` is a bool for each row, and `items` one for each number, dense or ragged as the data
-    is. A mask that is None is true everywhere.
+    is. A mask that is None is true everywhere. Masks lie on the device of their numbers.
     """
 
     __slots__ = ("data", "items", "rows", "spec")
+    _name = "described"
     _label = "an entry with a spec or nulls"
     _precedence = 5
 
     def __init__(
-        self, data: Any, spec: Spec | None = None, rows: Any = None, items: Any = None
+        self,
+        data: Leaf,
+        spec: Spec | None = None,
+        rows: Tensor | None = None,
+        items: Leaf | None = None,
     ) -> None:
         self.data, self.spec, self.rows, self.items = data, spec, rows, items
 
-    def _with(self, data: Any, change: Callable[[Entry], Any]) -> Described:
+    @property
+    def _numeric(self) -> bool:  # type: ignore[override]
+        return not is_exact(self.spec) and kind(self.data)._numeric
+
+    @property
+    def _whole(self) -> bool:  # type: ignore[override]
+        return kind(self.data)._whole
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether there is a mask, though it may be true everywhere."""
+        return self.rows is not None or self.items is not None
+
+    def _with(self, data: Leaf, change: Callable[[Entry], Any]) -> Described:
         """New data, with the same spec and with each mask changed alike."""
         rows, items = self.rows, self.items
         return Described(
@@ -57,164 +64,80 @@ class Described(Entry):
             None if items is None else change(kind(items)),
         )
 
-    def _masks(self) -> list[Tensor]:
-        masks = [mask for mask in (self.rows, self.items) if mask is not None]
-        return [tensor for mask in masks for tensor in kind(mask)._tensors()]
-
-    @property
-    def _numeric(self) -> bool:  # type: ignore[override]
-        return kind(self.data)._numeric and not is_exact(self.spec)
+    def _to_buffers(self) -> Buffers:
+        buffers = to_buffers(self.data)
+        buffers.spec, buffers.valid_rows, buffers.valid_items = self.spec, self.rows, self.items
+        return buffers
 
     def _item(self) -> Any:
-        return kind(self.data)._item()
+        return self.data if isinstance(self.data, Tensor) else self.data._item()
 
     def _view(self) -> Any:
-        return kind(self.data)._view()
-
-    def _export(self) -> Any:
-        return kind(self.data)._export()
-
-    def _as_list(self, batch: Size) -> Any:
-        return kind(self.data)._as_list(batch)
-
-    def _as_padded(self, fill: complex, side: str) -> Any:
-        return kind(self.data)._as_padded(fill, side)
-
-    def _describe(self, rank: int) -> str:
-        words = [] if self.spec is None else [self.spec.role, self.spec.logical]
-        words = [word for word in words if word not in ("data", None)]
-        return " ".join([*map(str, words), kind(self.data)._describe(rank)]) + "?" * bool(
-            self._masks()
-        )
-
-    def _tensors(self) -> list[Tensor]:
-        return kind(self.data)._tensors()
+        return self.data if isinstance(self.data, Tensor) else self.data._view()
 
     def _grad_leaves(self) -> list[Tensor]:
         return kind(self.data)._grad_leaves() if self._numeric else []
 
-    def _nbytes(self) -> int:
-        return sum(kind(p)._nbytes() for p in (self.data, self.rows, self.items) if p is not None)
-
-    def _is_contiguous(self) -> bool:
-        return kind(self.data)._is_contiguous() and all(m.is_contiguous() for m in self._masks())
-
-    def _is_opaque(self) -> bool:
-        return bool(self._masks()) or kind(self.data)._is_opaque()
-
-    def _is_whole(self) -> bool:
-        return kind(self.data)._is_whole()
-
     def _shape(self) -> Size | None:
-        shape = kind(self.data)._shape()
-        return kind(self.rows)._shape() if shape is None and self.rows is not None else shape
-
-    def _difference(self, other: Described, compare: Any) -> str | None:
-        if self.spec != other.spec:
-            return f"expected {other.spec}, got {self.spec}."
-        mine, theirs = kind(self.data), kind(other.data)
-        if type(mine) is not type(theirs):
-            return f"expected {theirs._label}, got {mine._label}."
-        if mine._extent() == theirs._extent() and not _same_nulls(self, other):
-            return "has its nulls in other places."
-        # Null slots hold NaN, which is not equal to itself.
-        shown = [nulls.fill_zeros(entry.data, entry.rows, entry.items) for entry in (self, other)]
-        return kind(shown[0])._difference(kind(shown[1]), compare)
+        shape = shape_of(self.data)
+        return self.rows.shape if shape is None and self.rows is not None else shape
 
     def _fit(self, batch: Size) -> Described:
-        entry = Described(kind(self.data)._fit(batch), self.spec, self.rows, self.items)
-        if isinstance(self.rows, Tensor):
-            missing = len(batch) - self.rows.ndim
-            if missing > 0:
-                entry.rows = (
-                    self.rows.reshape(*self.rows.shape, *[1] * missing).expand(batch).clone()
-                )
-            check_rows(entry.rows.shape, batch)
-        if self.items is not None:
-            entry.items = kind(self.items)._fit(batch)
-        return entry
-
-    def _exposed(self) -> list[Tensor]:
-        return kind(self.data)._exposed() if self._numeric else []
-
-    def _with_tensors(self, tensors: Iterator[Tensor]) -> Described:
-        if not self._numeric:
-            return self
-        return self._around(kind(self.data)._with_tensors(tensors))
-
-    def _around(self, data: Any) -> Described:
-        """The same spec and masks on data that foreign code has made."""
-        old, new = kind(self.data)._shape(), kind(data)._shape()
-        if self.items is None and self.rows is not None and old is not None and new is not None:
-            old, new = old[: self.rows.ndim], new[: self.rows.ndim]
-        if self._masks() and new != old:
-            raise BatchError(
-                "its nulls cannot follow a function that changes its shape. "
-                "Use the container's own methods, or exclude() first."
-            )
-        return Described(data, self.spec, self.rows, self.items)
-
-    def _leaves(self) -> tuple[list[Any], Any]:
-        children, recipe = kind(self.data)._leaves()
-        return children, _Redescribe(recipe, self)
+        data, items = kind(self.data)._fit(batch), self.items
+        rows = nulls.fit_rows(self.rows, batch)
+        return Described(data, self.spec, rows, None if items is None else kind(items)._fit(batch))
 
     def _map_rows(self, op: RowOp, batch: Size) -> Described:
-        entry = self._with(kind(self.data)._map_rows(op, batch), lambda m: m._map_rows(op, batch))
-        for mask in entry._masks() if op.blank else ():
-            mask.fill_(True)
+        data, rows, items = self.data, self.rows, self.items
+        entry = Described(
+            op.fn(data) if type(data) is Tensor else kind(data)._map_rows(op, batch),
+            self.spec,
+            None if rows is None else nulls.move_rows(rows, op),
+        )
+        if items is not None:
+            items = kind(items)._map_rows(op, batch)
+            entry.items = nulls.all_items(items) if op.blank else items
         return entry
 
-    def _split(self, op: SplitOp, batches: list[Size]) -> Sequence[Any]:
+    def _split(self, op: SplitOp, batches: list[Size]) -> Sequence[Leaf]:
         none = [None] * len(batches)
         parts = (self.data, self.rows, self.items)
-        columns = [none if part is None else kind(part)._split(op, batches) for part in parts]
-        return [
-            Described(d, self.spec, rows, items) for d, rows, items in zip(*columns, strict=True)
-        ]
+        columns: Any = [none if part is None else kind(part)._split(op, batches) for part in parts]
+        return [Described(d, self.spec, r, i) for d, r, i in zip(*columns, strict=True)]
 
-    def _relabels(self, new: Any) -> bool:
-        specs = [entry.spec for entry in (self, new) if isinstance(entry, Described)]
-        if [spec and spec.role for spec in specs] != ["index", "index"]:
-            return False
-        if not (self._tensors() and new._tensors()):
-            return not same_object(self._item(), new._item())
-        return not same_tensor(nulls.flat(self.data), nulls.flat(new.data))
-
-    def _partner(self, entry: Any) -> Any:
-        return entry if isinstance(entry, Described) else Described(entry)
-
-    def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
-        others = [self._partner(operand) for operand in operands]
+    def _map_values(self, op: ValueOp, operands: Sequence[Leaf]) -> Any:
+        data, rows = self.data, self.rows
+        if op.carry is op.fn and type(data) is Tensor and self.items is None:  # A copy or a move.
+            return Described(op.fn(data), self.spec, None if rows is None else op.fn(rows))
+        others = [as_described(operand) for operand in operands]
         if op.on_objects is not None and others:
             return self._compare(others[0], op)
         carry = op.for_exact()
         if not self._numeric and not (op.view and op.elementwise and op.carry is None):
-            data = kind(self.data)._map_values(carry, ())
-            return self._with(data, lambda mask: mask._map_values(carry, ()))
+            return self._with(kind(data)._map_values(carry, ()), lambda m: m._map_values(carry, ()))
         for other in others:
             if self.spec is not None and other.spec is not None and op.elementwise:
                 check_columns(self.spec, other.spec)
-        data = kind(self.data)._map_values(op, [other.data for other in others])
-        if data is None or not (self._masks() or any(other._masks() for other in others)):
-            return None if data is None else Described(data, self._spec_for(data, op))
+        result = kind(data)._map_values(op, [other.data for other in others])
+        if result is None or not (self.is_masked or any(other.is_masked for other in others)):
+            return None if result is None else Described(result, self._spec_for(result, op))
         if op.view or op.carry is not None or (op.device is not None and op.on_valid is None):
-            entry = self._with(data, lambda mask: mask._map_values(carry, ()))
-            recast = [t.dtype for t in entry._tensors()] != [t.dtype for t in self._tensors()]
-            return entry._filled() if recast and not op.view else entry
-        return self._with_nulls(data, op, others)._filled()
+            entry = self._with(result, lambda mask: mask._map_values(carry, ()))
+            recast = _dtype(result) != _dtype(data)
+            return entry.blanked() if recast and not op.view else entry
+        return self._with_nulls(result, op, others).blanked()
 
-    def _spec_for(self, data: Any, op: ValueOp) -> Spec | None:
+    def _spec_for(self, data: Leaf, op: ValueOp) -> Spec | None:
         """A function that changes an entry's shape gives something else."""
-        same = op.elementwise or kind(data)._shape() == kind(self.data)._shape()
-        return self.spec if same else None
+        return self.spec if op.elementwise or kind(data)._shape() == shape_of(self.data) else None
 
-    def _with_nulls(self, data: Any, op: ValueOp, others: list[Described]) -> Described:
+    def _with_nulls(self, data: Leaf, op: ValueOp, others: list[Described]) -> Described:
         """A result is null where any operand is, unless the function put a value there."""
         if op.batch is not None:
-            self._around(data)
+            self.check_shape(shape_of(self.data), data)
         rows = nulls.both([entry.rows for entry in (self, *others)], op.rank)
         items = nulls.both([entry.items for entry in (self, *others)], op.rank)
-        if items is not None and kind(items)._shape() != kind(data)._shape():
+        if items is not None and shape_of(items) != kind(data)._shape():
             raise BatchError("its nulls cannot follow a function that changes its shape.")
         if op.on_valid is not None:
             paired = ValueOp(op.on_valid, op.rank), [other.data for other in others]
@@ -223,21 +146,45 @@ class Described(Entry):
             )
         elif not op.elementwise:
             rows, items = nulls.revived(self.data, data, rows, items)
-        return Described(data, self._spec_for(data, op), rows, items)
+        return Described(data, self._spec_for(data, op), rows, items).gathered()
 
-    def _filled(self) -> Described:
-        self.data = nulls.fill_nulls(self.data, self.spec, self.rows, self.items)
+    def check_shape(self, old: Size | None, data: Leaf) -> None:
+        """Refuse what foreign code has made of data of shape `old`, if the masks don't fit it."""
+        new = kind(data)._shape()
+        if self.items is None and self.rows is not None and old is not None and new is not None:
+            old, new = old[: self.rows.ndim], new[: self.rows.ndim]
+        if self.is_masked and new != old:
+            raise BatchError(
+                "its nulls cannot follow a function that changes its shape. "
+                "Use the container's own methods, or exclude() first."
+            )
+
+    def gathered(self) -> Described:
+        """This new entry, with its masks brought to the device of its numbers."""
+        values = values_of(self.data) if self.is_masked else None
+        if values is not None:
+            self.rows = nulls.moved(self.rows, values.device)
+            self.items = nulls.moved(self.items, values.device)
         return self
+
+    def blanked(self) -> Described:
+        """This new entry, with the agreed values in its null slots."""
+        self.data = nulls.blank_nulls(self.data, self.spec, self.rows, self.items)
+        return self
+
+    def with_own_masks(self) -> Described:
+        """The same data, with copies of the masks: for data that is a copy already."""
+        return self._with(self.data, lambda mask: mask._map_values(CLONE, ()))
 
     def _compare(self, other: Described, op: ValueOp) -> Any:
         """`==` and `!=` give a plain answer, in which a null equals a null and nothing else."""
         assert op.on_objects is not None
         if self.spec is not None and other.spec is not None:
             check_meaning(self.spec, other.spec)
-            spec = unite(self.spec, self.spec.replace(labels=other.spec.labels))
-            other = other._recoded(spec)
+            if other.spec.labels is not self.spec.labels:
+                other = other.recoded(unite(self.spec, self.spec.replace(labels=other.spec.labels)))
         result = kind(self.data)._map_values(op, [other.data])
-        if not (self._masks() or other._masks()):
+        if not (self.is_masked or other.is_masked):
             return result
         same = op.on_objects(0, 0)
         valid = [nulls.valid_items(result, None, e.rows, e.items) for e in (self, other)]
@@ -245,189 +192,174 @@ class Described(Entry):
             result, lambda t, a, b: torch.where(a & b, t, (a == b) == same), *valid
         )
 
-    def _recoded(self, spec: Spec) -> Described:
-        """The same values as codes for the labels of `spec`."""
-        if self.spec is None or self.spec is spec or self.spec.labels == spec.labels:
-            return self
-        codes = codes_in(spec, self.spec.labels)
-        table = torch.tensor([*(-2 if code is None else code for code in codes), -1], device="cpu")
-        data = nulls.each_value(self.data, lambda tensor: table.to(tensor.device)[tensor])
-        if None in codes:
-            old, new = nulls.flat(self.data), nulls.flat(data)
-            unseen = [self.spec.labels[code] for code in torch.unique(old[new == -2]).tolist()]
-            if unseen:
-                raise BatchError(
-                    f"expected labels among {listing(spec.labels)}, got {listing(unseen)}. "
-                    "cat() unites the labels."
-                )
-        return Described(data, spec, self.rows, self.items)
+    def recoded(self, spec: Spec) -> Described:
+        """The same values as codes for the labels of `spec`. It shares the masks."""
+        data = self.data if self.spec is None else recode(self.data, self.spec, spec)
+        return self if data is self.data else Described(data, spec, self.rows, self.items)
 
-    def _reduce(self, op: ReduceOp, batch: Size) -> Any:
-        data = kind(self.data)
-        if data._is_whole() or not self._numeric:
+    def _reduce(self, op: ReduceOp, batch: Size) -> Leaf | None:
+        data: Any = kind(self.data)
+        if self._whole or not self._numeric:
             if op.keeps_rows:
-                carry = ValueOp(torch.clone)
-                return self._with(data._map_values(carry, ()), lambda m: m._map_values(carry, ()))
-            return Described(data._reduce(op, batch), self.spec) if data._is_whole() else None
+                return self._with(data._map_values(CLONE, ()), lambda m: m._map_values(CLONE, ()))
+            return Described(data._reduce(op, batch), self.spec) if self._whole else None
         spec = self.spec.replace(dims=None) if op.whole and self.spec else self.spec
         entry = Described(data._reduce(op, batch), spec)
-        if self._masks():
+        if self.is_masked:
             # As with NaN, one null makes the result null.
             valid = nulls.valid_items(self.data, None, self.rows, self.items)
             entry.items = kind(valid)._reduce(op.for_mask(), batch)
-        return entry._filled()
+        return entry.blanked()
 
-    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Described:
-        entries: list[Described] = [self._partner(part) for part in parts]
-        spec = _united_spec(entries, op)
-        if spec is not None and spec.labels:
-            entries = [entry._recoded(spec) for entry in entries]
-        joined = Described(join_entries([entry.data for entry in entries], op, batch), spec)
-        inner = {entry.rows.shape[op.rank :] for entry in entries if entry.rows is not None}
-        room = kind(joined.data)._shape() if inner else None
-        if len(inner) > 1 or (room is not None and len(room) < len(op.batch + inner.pop())):
-            entries = [entry._by_items() for entry in entries]
-        masked = next((entry.rows for entry in entries if entry.rows is not None), None)
-        if masked is not None:
-            extra = kind(masked)._shape()[op.rank :]  # type: ignore[index]
-            rows = [
-                masked.new_ones(size + extra) if entry.rows is None else entry.rows
-                for entry, size in zip(entries, op.sizes, strict=True)
-            ]
-            joined.rows = join_entries(rows, op, batch)
-        if any(entry.items is not None for entry in entries):
-            items = [nulls.all_items(e.data) if e.items is None else e.items for e in entries]
-            joined.items = join_entries(items, op, batch)
-        return joined
+    def _join(self, parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Described:
+        spec, rank = self.spec, op.rank
+        data, masks = [], []
+        for part in parts:  # The usual case: parts of one table.
+            if type(part) is not Described or part.spec is not spec or part.items is not None:
+                break
+            if part.rows is not None:
+                if part.rows.ndim != rank or type(part.data) is not Tensor:
+                    break
+                masks.append(part.rows)
+            data.append(part.data)
+        else:
+            if len(masks) in (0, len(parts)):
+                return Described(
+                    join_entries(data, op, batch), spec, op.fn(masks) if masks else None
+                )
+        return _join_unlike([as_described(part) for part in parts], op, batch)
 
-    def _by_items(self) -> Described:
-        """The same nulls with no mask of rows, for nested rows that become parts of ragged ones."""
-        if self.rows is not None and self._tensors():
-            items = nulls.valid_items(self.data, None, self.rows, self.items)
-            return Described(self.data, self.spec, None, items)
-        if nulls.has_null(self.rows):
-            raise BatchError(
-                "uneven nested rows can keep null numbers, but no null objects or containers. "
-                "Pad them to one length, or set the entry again with no valid=."
-            )
-        return Described(self.data, self.spec, None, self.items)
-
-    def _is_uneven(self, rank: int) -> bool:
-        return kind(self.data)._is_uneven(rank)
-
-    def _accept(self, value: Any, batch: Size, rank: int) -> Any:
-        data = kind(self.data)
-        if value is None and (isinstance(self.data, Tensor) or not self._tensors()):
-            blank = data._accept(0 if self._tensors() else None, batch, rank)
+    def _accept(self, value: object, batch: Size, rank: int) -> object:
+        data, has_numbers = kind(self.data), values_of(self.data) is not None
+        if value is None and (isinstance(self.data, Tensor) or not has_numbers):
+            blank: Any = data._accept(0 if has_numbers else None, batch, rank)
             rows = torch.zeros(batch, dtype=torch.bool, device="cpu")
-            return blank if data._is_whole() else Described(blank, self.spec, rows)._filled()
-        if self.spec is not None and self.spec.labels and isinstance(value, str):
-            value = _code(self.spec, value)
+            return blank if data._whole else Described(blank, self.spec, rows).gathered().blanked()
+        if self.spec is not None and self.spec.labels:
+            value = to_codes(self.spec, value)
         return data._accept(value, batch, rank)
 
-    def _write(self, region: Region, source: Any, writes: Writes) -> Described | None:
-        new: Described = self._partner(source)
-        if self.spec is not None and new.spec is not None:
+    def _write(self, region: Region, source: Leaf, writes: Writes) -> Described | None:
+        new = as_described(source)
+        if self.spec is not None and new.spec is not None and new.spec is not self.spec:
             check_meaning(self.spec, new.spec)
-            new = new._recoded(self.spec)
+            new = new.recoded(self.spec)
         data = kind(self.data)._write(region, new.data, writes)
-        entry = Described(self.data if data is None else data, self.spec, self.rows, self.items)
-        if entry.rows is None and nulls.has_null(new.rows):
-            entry.rows = nulls.all_rows(
-                region.batch + new.rows.shape[len(region.read.batch) :], self.data
-            )
-        if entry.items is None and nulls.has_null(new.items):
-            entry.items = nulls.all_items(self.data)
-        if entry.rows is not None:
-            shape = region.read.batch + entry.rows.shape[region.read.rank :]
-            rows = entry.rows.new_ones(shape) if new.rows is None else new._fit(shape).rows
-            kind(entry.rows)._write(region, rows, writes)
-        if entry.items is not None:
-            items = nulls.all_items(new.data) if new.items is None else new.items
-            kind(entry.items)._write(region, items, writes)
-        unchanged = (
-            entry.data is self.data and entry.rows is self.rows and entry.items is self.items
-        )
-        return None if unchanged else entry
+        rows = nulls.write_rows(self.rows, new.rows, region, writes, nulls.device_of(self.data))
+        items = self.items
+        if items is None and nulls.has_null(new.items):
+            items = nulls.all_items(self.data)
+        if items is not None:
+            flags = nulls.all_items(new.data) if new.items is None else new.items
+            kind(items)._write(region, flags, writes)
+        if data is None and rows is self.rows and items is self.items:
+            return None
+        return Described(self.data if data is None else data, self.spec, rows, items)
 
     def _freeze(self) -> None:
         for part in (self.data, self.items):
             if part is not None:
                 kind(part)._freeze()
 
-    def _encode(self, encoder: Encoder) -> Any:
-        description = {"kind": "described", "data": kind(self.data)._encode(encoder)}
-        if self.spec is not None:
-            description["spec"] = encoder.value(to_fields(self.spec))
-        path = encoder.path
-        for name, mask in [("rows", self.rows), ("items", self.items)]:
-            if mask is not None:
-                encoder.path = (*path, f"valid_{name}")
-                description[name] = kind(mask)._encode(encoder)
-        return description
 
-    def _signature(self) -> str:
-        if not self._numeric:
-            return "no numbers"
-        flags = b"".join(mask.cpu().numpy().tobytes() for mask in self._masks() if not mask.all())
-        digest = (
-            f" with nulls that hash to {hashlib.sha256(flags).hexdigest()[:12]}" if flags else ""
-        )
-        return kind(self.data)._signature() + digest
+def as_described(leaf: Leaf) -> Described:
+    """Any leaf as its data, its spec and its masks."""
+    return leaf if isinstance(leaf, Described) else Described(leaf)
 
 
-@dataclass(frozen=True, eq=False)
-class _Redescribe:
-    """A pytree recipe that puts the spec and masks back on."""
-
-    recipe: Any
-    like: Described
-
-    def __call__(self, leaves: Iterator[Any]) -> Any:
-        data = self.recipe(leaves)
-        return (
-            Placeholder(data.value, self)
-            if isinstance(data, Placeholder)
-            else self.like._around(data)
-        )
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _Redescribe)
-            and (self.recipe, self.like.spec) == (other.recipe, other.like.spec)
-            and _same_nulls(self.like, other.like)
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.recipe, self.like.spec))
+def like_partners(leaf: Leaf, others: Sequence[object]) -> Entry:
+    """A leaf's primitives, in the form that can take `others` as operands or as new values."""
+    return as_described(leaf) if Described in map(type, others) else kind(leaf)
 
 
-def _same_nulls(first: Described, second: Described) -> bool:
-    for mine, theirs in [(first.rows, second.rows), (first.items, second.items)]:
-        if not (nulls.has_null(mine) or nulls.has_null(theirs)):
-            continue
-        if mine is None or theirs is None or not same_tensor(nulls.flat(mine), nulls.flat(theirs)):
-            return False
-    return True
+def from_buffers(buffers: Buffers) -> Leaf:
+    """The reverse of `to_buffers`."""
+    entry = Described(
+        buffers.kind._from_buffers(buffers), buffers.spec, buffers.valid_rows, buffers.valid_items
+    )
+    return entry.gathered() if entry.is_masked or entry.spec is not None else entry.data
 
 
-def _code(spec: Spec, label: Any) -> int:
-    (code,) = codes_in(spec, [label])
-    if code is None:
-        raise BatchError(f"expected one of the labels {listing(spec.labels)}, got {label!r}.")
-    return code
-
-
-def _united_spec(entries: list[Described], op: JoinOp) -> Spec | None:
-    spec = None
-    for entry in entries:
-        if entry.spec is not None and entry.spec is not spec:
-            spec = entry.spec if spec is None else unite(spec, entry.spec)
-    if spec is not None and spec.logical is not None:
-        for entry, size in zip(entries, op.sizes, strict=True):
-            if entry.spec is None and size.numel():
+def describe(
+    data: Leaf, batch: Size, spec: Spec | None, rows: Tensor | None, items: Leaf | None
+) -> Described:
+    """Data with a spec and masks, which are checked against it. The masks are not copied."""
+    if spec is not None and not isinstance(spec, Spec):
+        raise EntryTypeError(f"expected a Spec, got {type(spec).__name__}.")
+    entry = Described(data, spec, rows, items)
+    check_described(entry)
+    if entry.is_masked and entry._whole and entry._item() is not None:
+        raise BatchError("only an entry with rows can have nulls. Leave out valid=.")
+    # To look at a mask on a device would be a wait, so there it is taken to have a null.
+    masks = [flat(mask) for mask in (rows, items) if mask is not None]
+    entry.gathered()
+    if any(not is_readable(mask) or not mask.all() for mask in masks):
+        entry.blanked()
+    if spec is not None and spec.logical == "categorical":
+        codes = flat(entry.data)
+        if codes.numel() and has_values(codes):
+            low, high = torch.stack(torch.aminmax(codes)).tolist()
+            if low < -1 or high >= len(spec.labels):
                 raise BatchError(
-                    f"expected a {spec.logical} in every container, got one with no spec. "
-                    "Give it that spec with like() or set(key, value, spec=...)."
+                    f"expected codes from -1, for null, to {len(spec.labels) - 1}, got some from "
+                    f"{low} to {high}. Add labels to the spec."
                 )
-    return spec
+    return entry._fit(batch)
+
+
+def check_described(entry: Described) -> None:
+    """Refuse a spec or mask that does not suit its data. No value is read."""
+    spec, dtype = entry.spec, _dtype(entry.data)
+    if spec is not None and spec.logical not in (None, "prng_key") and dtype != torch.int64:
+        raise BatchError(
+            f"expected int64 for a {spec.logical}, got {dtype or 'objects'}. Use long() first."
+        )
+    for mask in (entry.rows, entry.items):
+        if mask is not None and _dtype(mask) != torch.bool:
+            raise BatchError(f"expected a mask of bools, got {_dtype(mask) or kind(mask)._label}.")
+    if entry.items is not None and extent(entry.items) != extent(entry.data):
+        mask, data = kind(entry.items), kind(entry.data)
+        raise BatchError(
+            "expected a mask with the batch's shape, or of the entry's own kind and shape, got "
+            f"{mask._label} of {list(mask._shape() or ())} for {data._label} of "
+            f"{list(data._shape() or ())}."
+        )
+
+
+def _dtype(data: Leaf) -> torch.dtype | None:
+    values = values_of(data)
+    return None if values is None else values.dtype
+
+
+def _join_unlike(entries: list[Described], op: JoinOp, batch: Size) -> Described:
+    spec = unite_all([entry.spec for entry in entries], op.sizes)
+    if spec is not None and spec.labels:
+        entries = [entry.recoded(spec) for entry in entries]
+    joined = Described(join_entries([entry.data for entry in entries], op, batch), spec)
+    inner = {entry.rows.shape[op.rank :] for entry in entries if entry.rows is not None}
+    room = shape_of(joined.data) if inner else None
+    if len(inner) > 1 or (room is not None and len(room) < len(op.batch + inner.pop())):
+        entries = [_by_items(entry) for entry in entries]
+    joined.rows = nulls.join_rows([entry.rows for entry in entries], op)
+    if any(entry.items is not None for entry in entries):
+        items = [nulls.all_items(e.data) if e.items is None else e.items for e in entries]
+        joined.items = join_entries(items, op, batch)
+    return joined.gathered()
+
+
+def _by_items(entry: Described) -> Described:
+    """The same nulls with no mask of rows, for nested rows that become parts of ragged ones."""
+    if entry.rows is not None and values_of(entry.data) is not None:
+        items = nulls.valid_items(entry.data, None, entry.rows, entry.items)
+        return Described(entry.data, entry.spec, None, items)
+    check_no_nested_nulls(entry.rows)
+    return Described(entry.data, entry.spec, None, entry.items)
+
+
+def check_no_nested_nulls(valid: Tensor | None) -> None:
+    """Refuse to lose the mask of objects or containers whose nested rows are uneven."""
+    if nulls.has_null(valid):
+        raise BatchError(
+            "uneven nested rows can keep null numbers, but no null objects or containers. "
+            "Pad them to one length, or set the entry again with no valid=."
+        )

@@ -1,108 +1,31 @@
 """Where the rows of a ragged entry lie in its flat buffer.
 
 A layout is an int64 tensor on the CPU, of shape (*batch, 2 + ndim). For each row it holds the
-start in the buffer, the number of its subclass, and its sizes.
+start in the buffer, the number of its tensor subclass, and its sizes.
 """
 
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.subclasses import Subclass
-from tdinterop._plans.indexing import USUAL_DTYPES
-from tdinterop._torch_private import in_transform, is_readable
+from tdinterop._entries.subclasses import Subclasses
+from tdinterop._plans.devices import CPU, upload
+from tdinterop._plans.indexing import as_signed
+from tdinterop._torch_private import are_untracked, in_transform, is_readable
 
 START, SUBCLASS, SIZES = 0, 1, 2
-_LONG_ROW = 512  # From this mean size, copying row by row beats an index for every value.
+_LONG_ROW = 96  # From this mean size, copying row by row beats an index for every value.
+_BLOCK = 1 << 18  # The number of values that get an index at a time, which bounds its memory.
+_INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Buffer:
-    """The values behind a ragged entry and its views. `root` is the layout that they view."""
-
-    __slots__ = ("frozen", "root", "subclasses", "used", "values")
-
-    def __init__(
-        self, values: Tensor, root: Tensor, subclasses: tuple[Subclass | None, ...]
-    ) -> None:
-        self.values = values
-        self.root = root
-        self.subclasses = subclasses
-        self.used = values.shape[0]
-        self.frozen = False  # Whether rows must keep their shapes.
-
-    def add(self, values: Tensor) -> int:
-        """Append values and give the position of the first."""
-        count = values.shape[0]
-        if self.used + count > self.values.shape[0]:
-            # Growing also lets go of overwritten rows, or a replay buffer would grow for ever.
-            with _mode_of(self.values):
-                live = gather(self.values, self.root)
-                self.used = live.shape[0]
-                spare = self.used + count + self.root[..., START].numel()
-                self.values = torch.cat([live, live.new_zeros(spare)])
-            self.root.copy_(tidy(self.root))
-        self.values[self.used : self.used + count] = values
-        self.used += count
-        return self.used - count
-
-
-class Alias(Buffer):
-    """Another handle on a buffer's memory, as from `detach`. It follows when the buffer grows."""
-
-    __slots__ = ("_seen", "_source", "_values")
-
-    def __init__(self, source: Buffer, values: Tensor, root: Tensor) -> None:
-        self._source, self._seen, self._values = source, source.values, values
-        self.root = root
-
-    @property
-    def values(self) -> Tensor:
-        """The source's values, with this handle's dtype and no graph."""
-        if self._seen is not self._source.values:
-            self._seen = self._source.values
-            self._values = self._seen.detach().view(self._values.dtype)
-        return self._values
-
-    @values.setter
-    def values(self, values: Tensor) -> None:
-        self._values = values
-
-    @property
-    def subclasses(self) -> tuple[Subclass | None, ...]:
-        """The source's."""
-        return self._source.subclasses
-
-    @subclasses.setter
-    def subclasses(self, subclasses: tuple[Subclass | None, ...]) -> None:
-        self._source.subclasses = subclasses
-
-    @property
-    def frozen(self) -> bool:
-        """Growing from here would also cut the source off from autograd."""
-        return self._source.frozen or self._source.values.requires_grad
-
-    @frozen.setter
-    def frozen(self, frozen: bool) -> None:
-        self._source.frozen = frozen
-
-    def add(self, values: Tensor) -> int:
-        """Append to the source."""
-        return self._source.add(values.detach().view(self._source.values.dtype))
-
-
-def _mode_of(values: Tensor) -> AbstractContextManager[object]:
-    """A write in inference mode must not leave an inference tensor in an ordinary entry."""
-    leave = torch.is_inference_mode_enabled() and not values.is_inference()
-    return torch.inference_mode(False) if leave else nullcontext()
-
-
-def _quick(table: Tensor) -> Any:
+def quick(table: Tensor) -> Any:
     """A NumPy view where one can be had: on small tables it is several times faster than torch."""
     return table.numpy() if is_readable(table) and not in_transform() else table
 
@@ -110,10 +33,10 @@ def _quick(table: Tensor) -> Any:
 def make_layout(sizes: Tensor, subclasses: Tensor | int = 0) -> Tensor:
     """The layout of rows of the given `sizes` that follow each other with no gap."""
     layout = sizes.new_empty((*sizes.shape[:-1], SIZES + sizes.shape[-1]))
-    table, given = _quick(layout), _quick(sizes)
+    table, given = quick(layout), quick(sizes)
     numels = given.prod(-1).reshape(-1)
     table[..., START] = (numels.cumsum(0) - numels).reshape(given.shape[:-1])
-    table[..., SUBCLASS] = _quick(subclasses) if isinstance(subclasses, Tensor) else subclasses
+    table[..., SUBCLASS] = quick(subclasses) if isinstance(subclasses, Tensor) else subclasses
     table[..., SIZES:] = given
     return layout
 
@@ -123,9 +46,7 @@ def tidy(layout: Tensor) -> Tensor:
     return make_layout(layout[..., SIZES:], layout[..., SUBCLASS])
 
 
-def used_subclasses(
-    layout: Tensor, subclasses: tuple[Subclass | None, ...]
-) -> tuple[Tensor, tuple[Subclass | None, ...]]:
+def used_subclasses(layout: Tensor, subclasses: Subclasses) -> tuple[Tensor, Subclasses]:
     """Drop the subclasses that no row has. This renumbers `layout` in place."""
     if len(subclasses) == 1 or not layout.numel():
         return layout, subclasses[:1]
@@ -138,49 +59,134 @@ def counts(layout: Tensor) -> Tensor:
     return layout[..., SIZES:].prod(-1).reshape(-1)
 
 
-def _spans(layout: Tensor) -> tuple[Any, Any]:
+def spans(layout: Tensor) -> tuple[Any, Any]:
     """The start and the number of values of each row."""
-    table = _quick(layout)
+    table = quick(layout)
     return table[..., START].reshape(-1), table[..., SIZES:].prod(-1).reshape(-1)
 
 
-def positions(layout: Tensor) -> Tensor:
-    """Where each value of each row lies."""
-    starts, numels = _spans(layout)
+def positions(starts: Any, numels: Any, device: torch.device = CPU) -> Tensor:
+    """Where each value of each run lies. A device makes them itself, from two numbers a run."""
     shifts = starts - (numels.cumsum(0) - numels)
-    if isinstance(shifts, np.ndarray):
+    if isinstance(shifts, np.ndarray) and device.type == "cpu":
+        dtype = np.int32 if max((starts + numels).max(initial=0), numels.sum()) < 2**31 else None
         # torch's own would start threads for any size, which hangs a forked process.
-        array = np.repeat(shifts, numels)
-        return torch.from_numpy(np.add(array, np.arange(len(array)), out=array))
-    spread: Tensor = shifts.repeat_interleave(numels)
-    return spread.add_(torch.arange(spread.shape[0], device="cpu"))
+        array = np.repeat(shifts.astype(dtype or np.int64), numels)
+        return torch.from_numpy(np.add(array, np.arange(len(array), dtype=dtype), out=array))
+    spread = repeat(upload(torch.as_tensor(shifts), device), torch.as_tensor(numels))
+    return spread.add_(torch.arange(spread.shape[0], device=device))
+
+
+def repeat(values: Tensor, numels: Tensor) -> Tensor:
+    """Each of `values` as often as `numels`, which is on the CPU, says."""
+    if torch.compiler.is_compiling():
+        return values.repeat_interleave(numels.to(values.device), dim=0)
+    total = int(quick(numels).sum())
+    return values.repeat_interleave(upload(numels, values.device), dim=0, output_size=total)
 
 
 def gather(values: Tensor, layout: Tensor, *, copy: bool = False) -> Tensor:
     """The rows' values in order. Unless `copy`, it is a view where they lie so already."""
-    if torch.compiler.is_compiling():
-        return values[positions(layout)]  # A graph cannot choose by the layout's values.
-    starts, numels = _spans(layout)
-    rows, total = starts.shape[0], int(numels.sum())
-    if not total or (starts[1:] == (starts + numels)[:-1]).all():
+    if torch.compiler.is_compiling():  # A graph cannot choose by the layout's values.
+        return values[positions(*spans(layout))]
+    return gather_runs(values, *spans(layout), copy=copy)
+
+
+def gather_runs(values: Tensor, starts: Any, numels: Any, *, copy: bool = False) -> Tensor:
+    """`gather` for runs that are given by their starts and their lengths."""
+    total = int(numels.sum())
+    if _are_adjacent(starts, numels, total):
         first = int(starts[0]) if total else 0
         run = values if total == values.shape[0] else values[first : first + total]
         return run.clone() if copy else run
-    if total >= _LONG_ROW * rows and not values.requires_grad:
-        spans = zip(starts.tolist(), numels.tolist(), strict=True)
-        return torch.cat([values[start : start + count] for start, count in spans])
-    if values.is_cpu and values.dtype in USUAL_DTYPES:
-        return values.index_select(0, positions(layout))
-    return values[positions(layout)]
+    source = _as_array(values)
+    if source is None:
+        index = positions(starts, numels, values.device)
+        return as_signed(lambda signed: signed.index_select(0, index), values)
+    out = values.new_empty(total)
+    target = _as_array(out)
+    if total >= _LONG_ROW * len(starts):
+        ends = (starts + numels).tolist()
+        np.concatenate(list(map(source.__getitem__, map(slice, starts.tolist(), ends))), out=target)
+    else:
+        for done, index in _blocks(starts, numels):
+            source.take(index, out=target[done], mode="clip")
+    return out
+
+
+def scatter(values: Tensor, layout: Tensor, source: Tensor) -> None:
+    """The reverse of `gather`: write flat `source` into the rows."""
+    starts, numels = spans(layout)
+    total = source.shape[0]
+    if not torch.compiler.is_compiling() and _are_adjacent(starts, numels, total):
+        values.narrow(0, int(starts[0]) if total else 0, total).copy_(source)
+    elif isinstance(starts, np.ndarray) and values.is_cpu and are_untracked([values, source]):
+        for done, index in _blocks(starts, numels):
+            _put(values, torch.from_numpy(index), source[done])
+    else:
+        _put(values, positions(starts, numels, values.device), source)
+
+
+def _put(values: Tensor, index: Tensor, source: Tensor) -> None:
+    as_signed(lambda target, new: target.index_put_((index,), new), values, source)
+
+
+def _are_adjacent(starts: Any, numels: Any, total: int) -> bool:
+    return not total or bool((starts[1:] == (starts + numels)[:-1]).all())
+
+
+def _blocks(starts: Any, numels: Any) -> Iterator[tuple[slice, Any]]:
+    """Parts of the flat order, each with the positions of its values."""
+    ends = numels.cumsum()
+    for begin in range(0, int(ends[-1]), _BLOCK):
+        stop = min(begin + _BLOCK, int(ends[-1]))
+        rows = slice(ends.searchsorted(begin, "right"), ends.searchsorted(stop) + 1)
+        firsts = ends[rows] - numels[rows]
+        low, high = np.maximum(firsts, begin), np.minimum(ends[rows], stop)
+        yield slice(begin, stop), positions(starts[rows] + low - firsts, high - low).numpy()
+
+
+def _as_array(values: Tensor) -> Any:
+    """The same bytes for NumPy, which copies short runs faster; None if torch must see the copy."""
+    if not (is_readable(values) and are_untracked([values])) or values.itemsize not in _INTS:
+        return None
+    if values.is_conj() or values.is_neg():
+        return None
+    return values.detach().view(_INTS[values.itemsize]).numpy()
 
 
 def padding_mask(sizes: Tensor, shape: list[int], side: str, device: torch.device) -> Tensor:
     """Which cells of a block of `shape` each row fills, for its first `len(shape)` dims."""
     batch, ndim = sizes.shape[:-1], len(shape)
-    sizes = sizes.to(device)
+    sizes = upload(sizes, device)
     masks = []
     for dim, length in enumerate(shape):
-        steps = torch.arange(length, device=device)
+        steps = torch.arange(length, device=device, dtype=torch.int32 if length < 2**31 else None)
         steps = (steps.flip(0) if side == "left" else steps).view(length, *[1] * (ndim - dim - 1))
-        masks.append(steps < sizes[..., dim].view(*batch, *[1] * ndim))
+        masks.append(steps < sizes[..., dim].to(steps.dtype).view(*batch, *[1] * ndim))
     return functools.reduce(torch.logical_and, masks)
+
+
+def pad(values: Tensor, layout: Tensor, fill: Tensor, shape: list[int], side: str) -> Tensor:
+    """The rows in one block, each of the given shape, with `fill` in the other cells."""
+    sizes = layout[..., SIZES:]
+    size = (*sizes.shape[:-1], *shape)
+    source, (starts, numels) = _as_array(values), spans(layout)
+    # Where only the first dim varies, each row is one run in the block too.
+    if source is not None and len(starts) and numels.sum() >= _LONG_ROW * len(starts):
+        table = quick(sizes).reshape(len(starts), -1)
+        if (table[:, 1:] == shape[1:]).all():
+            block = values.new_empty(size)
+            width = block.numel() // len(starts)
+            blank = _as_array(fill.expand(width).contiguous())
+            pieces = [blank] * (2 * len(starts))
+            rows = map(slice, starts.tolist(), (starts + numels).tolist())
+            pieces[side == "left" :: 2] = map(source.__getitem__, rows)
+            pieces[side != "left" :: 2] = [blank[count:] for count in numels.tolist()]
+            np.concatenate(pieces, out=_as_array(block).reshape(-1))
+            return block
+    block = fill.expand(size).clone(memory_format=torch.contiguous_format)
+    if block.is_meta:
+        return block
+    mask, flat = padding_mask(sizes, shape, side, block.device), gather(values, layout)
+    return as_signed(lambda out, rows: out.masked_scatter_(mask, rows), block, flat)

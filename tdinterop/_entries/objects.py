@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from numbers import Number
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Entry, Nested, nest, unnest
-from tdinterop._entries.coding import Decoder, Encoder
+from tdinterop._entries.arena import Arena, follow, mode_of
+from tdinterop._entries.base import Buffers, Entry, Leaf, Nested, nest, unnest
 from tdinterop._entries.equality import same_object
-from tdinterop._entries.leaves import Kept
-from tdinterop._entries.pool import Box, Pool, count
+from tdinterop._entries.pool import Box, count, take
 from tdinterop._entries.writes import Writes, assign, check_writable
 from tdinterop._errors import BatchError, EntryTypeError, LockedError
+from tdinterop._plans.devices import upload
 from tdinterop._plans.dims import NO_BATCH, SizeLike, check_rows, to_size
 from tdinterop._plans.indexing import Index, plan_index, plan_region
-from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
+from tdinterop._plans.ops import CLONE, JoinOp, ReduceOp, Region, RowOp, ValueOp
 from tdinterop._torch_private import is_view, outside_graph
 
-_MISREAD = (list, Tensor, np.ndarray)  # Bare, these would come back as another kind.
+_SLACK = 2  # A pool may hold this many objects for each row that it has.
 
 
 class _Objects(Entry):
@@ -31,26 +30,24 @@ class _Objects(Entry):
     __slots__ = ()
     _numeric = False
 
-    def _column(self, shape: Size) -> NonTensorStack:
+    def _as_stack(self, shape: Size) -> NonTensorStack:
         raise self._undefined("making a column")
 
-    def _leaves(self) -> tuple[list[Any], Any]:
-        return [], Kept(self)
-
-    def _to_column(self, part: Any, shape: Size) -> NonTensorStack:
+    def _to_stack(self, part: Leaf, shape: Size) -> NonTensorStack:
         if isinstance(part, _Objects):
-            return part._column(shape)
+            return part._as_stack(shape)
         if isinstance(part, Tensor) and part.shape == (*shape, 0):
             # A sample's empty list was read as numbers, for want of an item to go by.
             return NonTensorStack._of([[] for _ in range(shape.numel())], shape)
         raise self._mismatch(part)
 
-    def _compare(self, other: Any, op: ValueOp, shape: Size) -> Tensor:
+    def _compare(self, other: Leaf, op: ValueOp, shape: Size) -> Tensor:
         assert op.on_objects is not None
-        mine, theirs = self._column(shape), self._to_column(other, shape)
+        mine, theirs = self._as_stack(shape), self._to_stack(other, shape)
         check_rows(theirs.batch_size, mine.batch_size)
         results = list(map(op.on_objects, mine._flat(), theirs._flat()))
-        return torch.tensor(results, dtype=torch.bool, device="cpu").view(mine.batch_size)
+        flags = torch.tensor(results, dtype=torch.bool, device="cpu").view(mine.batch_size)
+        return flags if op.home is None else upload(flags, op.home)
 
 
 class NonTensorStack(_Objects):
@@ -60,32 +57,35 @@ class NonTensorStack(_Objects):
     as tensors do. The objects themselves are never copied.
     """
 
-    __slots__ = ("_index", "_pool")
+    __slots__ = ("_arena", "_seen")
+    _name = "column"
     _label = "a NonTensorStack"
     _precedence = 3
 
+    _arena: Arena[Box]
+    _seen: tuple[int, Box, Tensor]  # A generation, with its objects and this column's index.
+
     def __init__(self, *objects: Any) -> None:
-        rows = [item.data if isinstance(item, NonTensorData) else item for item in objects]
-        self._index = count(Size([len(rows)]))
-        self._pool = Pool(Box(rows), self._index)
+        box, index = Box(_unwrapped(objects)), count(Size([len(objects)]))
+        self._arena, self._seen = Arena(box, index, 0), (0, box, index)
 
     @staticmethod
     def from_list(objects: Sequence[Any], batch_size: SizeLike | None = None) -> NonTensorStack:
         """Make a column from a list, or from nested lists whose lengths are `batch_size`."""
         batch = Size([len(objects)]) if batch_size is None else to_size(batch_size)
-        return NonTensorStack._of(unnest(list(objects), batch), batch)
+        return NonTensorStack._of(_unwrapped(unnest(list(objects), batch)), batch)
 
     @property
     def batch_size(self) -> Size:
         """How the objects are arranged."""
-        return self._index.shape
+        return self._seen[2].shape
 
     def tolist(self) -> Any:
         """The objects, as a list with one level for each dim."""
-        return nest(self._flat(), self._index.shape)
+        return nest(self._flat(), self.batch_size)
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._seen[2])
 
     def __getitem__(self, index: Index) -> Any:
         op = plan_index(self.batch_size, index)
@@ -93,102 +93,117 @@ class NonTensorStack(_Objects):
 
     def __setitem__(self, index: Index, value: Any) -> None:
         region, writes = plan_region(self.batch_size, index), Writes()
-        source = self._accept(value, region.read.batch, region.read.rank)
+        source = to_objects(value, region.read.batch + self.batch_size[region.read.rank :])
         self._write(region, source, writes)
         writes.commit()
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{item!r:.40}" for item in self._pool.take(self._index.flatten()[:5]))
-        more = ", ..." if self._index.numel() > 5 else ""
+        shown = ", ".join(f"{item!r:.40}" for item in self._first(5))
+        more = ", ..." if self.batch_size.numel() > 5 else ""
         return f"NonTensorStack([{shown}{more}], batch_size={list(self.batch_size)})"
 
     @staticmethod
-    def _of(objects: Sequence[Any], shape: Size) -> NonTensorStack:
+    def _of(objects: list[Any], shape: Size) -> NonTensorStack:
         """A column of flat `objects`, which it keeps."""
         return NonTensorStack._over(Box(objects), count(shape))
 
     @staticmethod
-    def _over(box: Box, index: Tensor, pool: Pool | None = None) -> NonTensorStack:
+    def _over(box: Box, index: Tensor) -> NonTensorStack:
+        """A column that owns its index."""
         entry = object.__new__(NonTensorStack)
-        entry._index = index
-        entry._pool = pool or Pool(box, index)
+        entry._arena, entry._seen = Arena(box, index, 0), (0, box, index)
         return entry
 
-    def _flat(self) -> list[Any]:
-        return self._pool.take(self._index)
+    @staticmethod
+    def _copy_of(box: Box, index: Tensor) -> NonTensorStack:
+        """Like `_over`, but it lets go of a file, or of a pool that is mostly of other rows."""
+        if torch.compiler.is_compiling():
+            return NonTensorStack._over(box, index)
+        pool = box.open()
+        # Items of a pool never change, so sharing one is safe.
+        if type(pool) is list and len(pool) <= _SLACK * index.numel():
+            return NonTensorStack._over(box, index)
+        return NonTensorStack._of(take(pool, index), index.shape)
 
-    def _column(self, shape: Size) -> NonTensorStack:
+    def _read(self) -> tuple[int, Box, Tensor]:
+        """The generation, pool and index, which go together whatever another thread writes."""
+        seen, state = self._seen, self._arena.state
+        if seen[0] != state[0]:
+            with mode_of(state[2]):
+                seen = self._seen = (state[0], state[1], follow(seen[2], state[2]))
+        return seen
+
+    def _copy(self) -> NonTensorStack:
+        _, box, index = self._read()
+        return self._copy_of(box, index.clone(memory_format=torch.contiguous_format))
+
+    def _first(self, rows: int) -> list[Any]:
+        """A few objects, so that a long column is not read."""
+        _, box, index = self._read()
+        return take(box.open(), index.flatten()[:rows])
+
+    def _flat(self) -> list[Any]:
+        _, box, index = self._read()
+        return take(box.open(), index)
+
+    def _to_buffers(self) -> Buffers:
+        _, box, index = self._read()
+        return Buffers(NonTensorStack, None, index, box, self)
+
+    @classmethod
+    def _from_buffers(cls, buffers: Buffers) -> Leaf:
+        assert buffers.index is not None
+        return cls._over(buffers.extra, buffers.index) if buffers.source is None else buffers.source
+
+    def _as_stack(self, shape: Size) -> NonTensorStack:
         return self
 
     def _item(self) -> Any:
         return self.tolist()
 
-    def _export(self) -> Any:
-        inner = [i for item in self._flat() for i in (item if type(item) is list else [item])]
-        misread = inner and all(isinstance(item, (Number, *_MISREAD)) for item in inner)
-        return self if misread and self._index.ndim else self.tolist()
-
     def _view(self) -> Any:
-        return self if self._index.ndim else self.tolist()
-
-    def _describe(self, rank: int) -> str:
-        # The first rows stand for all, so that a long column is not read.
-        types = {type(item).__name__ for item in self._pool.take(self._index.flatten()[:32])}
-        types -= {"NoneType"}
-        name = types.pop() if len(types) == 1 else "object"
-        return f"{name}[{', '.join(map(str, self.batch_size[rank:]))}]"
-
-    def _is_contiguous(self) -> bool:
-        return self._index.is_contiguous()
+        return self if self.batch_size else self.tolist()
 
     def _shape(self) -> Size | None:
-        if self._index.ndim:
-            return self._index.shape
+        if self.batch_size:
+            return self.batch_size
         value = self.tolist()
         return Size([len(value)]) if isinstance(value, list) else None
 
-    def _difference(self, other: NonTensorStack, compare: Any) -> str | None:
-        if self.batch_size != other.batch_size:
-            return f"expected the shape {list(other.batch_size)}, got {list(self.batch_size)}."
-        for row, (mine, theirs) in enumerate(zip(self._flat(), other._flat(), strict=True)):
-            if not same_object(mine, theirs):
-                return f"expected {theirs!r:.80} in row {row}, got {mine!r:.80}."
-        return None
-
-    def _as_rows(self, batch: Size) -> list[Any] | None:
-        value = self.tolist() if batch and not self._index.ndim else None
-        return value if isinstance(value, list) else None
-
-    def _fit(self, batch: Size) -> Any:
-        if len(batch) > self._index.ndim:
+    def _fit(self, batch: Size) -> Leaf:
+        if len(batch) > len(self.batch_size):
             # The container has gained batch dims, so lists among the objects are read as rows.
-            return to_objects(self.tolist(), batch)
-        check_rows(self._index.shape, batch)
+            fitted: Leaf = to_objects(self.tolist(), batch)
+            return fitted
+        check_rows(self.batch_size, batch)
         return self
 
     def _map_rows(self, op: RowOp, batch: Size) -> NonTensorStack:
-        index = op.fn(self._index)
+        generation, box, old = self._read()
+        index = op.fn(old)
         if op.blank:
             return self._over(Box([None]), index)
-        if op.view and is_view(index, self._index):
-            return self._over(self._pool.box, index, self._pool)
-        return self._over(self._pool.box, index)
+        if not (op.view and is_view(index, old)):
+            return self._copy_of(box, index)
+        entry = object.__new__(NonTensorStack)
+        entry._arena, entry._seen = self._arena, (generation, box, index)
+        return entry
 
-    def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
+    def _map_values(self, op: ValueOp, operands: Sequence[Leaf]) -> Any:
         if op.batch is not None:
             raise rows_cannot_follow(self)
         if op.on_objects is not None and operands:
             return self._compare(operands[0], op, self.batch_size)
         # A later write must reach this column exactly when it reaches the tensors beside it.
-        return self if op.view else self._over(self._pool.box, _copy(self._index))
+        return self if op.view else self._copy()
 
     def _reduce(self, op: ReduceOp, batch: Size) -> NonTensorStack | None:
-        return self._over(self._pool.box, _copy(self._index)) if op.keeps_rows else None
+        return self._copy() if op.keeps_rows else None
 
-    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
+    def _join(self, parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Leaf:
         extra = batch[len(op.batch) :]
         dense = [part for part in parts if type(part) is Tensor]
-        empty = [p for p in parts if isinstance(p, NonTensorStack) and not p._index.numel()]
+        empty = [p for p in parts if isinstance(p, NonTensorStack) and not p.batch_size.numel()]
         if dense and len(dense) + len(empty) == len(parts):
             # An empty list under no rows was read as objects, for want of an item to go by.
             row = dense[0].shape[op.rank :]
@@ -196,62 +211,63 @@ class NonTensorStack(_Objects):
             return op.fn(
                 [p if type(p) is Tensor else dense[0].new_empty(s + row) for p, s in sized]
             )
-        columns = [self._to_column(p, s + extra) for p, s in zip(parts, op.sizes, strict=True)]
+        columns = [self._to_stack(p, s + extra) for p, s in zip(parts, op.sizes, strict=True)]
         rank = op.rank + len(extra)
         if any(column.batch_size[rank:] != self.batch_size[rank:] for column in columns):
-            columns = [column._ragged(rank) for column in columns]
-        box = columns[0]._pool.box
-        if all(column._pool.box is box for column in columns):
-            return self._over(box, op.fn([column._index for column in columns]))
+            columns = [column._as_lists(rank) for column in columns]
+        states = [column._read() for column in columns]
+        box = states[0][1]
+        if all(state[1] is box for state in states):
+            return self._copy_of(box, op.fn([state[2] for state in states]))
         if torch.compiler.is_compiling():
-            box = Box(None, [(column._pool.box, column._index.clone()) for column in columns])
+            box = Box(None, [(state[1], state[2].clone()) for state in states])
         else:
             box = Box([item for column in columns for item in column._flat()])
-        sizes = [column._index.numel() for column in columns]
+        sizes = [column.batch_size.numel() for column in columns]
         ids = count(Size([sum(sizes)])).split_with_sizes(sizes)
         indices = [part.view(c.batch_size) for part, c in zip(ids, columns, strict=True)]
         return self._over(box, op.fn(indices))
 
-    def _ragged(self, rank: int) -> NonTensorStack:
+    def _as_lists(self, rank: int) -> NonTensorStack:
+        """One object for each position in the first `rank` dims: a list, if more dims follow."""
         shape = self.batch_size[:rank]
         return self if shape == self.batch_size else self._of(unnest(self.tolist(), shape), shape)
 
-    def _accept(self, value: Any, batch: Size, rank: int) -> Any:
+    def _accept(self, value: object, batch: Size, rank: int) -> object:
         return to_objects(value, batch + self.batch_size[rank:])
 
-    def _write(self, region: Region, source: Any, writes: Writes) -> None:
+    def _write(self, region: Region, source: Leaf, writes: Writes) -> None:
         shape = region.read.batch + self.batch_size[region.read.rank :]
-        column = self._to_column(source, shape)
+        column = self._to_stack(source, shape)
         if column.batch_size != shape:
             raise BatchError(f"expected {list(shape)} objects, got {list(column.batch_size)}.")
-        objects, pool = column._flat(), self._pool
-        if pool.frozen:
-            if all(map(same_object, objects, pool.take(region.read.fn(self._index)))):
+        objects, (_, box, index) = column._flat(), self._read()
+        if self._arena.frozen:
+            if all(map(same_object, objects, take(box.open(), region.read.fn(index)))):
                 return
             raise LockedError(
                 "Python objects cannot be written in a file or in shared memory, where nobody "
                 "else would see it. Use clone() first, or store numbers."
             )
-        check_writable(self._index)
-        writes.then(lambda: assign(self._index, region.index, count(shape) + pool.add(objects)))
+        check_writable(index)
+
+        def point_rows() -> None:
+            ids = count(shape) + _append(self._arena, objects)
+            assign(self._read()[2], region.index, ids)
+
+        writes.then(point_rows)
 
     def _freeze(self) -> None:
-        self._pool.frozen = True
-
-    def _encode(self, encoder: Encoder) -> Any:
-        return {"kind": "column", "data": encoder.column(self._pool.box.open(), self._index)}
-
-    @staticmethod
-    def _decode(description: dict[str, Any], decoder: Decoder) -> NonTensorStack:
-        objects, index = decoder.column(description["data"])
-        return NonTensorStack._over(Box(objects), index)
+        self._arena.frozen = True
 
 
 class NonTensorData(_Objects):
     """One Python object for the whole batch, such as a file name or a configuration."""
 
     __slots__ = ("_batch_size", "_box")
+    _name = "object"
     _label = "a NonTensorData"
+    _whole = True
     _precedence = 2
 
     def __init__(self, data: Any, batch_size: SizeLike | None = None) -> None:
@@ -276,29 +292,23 @@ class NonTensorData(_Objects):
     def __repr__(self) -> str:
         return f"NonTensorData({self.data!r}, batch_size={list(self._batch_size)})"
 
-    def _column(self, shape: Size) -> NonTensorStack:
+    def _as_stack(self, shape: Size) -> NonTensorStack:
         return NonTensorStack._over(
             Box([self.data]), torch.zeros(shape, dtype=torch.int64, device="cpu")
         )
+
+    def _to_buffers(self) -> Buffers:
+        return Buffers(NonTensorData, None, None, self._box, self)
+
+    @classmethod
+    def _from_buffers(cls, buffers: Buffers) -> Leaf:
+        return cls(buffers.extra.value) if buffers.source is None else buffers.source
 
     def _item(self) -> Any:
         return self.data
 
     def _view(self) -> Any:
         return self if self._batch_size else self.data
-
-    def _export(self) -> Any:
-        return self if isinstance(self.data, (*_MISREAD, Number, Mapping, tuple)) else self.data
-
-    def _describe(self, rank: int) -> str:
-        text = " ".join(repr(self.data).split())
-        return text if len(text) <= 40 else f"{text[:37]}..."
-
-    def _is_whole(self) -> bool:
-        return True
-
-    def _difference(self, other: NonTensorData, compare: Any) -> str | None:
-        return None if self == other else f"expected {other.data!r:.80}, got {self.data!r:.80}."
 
     def _fit(self, batch: Size) -> NonTensorData:
         entry = object.__new__(NonTensorData)
@@ -308,7 +318,7 @@ class NonTensorData(_Objects):
     def _map_rows(self, op: RowOp, batch: Size) -> NonTensorData:
         return self._fit(batch)
 
-    def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
+    def _map_values(self, op: ValueOp, operands: Sequence[Leaf]) -> Any:
         if op.on_objects is not None and operands:
             return self._compare(operands[0], op, self._batch_size)
         return self
@@ -316,24 +326,24 @@ class NonTensorData(_Objects):
     def _reduce(self, op: ReduceOp, batch: Size) -> NonTensorData:
         return self._fit(batch)
 
-    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> Any:
+    def _join(self, parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Leaf:
         if all(isinstance(part, NonTensorData) for part in parts):
-            if all(part._box is self._box for part in parts):
+            if all(isinstance(p, NonTensorData) and p._box is self._box for p in parts):
                 return self._fit(batch)
             if torch.compiler.is_compiling():
-                return outside_graph(self._join, parts, op, batch)
+                return outside_graph(self._join, parts, op, batch)  # type: ignore[no-any-return]
             if all(part == self for part in parts):
                 return self._fit(batch)
-        return self._column(self._batch_size)._join(parts, op, batch)
+        return self._as_stack(self._batch_size)._join(parts, op, batch)
 
-    def _accept(self, value: Any, batch: Size, rank: int) -> Any:
+    def _accept(self, value: object, batch: Size, rank: int) -> object:
         if isinstance(self.data, list) and not isinstance(value, (Entry, Nested)):
             return NonTensorData(value)
         return (
             to_objects(value, batch) if batch or isinstance(value, Entry) else NonTensorData(value)
         )
 
-    def _write(self, region: Region, source: Any, writes: Writes) -> Entry | None:
+    def _write(self, region: Region, source: Leaf, writes: Writes) -> Entry | None:
         if not isinstance(source, _Objects):
             raise self._mismatch(source)
         if isinstance(source, NonTensorData) and source._box is self._box:
@@ -343,18 +353,11 @@ class NonTensorData(_Objects):
         if not others:
             return None
         if region.index is None:
-            return source._map_values(ValueOp(torch.clone), ())._fit(self._batch_size)  # type: ignore[no-any-return]
+            return source._map_values(CLONE, ())._fit(self._batch_size)  # type: ignore[no-any-return]
         raise BatchError(
             f"holds {self.data!r:.60} for the whole batch, so some rows cannot be given "
             f"{others[0]!r:.60}. Make it a column first: td[key] = [td[key]] * len(td)."
         )
-
-    def _encode(self, encoder: Encoder) -> Any:
-        return {"kind": "object", "data": encoder.value(self.data)}
-
-    @staticmethod
-    def _decode(description: dict[str, Any], decoder: Decoder) -> NonTensorData:
-        return NonTensorData(decoder.value(description["data"]))
 
 
 def to_objects(value: Any, batch: Size) -> Any:
@@ -378,5 +381,17 @@ def rows_cannot_follow(entry: Entry | type[Entry]) -> BatchError:
     )
 
 
-def _copy(index: Tensor) -> Tensor:
-    return index.clone(memory_format=torch.contiguous_format)
+def _unwrapped(objects: Iterable[Any]) -> list[Any]:
+    return [item.data if isinstance(item, NonTensorData) else item for item in objects]
+
+
+def _append(arena: Arena[Box], objects: list[Any]) -> int:
+    """Add objects to a column's pool, and give the position of the first."""
+    generation, box, root, _ = arena.state
+    # The first pool may be a file's or a copy's too. A later one is replaced to let go of
+    # overwritten objects, or a replay buffer would grow for ever.
+    if not generation or len(box.value) > _SLACK * root.numel():
+        box = Box(take(box.open(), root))
+        arena.publish(box, count(root.shape), 0)
+    box.value.extend(objects)
+    return len(box.value) - len(objects)

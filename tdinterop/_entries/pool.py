@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Size, Tensor
 
+from tdinterop._torch_private import to_list
 
-class Stored(ABC):
+
+class StoredObjects(ABC):
     """Objects that are not in memory, and are read when they are asked for."""
 
     @abstractmethod
@@ -18,10 +21,15 @@ class Stored(ABC):
         """The objects with the given ids."""
 
 
-def take(objects: Any, index: Tensor) -> list[Any]:
+Pool: TypeAlias = "list[Any] | StoredObjects"
+
+
+def take(pool: Pool, index: Tensor) -> list[Any]:
     """The objects that `index` points at, as a flat list."""
-    ids = index.reshape(-1).tolist()
-    return objects.take(ids) if isinstance(objects, Stored) else list(map(objects.__getitem__, ids))
+    ids = to_list(index if index.ndim == 1 else index.reshape(-1))
+    if type(pool) is not list and isinstance(pool, StoredObjects):
+        return pool.take(ids)
+    return list(operator.itemgetter(*ids)(pool)) if len(ids) > 1 else [pool[at] for at in ids]
 
 
 class Box:
@@ -45,36 +53,6 @@ class Box:
                 taken = [take(inner.value, index) for inner, index in box.parts or ()]
                 box.value, box.parts = list(itertools.chain.from_iterable(taken)), None
         return self.value
-
-
-class Pool:
-    """The objects behind a column and its views.
-
-    Copies of a column share the `box`, so a write never changes an item: it appends one and
-    points the row at it. `root` is the index that the views are views of.
-    """
-
-    __slots__ = ("box", "frozen", "owned", "root")
-
-    def __init__(self, box: Box, root: Tensor) -> None:
-        self.box = box
-        self.root = root
-        self.owned = False
-        self.frozen = False
-
-    def take(self, index: Tensor) -> list[Any]:
-        """The objects that `index` points at, as a flat list."""
-        return take(self.box.open(), index)
-
-    def add(self, objects: list[Any]) -> int:
-        """Append objects and give the position of the first."""
-        rows = self.root.numel()
-        if not self.owned or len(self.box.value) > 2 * rows:
-            # Let go of overwritten objects, or a replay buffer would grow for ever.
-            self.box, self.owned = Box(self.take(self.root)), True
-            self.root.copy_(count(self.root.shape))
-        self.box.value += objects
-        return len(self.box.value) - len(objects)
 
 
 def count(shape: Size) -> Tensor:

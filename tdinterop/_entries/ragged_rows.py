@@ -2,44 +2,107 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Entry
-from tdinterop._entries.coding import Decoder, Encoder
-from tdinterop._entries.layout import SIZES, START, SUBCLASS, Buffer, gather, make_layout, tidy
-from tdinterop._entries.subclasses import Subclass, as_plain, subclass_of, with_subclass
-from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._entries.arena import Arena, follow, mode_of
+from tdinterop._entries.base import Entry, Leaf
+from tdinterop._entries.casts import scalar_like
+from tdinterop._entries.layout import (
+    SIZES,
+    START,
+    SUBCLASS,
+    gather,
+    make_layout,
+    pad,
+    padding_mask,
+    quick,
+    tidy,
+)
+from tdinterop._entries.subclasses import (
+    Subclass,
+    Subclasses,
+    as_plain,
+    subclass_of,
+    with_subclass,
+)
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH
 from tdinterop._plans.ops import JoinOp
 from tdinterop._torch_private import to_list
 
 
+class RaggedArena(Arena[Tensor]):
+    """A flat buffer, and the tensor subclasses that its layout refers to."""
+
+    __slots__ = ("subclasses",)
+    subclasses: Subclasses
+
+    def add(self, values: Tensor) -> int:
+        """Append values and give the position of the first."""
+        count = values.shape[0]
+        _, buffer, root, used = self.state
+        if used + count > buffer.shape[0]:
+            # Growing also lets go of overwritten rows, or a replay buffer would grow for ever.
+            with mode_of(buffer):
+                live = gather(buffer, root)
+                used = live.shape[0]
+                spare = used + count + root[..., START].numel()
+                self.publish(torch.cat([live, live.new_zeros(spare)]), tidy(root), used)
+        generation, buffer, root, used = self.state
+        buffer[used : used + count] = values
+        self.state = (generation, buffer, root, used + count)
+        return used
+
+
 class RaggedRows(Entry):
     """A layout over a flat buffer. Batch operations work on the layout as on any tensor."""
 
-    __slots__ = ("_buffer", "_layout", "_shown")
+    __slots__ = ("_arena", "_is_alias", "_is_view", "_seen", "_shown")
+    _name = "ragged"
     _label = "a RaggedTensor"
     _precedence = 1
 
-    _buffer: Buffer
-    _layout: Tensor
+    _arena: RaggedArena
+    _seen: tuple[int, Tensor, Tensor]  # A generation, with its buffer and this entry's layout.
+    _is_view: bool  # Whether the buffer, and so its gradient, has other rows too.
+    _is_alias: bool  # Whether the buffer is another handle on the arena's, as from `detach`.
     _shown: tuple[Tensor, object, Tensor] | None
 
     @classmethod
-    def _over(cls, buffer: Buffer, layout: Tensor) -> Self:
+    def _of(cls, values: Tensor, layout: Tensor, subclasses: Subclasses = (None,)) -> Self:
+        """Rows that own their layout."""
         entry = object.__new__(cls)
-        entry._buffer, entry._layout, entry._shown = buffer, layout, None
+        entry._arena = RaggedArena(values, layout, values.shape[0])
+        entry._arena.subclasses = subclasses
+        entry._seen, entry._shown = (0, values, layout), None
+        entry._is_view = entry._is_alias = False
         return entry
 
-    @classmethod
-    def _of(cls, values: Tensor, layout: Tensor, subclasses: tuple[Subclass | None, ...]) -> Self:
-        return cls._over(Buffer(values, layout, subclasses), layout)
+    def _sharing(self, seen: tuple[int, Tensor, Tensor], *, is_view: bool, is_alias: bool) -> Self:
+        """Other rows of the same arena, or another handle on these."""
+        entry = object.__new__(type(self))
+        entry._arena, entry._seen, entry._shown = self._arena, seen, None
+        entry._is_view, entry._is_alias = is_view, is_alias
+        return entry
+
+    def _read(self) -> tuple[int, Tensor, Tensor]:
+        """The generation, buffer and layout, which go together whatever another thread writes."""
+        seen, state = self._seen, self._arena.state
+        if seen[0] != state[0]:
+            values = state[1].detach().view(seen[1].dtype) if self._is_alias else state[1]
+            with mode_of(state[2]):
+                seen = self._seen = (state[0], values, follow(seen[2], state[2]))
+        return seen
+
+    @property
+    def _layout(self) -> Tensor:
+        return self._read()[2]
 
     @classmethod
     def _from_rows(cls, rows: Sequence[Tensor], shape: Size) -> Self:
@@ -55,7 +118,7 @@ class RaggedRows(Entry):
             sizes.view(*shape, len(shapes[0]) if rows else 1),
             torch.tensor(ids, dtype=torch.int64, device="cpu").view(shape),
         )
-        values = _concatenate([as_plain(row).reshape(-1) for row in rows])
+        values = concatenate([as_plain(row).reshape(-1) for row in rows])
         return cls._of(values, layout, tuple(subclasses) or (None,))
 
     @classmethod
@@ -63,94 +126,98 @@ class RaggedRows(Entry):
         """The rows of a dense tensor, sharing its memory if that is contiguous."""
         row = _even_out([tensor.shape[rank:]])[0]
         sizes = torch.tensor(row, device="cpu").expand(*tensor.shape[:rank], len(row))
-        entry = cls._of(as_plain(tensor).reshape(-1), make_layout(sizes), (subclass_of(tensor),))
+        values = as_plain(tensor).reshape(-1)
+        entry = cls._of(values, make_layout(sizes), (subclass_of(tensor),))
         if not rank and tensor.is_contiguous():
-            entry._shown = (entry._buffer.values, entry._state(), tensor)
+            entry._shown = (values, _row_state(values, entry._layout), tensor)
         return entry
 
     @classmethod
-    def _from_parts(cls, parts: Sequence[Any], op: JoinOp, batch: Size) -> Self:
+    def _from_parts(cls, parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Self:
         """Join ragged entries and dense tensors."""
         rank = op.rank + len(batch) - len(op.batch)
-        if not rank and len(batch) == 1 and all(isinstance(part, Tensor) for part in parts):
-            return cls._from_rows(parts, batch)  # A stack of samples.
+        dense = [part for part in parts if isinstance(part, Tensor)]
+        if not rank and len(batch) == 1 and len(dense) == len(parts):
+            return cls._from_rows(dense, batch)  # A stack of samples.
         depth = max([rank, *(p._layout.ndim - 1 for p in parts if isinstance(p, RaggedRows))])
-        entries = [p if isinstance(p, RaggedRows) else cls._from_dense(p, depth) for p in parts]
-        buffer = entries[0]._buffer
-        if all(entry._buffer is buffer for entry in entries):
-            return cls._over(buffer, op.fn([entry._layout for entry in entries]))._copy()
-        ndim = max(entry._layout.shape[-1] for entry in entries) - SIZES
-        subclasses: dict[Subclass | None, int] = {}
-        values, layouts, start = [], [], 0
-        for entry in entries:
-            values.append(entry._values())
-            ids = [
-                subclasses.setdefault(subclass, len(subclasses))
-                for subclass in entry._buffer.subclasses
-            ]
-            layout = entry._tidy_layout(ndim, ids)
-            layout[..., START] += start
-            layouts.append(layout)
-            start += values[-1].shape[0]
-        joined = cls._of(_concatenate(values), op.fn(layouts), tuple(subclasses))
-        return joined._with_values(joined._values())
+        entries = [cls._from_dense(p, depth) if isinstance(p, Tensor) else p for p in parts]
+        return cls._joined([entry for entry in entries if isinstance(entry, RaggedRows)], op)
 
-    def _tidy_layout(self, ndim: int, subclass_ids: list[int]) -> Tensor:
-        """The layout of `_values()`, for a buffer with rows of `ndim` dims and other subclasses."""
-        sizes = self._sizes()
-        if sizes.shape[-1] != ndim:
-            if bool(sizes.prod(-1).any()):
-                raise _different_ranks(ndim, sizes.shape[-1])
-            sizes = sizes.new_zeros((*sizes.shape[:-1], ndim))
-        ids = torch.tensor(subclass_ids, device="cpu")
-        return make_layout(sizes, ids.take(self._layout[..., SUBCLASS]))
+    @classmethod
+    def _joined(cls, entries: list[RaggedRows], op: JoinOp) -> Self:
+        arena, states = entries[0]._arena, [entry._read() for entry in entries]
+        buffer = states[0][1]
+        if all(e._arena is arena and s[1] is buffer for e, s in zip(entries, states, strict=True)):
+            return cls._copy_of(buffer, op.fn([state[2] for state in states]), arena.subclasses)
+        ndim = max(state[2].shape[-1] for state in states) - SIZES
+        subclasses: dict[Subclass | None, int] = {}
+        flats, layouts, start = [], [], 0
+        for entry, (_, values, layout) in zip(entries, states, strict=True):
+            flats.append(gather(values, layout))
+            ids = [subclasses.setdefault(own, len(subclasses)) for own in entry._arena.subclasses]
+            layouts.append(tidy_as(layout, ndim, ids))
+            layouts[-1][..., START] += start
+            start += flats[-1].shape[0]
+        layout = op.fn(layouts)
+        return cls._of(gather(concatenate(flats), layout), tidy(layout), tuple(subclasses))
+
+    @classmethod
+    def _copy_of(cls, values: Tensor, layout: Tensor, subclasses: Subclasses) -> Self:
+        """The rows that `layout` shows of a buffer, in memory of their own."""
+        return cls._of(gather(values, layout, copy=True), tidy(layout), subclasses)
 
     def _sizes(self) -> Tensor:
         return self._layout[..., SIZES:]
 
-    def _extent(self) -> Any:
-        return self._layout.shape[:-1], to_list(self._sizes().flatten())
-
     def _values(self) -> Tensor:
         """The values of all rows in order, which may be a view of the buffer."""
-        return gather(self._buffer.values, self._layout)
+        _, values, layout = self._read()
+        return gather(values, layout)
 
     def _with_values(self, values: Tensor) -> Self:
         """Rows of the same shapes that hold `values`."""
-        return self._of(values, tidy(self._layout), self._buffer.subclasses)
-
-    def _copy(self) -> Self:
-        return self._with_values(gather(self._buffer.values, self._layout, copy=True))
+        return self._of(values, tidy(self._layout), self._arena.subclasses)
 
     def _rows(self) -> list[Tensor]:
         """A view of each row, as a flat list."""
-        values, subclasses = self._buffer.values, self._buffer.subclasses
-        table = to_list(self._layout.reshape(-1, self._layout.shape[-1]))
-        rows = [values.narrow(0, at, math.prod(sizes)).view(sizes) for at, _, *sizes in table]
+        _, values, layout = self._read()
+        table = to_list(layout.reshape(-1, layout.shape[-1]))
+        runs = [(line[START], math.prod(line[SIZES:])) for line in table]
+        rows = [run.view(line[SIZES:]) for run, line in zip(_cut(values, runs), table, strict=True)]
+        subclasses = self._arena.subclasses
         if subclasses == (None,):
             return rows
-        return [
-            with_subclass(row, subclasses[line[SUBCLASS]])
-            for row, line in zip(rows, table, strict=True)
-        ]
-
-    def _state(self) -> object:
-        return to_list(self._layout), self._buffer.values.requires_grad and torch.is_grad_enabled()
+        pairs = zip(rows, table, strict=True)
+        return [with_subclass(row, subclasses[line[SUBCLASS]]) for row, line in pairs]
 
     def _row(self) -> Tensor:
         """The only row, the same object each time: torchvision finds labels by identity."""
-        values, state, shown = self._buffer.values, self._state(), self._shown
+        _, values, layout = self._read()
+        state, shown = _row_state(values, layout), self._shown
         if shown is None or shown[0] is not values or shown[1] != state:
             shown = self._shown = (values, state, self._rows()[0])
         return shown[2]
 
     def _common_subclass(self) -> Subclass | None:
-        subclasses = self._buffer.subclasses
+        subclasses = self._arena.subclasses
         if len(subclasses) > 1:
-            subclasses = tuple(
-                subclasses[i] for i in torch.unique(self._layout[..., SUBCLASS]).tolist()
-            )
+            used = torch.unique(self._layout[..., SUBCLASS]).tolist()
+            subclasses = tuple(subclasses[number] for number in used)
         return subclasses[0] if len(subclasses) == 1 else None
+
+    def _longest(self) -> list[int]:
+        """The greatest size in each of the rows' dims."""
+        sizes = self._sizes()
+        sizes = sizes.reshape(-1, sizes.shape[-1])
+        return to_list(sizes.amax(0)) if len(sizes) else [0] * sizes.shape[1]
+
+    def _even_dims(self) -> list[int | None]:
+        """For each of the rows' dims, the size that all have there; None if they differ."""
+        sizes = quick(self._sizes().reshape(-1, self._sizes().shape[-1]))
+        if not len(sizes):
+            return [None] * sizes.shape[1]
+        same = (sizes == sizes[:1]).all(0).tolist()
+        return [size if even else None for size, even in zip(sizes[0].tolist(), same, strict=True)]
 
     def _dense(self) -> Tensor:
         """The rows as one tensor, if they all have the same shape."""
@@ -162,24 +229,48 @@ class RaggedRows(Entry):
                 f"expected rows of one shape, got {row} and {others[0].tolist()}. "
                 "Pad the RaggedTensor with padded(), or use exclude() first."
             )
-        return with_subclass(
-            self._values().view(*self._layout.shape[:-1], *row), self._common_subclass()
-        )
+        block = self._values().view(*self._layout.shape[:-1], *row)
+        return with_subclass(block, self._common_subclass())
 
-    def _encode(self, encoder: Encoder) -> Any:
-        buffer = self._buffer
-        return {
-            "kind": "ragged",
-            "data": encoder.ragged(buffer.values, self._layout, buffer.subclasses),
-        }
+    def _mask(self, side: str, shape: list[int]) -> Tensor:
+        return padding_mask(self._sizes(), shape, check_side(side), self._seen[1].device)
 
-    @classmethod
-    def _decode(cls, description: dict[str, Any], decoder: Decoder) -> Self:
-        return cls._of(*decoder.ragged(description["data"]))
+    def _padded(self, fill: complex, side: str, shape: list[int]) -> Tensor:
+        (_, values, layout), subclass = self._read(), self._common_subclass()
+        block = pad(values, layout, scalar_like(fill, values), shape, check_side(side))
+        return with_subclass(block, None if subclass is None or subclass.is_point_set else subclass)
 
-    def _signature(self) -> str:
-        sizes = hashlib.sha256(self._sizes().numpy().tobytes()).hexdigest()[:12]
-        return f"ragged {self._buffer.values.dtype} rows whose shapes hash to {sizes}"
+
+def check_side(side: str) -> str:
+    """Refuse anything but the two sides that padding can go on."""
+    if side not in ("left", "right"):
+        raise ArgumentError(f"expected the side 'left' or 'right', got {side!r}.")
+    return side
+
+
+def tidy_as(layout: Tensor, ndim: int, subclass_ids: list[int]) -> Tensor:
+    """`tidy`, for a buffer whose rows have `ndim` dims, and whose subclasses have other numbers."""
+    sizes = layout[..., SIZES:]
+    if sizes.shape[-1] != ndim:
+        if bool(sizes.prod(-1).any()):
+            raise _different_ranks(ndim, sizes.shape[-1])
+        sizes = sizes.new_zeros((*sizes.shape[:-1], ndim))
+    return make_layout(sizes, torch.tensor(subclass_ids, device="cpu").take(layout[..., SUBCLASS]))
+
+
+def _cut(values: Tensor, runs: list[tuple[int, int]]) -> Sequence[Tensor]:
+    """A view of each run of a buffer, given by its start and its length."""
+    if len(runs) < 2 or not (values.requires_grad and torch.is_grad_enabled()):
+        return [values.narrow(0, start, count) for start, count in runs]
+    # Backward through each `narrow` would fill a whole buffer. One split has one gradient.
+    cuts = sorted({0, values.shape[0]}.union(*[(at, at + n) for at, n in runs if n]))
+    parts = values.split_with_sizes([end - start for start, end in itertools.pairwise(cuts)])
+    found = dict(zip(cuts, parts, strict=False))
+    return [found[start] if count else values.new_empty(0) for start, count in runs]
+
+
+def _row_state(values: Tensor, layout: Tensor) -> object:
+    return to_list(layout), values.requires_grad and torch.is_grad_enabled()
 
 
 def _even_out(shapes: list[Size]) -> list[Size]:
@@ -203,7 +294,8 @@ def _different_ranks(expected: int, came: int) -> BatchError:
     )
 
 
-def _concatenate(flats: list[Tensor]) -> Tensor:
+def concatenate(flats: list[Tensor]) -> Tensor:
+    """The rows' values as one buffer."""
     # An empty list becomes a float tensor, which must not turn the other rows' ids into floats.
     alike = len({(flat.dtype, flat.device) for flat in flats}) == 1
     filled = flats if alike else [flat for flat in flats if flat.shape[0]] or flats

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime as dt
-import decimal
-import zoneinfo
-from collections.abc import Mapping, Sequence
+import functools
+import uuid
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Size, Tensor
 
+from tdinterop._entries.codec import NANOSECONDS, NAT, to_python, to_steps
 from tdinterop._entries.equality import same_object
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, listing
 
-NAT = -(2**63)
 # For each logical type, the value that stands for a null, if one does.
 _NULLS = {
     "categorical": -1,
@@ -27,8 +29,12 @@ _NULLS = {
     "prng_key": None,
 }
 _ROLES = ("data", "coordinate", "index")
-_UNITS = ("D", "s", "ms", "us", "ns")
 _MEANING = ("logical", "ordered", "unit", "zone", "calendar", "scale", "impl", "columns")
+
+
+_MANY_LABELS = 256
+# Specs with many labels, by a name that a forked process shares, so that it need not send them.
+NAMED: weakref.WeakValueDictionary[str, Spec] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,8 +93,8 @@ class Spec:
             raise ArgumentError(f"expected a logical type in {list(_NULLS)}, got {self.logical!r}.")
         if self.role not in _ROLES:
             raise ArgumentError(f"expected a role in {list(_ROLES)}, got {self.role!r}.")
-        if self.logical in ("datetime", "duration") and self.unit not in _UNITS:
-            raise ArgumentError(f"expected a unit in {list(_UNITS)}, got {self.unit!r}.")
+        if self.logical in ("datetime", "duration") and self.unit not in NANOSECONDS:
+            raise ArgumentError(f"expected a unit in {list(NANOSECONDS)}, got {self.unit!r}.")
         if self.logical == "decimal" and self.scale is None:
             raise ArgumentError("a decimal needs a scale.")
         if self.zone is not None and not isinstance(self.zone, str):
@@ -99,6 +105,68 @@ class Spec:
             raise ArgumentError("only a categorical has labels. Pass logical='categorical'.")
         if len(set(map(_identity, self.labels))) != len(self.labels):
             raise ArgumentError(f"expected labels that differ, got {listing(self.labels)}.")
+        if len(self.labels) >= _MANY_LABELS:
+            name_spec(self, uuid.uuid4().hex)
+
+    @functools.cached_property
+    def _codes(self) -> dict[Any, int]:
+        return {_identity(label): code for code, label in enumerate(self.labels)}
+
+    @functools.cached_property
+    def _has_text_labels(self) -> bool:
+        return set(map(type, self.labels)) <= {str}
+
+    @property
+    def null(self) -> int | None:
+        """The integer that stands for a null with no mask to say so: -1, NaT's value or None."""
+        return null_of(self)
+
+    def encode(self, values: Iterable[Any]) -> Tensor:
+        """The int64 that stand for labels, times, durations or decimals.
+
+        Args:
+            values: Python or NumPy values, with None for nulls. A time may be ISO text. One that
+                names no zone is on the wall clock of the spec's.
+
+        Raises:
+            RuntimeError: If a label is unknown, or a value would be rounded or does not fit.
+
+        Examples:
+            >>> Spec("datetime", unit="D").encode(["1970-01-03", None]).tolist()
+            [2, -9223372036854775808]
+        """
+        return torch.tensor(
+            [self._encode(value) for value in values], dtype=torch.int64, device="cpu"
+        )
+
+    def _encode(self, value: object) -> int:
+        if self.logical == "categorical":
+            code = self._codes.get(_identity(value), -1)
+            if code < 0 and value is not None and value == value:
+                raise BatchError(
+                    f"expected one of the labels {listing(self.labels)}, got {value!r}."
+                )
+            return code
+        steps = to_steps(self, value)
+        if steps is None and self.null is not None:
+            return self.null
+        if steps is None or steps.denominator != 1 or not NAT < steps < -NAT:
+            raise BatchError(f"{value!r:.60} cannot be stored exactly as {self!r:.200}.")
+        return int(steps)
+
+    def decode(self, numbers: Iterable[int] | Tensor) -> list[Any]:
+        """The reverse of `encode`: labels, datetimes, timedeltas or Decimals, and None for nulls.
+
+        Args:
+            numbers: Stored integers in one dim.
+
+        Examples:
+            >>> Spec("categorical", labels=["cat", "dog"]).decode([1, -1])
+            ['dog', None]
+        """
+        listed = numbers.tolist() if isinstance(numbers, (Tensor, np.ndarray)) else list(numbers)
+        known = {n: None if n == self.null else to_python(self, n) for n in dict.fromkeys(listed)}
+        return list(map(known.__getitem__, listed))
 
     def replace(self, **changes: Any) -> Spec:
         """A spec with some fields changed."""
@@ -119,9 +187,15 @@ class Spec:
         return from_fields, (to_fields(self),)
 
 
+def name_spec(spec: Spec, name: str) -> None:
+    """Make a spec known under a name for as long as it lives."""
+    vars(spec)["_name"], NAMED[name] = name, spec
+
+
 def to_fields(spec: Spec) -> dict[str, Any]:
     """The fields that are not at their default, as plain values."""
-    plain = {n: dict(v) if type(v) is MappingProxyType else v for n, v in vars(spec).items()}
+    own = [(name, getattr(spec, name)) for name in _DEFAULTS]
+    plain = {n: dict(v) if type(v) is MappingProxyType else v for n, v in own}
     return {n: v for n, v in plain.items() if not same_object(v, _DEFAULTS[n])}
 
 
@@ -139,7 +213,14 @@ _DEFAULTS: dict[str, Any] = {
 def differences(first: Spec, second: Spec) -> list[str]:
     """The names of the fields that differ."""
     mine, theirs = to_fields(first), to_fields(second)
+    if first._has_text_labels and second._has_text_labels and same_labels(first, second):
+        mine["labels"] = theirs["labels"] = ()  # One by one, many would take long.
     return [name for name in mine | theirs if not same_object(mine.get(name), theirs.get(name))]
+
+
+def same_labels(first: Spec, second: Spec) -> bool:
+    """Whether each code means the same in both."""
+    return first.labels is second.labels or first.labels == second.labels
 
 
 def is_exact(spec: Spec | None) -> bool:
@@ -203,47 +284,25 @@ def unite(spec: Spec, other: Spec) -> Spec:
     return spec if len(labels) == len(spec.labels) else spec.replace(labels=labels.values())
 
 
+def unite_all(specs: Sequence[Spec | None], sizes: Sequence[Size]) -> Spec | None:
+    """The spec of a join of parts of these batch sizes, of which some may have none."""
+    united = None
+    for spec in specs:
+        if spec is not None and spec is not united:
+            united = spec if united is None else unite(united, spec)
+    if united is not None and united.logical is not None:
+        for spec, size in zip(specs, sizes, strict=True):
+            if spec is None and size.numel():
+                raise BatchError(
+                    f"expected a {united.logical} in every container, got one with no spec. "
+                    "Give it that spec with like() or set(key, value, spec=...)."
+                )
+    return united
+
+
 def codes_in(spec: Spec, labels: Sequence[Any]) -> list[int | None]:
     """The code that each label has in `spec`; None if it has none."""
-    codes = {_identity(label): code for code, label in enumerate(spec.labels)}
-    return [codes.get(_identity(label)) for label in labels]
-
-
-def to_python(spec: Spec, number: int) -> Any:
-    """What one stored integer that is not null stands for."""
-    if spec.logical == "categorical":
-        if not 0 <= number < len(spec.labels):
-            raise BatchError(f"expected a code below {len(spec.labels)}, got {number}.")
-        return spec.labels[number]
-    if spec.logical == "decimal":
-        return decimal.Decimal(f"{number}E{-(spec.scale or 0)}")
-    if spec.logical not in ("datetime", "duration"):
-        return number
-    if spec.calendar not in (None, "proleptic_gregorian"):
-        raise EntryTypeError(f"Python has no dates in the {spec.calendar} calendar. Use td[key].")
-    code = "M8" if spec.logical == "datetime" else "m8"
-    exact = np.array(number, f"{code}[{spec.unit}]")
-    value = (
-        exact.astype(f"{code}[us]") if spec.unit == "ns" and not number % 1000 else exact
-    ).item()
-    if isinstance(value, int):
-        return exact[()]  # Python's types hold neither nanoseconds nor years past 9999.
-    if spec.zone is None or not isinstance(value, dt.datetime):
-        return value
-    return value.replace(tzinfo=dt.UTC).astimezone(_zone(spec.zone))
-
-
-def _zone(name: str) -> dt.tzinfo:
-    offset = name.removeprefix("UTC")
-    try:
-        if offset[:1] not in "+-":
-            return zoneinfo.ZoneInfo(name)
-        return dt.datetime.strptime(offset or "Z", "%z").tzinfo or dt.UTC
-    except (KeyError, ValueError, OSError) as error:
-        raise ArgumentError(
-            f"expected a time zone that this system knows, got {name!r:.60}. Correct the spec, "
-            "or install tzdata."
-        ) from error
+    return [spec._codes.get(_identity(label)) for label in labels]
 
 
 def _identity(label: Any) -> Any:

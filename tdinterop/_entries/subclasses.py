@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -44,6 +44,10 @@ class Subclass:
         )
 
 
+# Those of a ragged entry's rows, which its layout refers to by number.
+Subclasses: TypeAlias = tuple[Subclass | None, ...]
+
+
 def subclass_of(tensor: Tensor) -> Subclass | None:
     """What must be put back after an operation; None if there is nothing."""
     cls = type(tensor)
@@ -56,7 +60,7 @@ def subclass_of(tensor: Tensor) -> Subclass | None:
 
 
 def as_plain(tensor: Tensor) -> Tensor:
-    """The same data with no subclass."""
+    """The same data as a plain tensor."""
     return tensor if subclass_of(tensor) is None else tensor.as_subclass(Tensor)
 
 
@@ -82,3 +86,9 @@ def keep_subclass(result: Any, source: Tensor) -> Any:
 def reshape_subclass(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`reshape` that keeps the subclass."""
     return with_subclass(as_plain(tensor).reshape(shape), subclass_of(tensor))
+
+
+def is_point_set(tensor: Tensor, rank: int) -> bool:
+    """Whether each row is a set of boxes or key points, and so ragged even if rows are alike."""
+    subclass = subclass_of(tensor)
+    return subclass is not None and subclass.is_point_set and tensor.ndim - rank >= 2

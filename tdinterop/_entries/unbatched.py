@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Entry, describe_tensor
-from tdinterop._entries.coding import Decoder, Encoder, decode_tensor, encode_tensor
+from tdinterop._entries.base import Buffers, Entry, Leaf
+from tdinterop._entries.casts import cast_exactly, scalar_like
 from tdinterop._entries.equality import same_tensor
-from tdinterop._entries.leaves import Wrapped, vmap_refusal
 from tdinterop._entries.subclasses import keep_subclass
-from tdinterop._entries.writes import Writes, cast_exactly, scalar_like
+from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError, EntryKeyError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_size
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
-from tdinterop._torch_private import is_batched, outside_graph, owner
+from tdinterop._torch_private import outside_graph, owner
 
 
 class UnbatchedTensor(Entry):
@@ -28,7 +27,9 @@ class UnbatchedTensor(Entry):
     """
 
     __slots__ = ("_batch_size", "_borrowed", "_data")
+    _name = "unbatched"
     _label = "an UnbatchedTensor"
+    _whole = True
     _precedence = 4
 
     def __init__(self, data: Tensor, batch_size: SizeLike | None = None) -> None:
@@ -126,37 +127,22 @@ class UnbatchedTensor(Entry):
     def _item(self) -> Tensor:
         return self._data
 
-    def _export(self) -> UnbatchedTensor:
-        return self
-
-    def _as_padded(self, fill: complex, side: str) -> Tensor:
-        return self._data
-
-    def _describe(self, rank: int) -> str:
-        return f"unbatched {describe_tensor(self.dtype, self.shape)}"
-
-    def _tensors(self) -> list[Tensor]:
-        return [self._data]
-
-    def _is_whole(self) -> bool:
-        return True
-
-    def _difference(self, other: UnbatchedTensor, compare: Any) -> str | None:
-        return compare(self._data, other._data)  # type: ignore[no-any-return]
-
     def _fit(self, batch: Size) -> UnbatchedTensor:
         return self if batch == self._batch_size else self._like(self._data, batch)
 
-    def _with_tensors(self, tensors: Iterator[Tensor]) -> UnbatchedTensor:
-        return self._like(keep_subclass(next(tensors), self._data))
+    def _to_buffers(self) -> Buffers:
+        return Buffers(UnbatchedTensor, self._data, None, None, self)
 
-    def _leaves(self) -> tuple[list[Any], Any]:
-        return [self._data], Wrapped(from_leaf, self._data.ndim)
+    @classmethod
+    def _from_buffers(cls, buffers: Buffers) -> Leaf:
+        source, values = buffers.source, buffers.values
+        assert values is not None
+        return source._like(values) if isinstance(source, UnbatchedTensor) else cls(values)
 
     def _map_rows(self, op: RowOp, batch: Size) -> UnbatchedTensor:
         return self._like(self._data, batch, borrowed=not op.view)
 
-    def _map_values(self, op: ValueOp, operands: Sequence[Any]) -> Any:
+    def _map_values(self, op: ValueOp, operands: Sequence[Leaf]) -> Any:
         if op.rows_only:
             return self._like(self._data, borrowed=True)
         tensors = []
@@ -175,7 +161,7 @@ class UnbatchedTensor(Entry):
     def _reduce(self, op: ReduceOp, batch: Size) -> UnbatchedTensor:
         return self._like(self._data, batch, borrowed=True)
 
-    def _join(self, parts: list[Any], op: JoinOp, batch: Size) -> UnbatchedTensor:
+    def _join(self, parts: Sequence[Leaf], op: JoinOp, batch: Size) -> UnbatchedTensor:
         for part in parts:
             if not isinstance(part, UnbatchedTensor):
                 raise self._mismatch(part)
@@ -188,12 +174,12 @@ class UnbatchedTensor(Entry):
                 )
         return self._like(self._data, batch, borrowed=True)
 
-    def _accept(self, value: Any, batch: Size, rank: int) -> Any:
+    def _accept(self, value: object, batch: Size, rank: int) -> object:
         if isinstance(value, (int, float, complex)):
             value = scalar_like(value, self._data).expand(self.shape)
         return UnbatchedTensor(value) if isinstance(value, Tensor) else value
 
-    def _write(self, region: Region, source: Any, writes: Writes) -> UnbatchedTensor | None:
+    def _write(self, region: Region, source: Leaf, writes: Writes) -> UnbatchedTensor | None:
         if not isinstance(source, UnbatchedTensor):
             raise self._mismatch(source)
         if region.index is not None or source._data is self._data:
@@ -209,20 +195,3 @@ class UnbatchedTensor(Entry):
             )
         writes.copy(self._data, None, source._data)
         return None
-
-    def _encode(self, encoder: Encoder) -> Any:
-        return encode_tensor("unbatched", self._data, encoder, rows=False)
-
-    @staticmethod
-    def _decode(description: dict[str, Any], decoder: Decoder) -> UnbatchedTensor:
-        return UnbatchedTensor(decode_tensor(description, decoder))
-
-    def _signature(self) -> str:
-        return self._describe(0)
-
-
-def from_leaf(leaf: Tensor, ndim: int) -> UnbatchedTensor:
-    """The entry again, from a pytree leaf that had `ndim` dims."""
-    if leaf.ndim < ndim and is_batched(leaf):
-        raise vmap_refusal(UnbatchedTensor._label)
-    return UnbatchedTensor(leaf)

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from tdinterop._errors import BatchError, LockedError
+from tdinterop._entries.casts import cast_exactly
+from tdinterop._errors import LockedError
 from tdinterop._mmap import GUARDED, check_file
-from tdinterop._plans.indexing import SIGNED, on_device
+from tdinterop._plans.devices import SharedIndex
+from tdinterop._plans.indexing import SIGNED
 from tdinterop._plans.ops import Region
 from tdinterop._torch_private import (
     are_untracked,
@@ -32,21 +34,29 @@ class Writes:
     """Writes that have been checked and not yet made."""
 
     def __init__(self) -> None:
-        self._copies: list[tuple[Tensor, tuple[Any, ...] | None, Tensor]] = []
+        self._copies: list[tuple[Callable[[Tensor, Tensor], object], Tensor, Tensor]] = []
         self._batches: list[tuple[list[Tensor], list[Tensor], set[Any], Any]] = []
         self._steps: list[Callable[[], object]] = []
 
-    def copy(self, target: Tensor, index: tuple[Any, ...] | None, source: Tensor) -> None:
+    def copy(self, target: Tensor, index: SharedIndex | None, source: Tensor) -> None:
         """Queue `target[index] = source`."""
-        if source is not target or index is not None:
-            check_writable(target, index)
-            tracked = (target.requires_grad or source.requires_grad) and torch.is_grad_enabled()
-            if tracked and is_untracked_view(target):
-                raise LockedError(
-                    "autograd cannot follow a write to a view from unbind, split, iteration or "
-                    "no_grad. Take the rows by an index, or write under torch.no_grad()."
-                )
-            self._copies.append((target, index, cast_exactly(source, target)))
+        if index is not None:
+            self.copy_by(lambda old, new: assign(old, index, new), target, source)
+        elif source is not target:
+            self.copy_by(_copy_whole, target, source)
+
+    def copy_by(
+        self, put: Callable[[Tensor, Tensor], object], target: Tensor, source: Tensor
+    ) -> None:
+        """Queue `put(target, source)`, which writes the source into a part of the target."""
+        check_writable(target, whole=put is _copy_whole)
+        tracked = (target.requires_grad or source.requires_grad) and torch.is_grad_enabled()
+        if tracked and is_untracked_view(target):
+            raise LockedError(
+                "autograd cannot follow a write to a view from unbind, split, iteration or "
+                "no_grad. Take the rows by an index, or write under torch.no_grad()."
+            )
+        self._copies.append((put, target, cast_exactly(source, target)))
 
     def copy_all(self, targets: list[Tensor], region: Region, sources: list[Tensor]) -> bool:
         """Queue the writes of plain tensors together. False if one needs a closer look."""
@@ -62,22 +72,24 @@ class Writes:
             if not all(map(Tensor.is_same_size, views, sources)):
                 return False
             run = functools.partial(_COPY, views)
-        elif _fit_rows(targets, index, sources):
-            run = functools.partial(_copy_rows, targets, index[0])
+        elif isinstance(rows := index.parts[0], Tensor) and _fit_rows(
+            targets, index.parts, sources
+        ):
+            run = functools.partial(_copy_rows, targets, rows)
         else:
             return False
         self._batches.append((targets, sources, read, run))
         return True
 
     def then(self, step: Callable[[], object]) -> None:
-        """Queue a step that cannot fail."""
+        """Queue a step that cannot be refused. If it is cut short, it harms no other row."""
         self._steps.append(step)
 
     def commit(self) -> None:
         """Make all the writes."""
         # A source that is also written, as in td[1:] = td[:-1], must be read first.
         written = set()
-        for target, _, _ in self._copies:
+        for _, target, _ in self._copies:
             written.add(_storage(target))
         for targets, _, _, _ in self._batches:
             written |= storages(targets)
@@ -89,9 +101,9 @@ class Writes:
         for _, sources, read, run in self._batches:
             shared = not written.isdisjoint(read)
             ready.append((run, list(map(Tensor.clone, sources)) if shared else sources))
-        for target, index, source in self._copies:
+        for put, target, source in self._copies:
             shared = _storage(source) in written
-            ready.append((assign, target, index, source.clone() if shared else source))
+            ready.append((put, target, source.clone() if shared else source))
         for run, *arguments in ready:
             run(*arguments)
         for step in self._steps:
@@ -158,7 +170,7 @@ def _copy_rows(targets: list[Tensor], rows: Tensor, sources: list[Tensor]) -> No
         target.index_copy_(0, rows, source)
 
 
-def assign(target: Tensor, index: tuple[Any, ...] | None, source: Tensor) -> None:
+def assign(target: Tensor, index: SharedIndex | None, source: Tensor) -> None:
     """`target[index] = source`, for any dtype and any device of the index."""
     if index is None:
         target.copy_(source)
@@ -166,10 +178,14 @@ def assign(target: Tensor, index: tuple[Any, ...] | None, source: Tensor) -> Non
     signed = SIGNED.get(target.dtype)
     if signed is not None:
         target, source = target.view(signed), source.view(signed)
-    target[on_device(index, target)] = source
+    target[index.on(target.device)] = source
 
 
-def check_writable(target: Tensor, index: tuple[Any, ...] | None = None) -> None:
+def _copy_whole(target: Tensor, source: Tensor) -> None:
+    target.copy_(source)
+
+
+def check_writable(target: Tensor, *, whole: bool = True) -> None:
     """Raise now what torch would raise half-way through, or would get wrong."""
     if target.requires_grad and torch.is_grad_enabled():
         base = base_of(target)
@@ -184,7 +200,7 @@ def check_writable(target: Tensor, index: tuple[Any, ...] | None = None) -> None
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise LockedError("a tensor from inference mode cannot be written. Use clone() first.")
     if target.layout != torch.strided:
-        if index is not None:
+        if not whole:
             raise LockedError("rows of a sparse tensor cannot be written. Use to_dense() first.")
     elif 0 in target.stride() and _is_expanded(target):
         raise LockedError(
@@ -195,40 +211,3 @@ def check_writable(target: Tensor, index: tuple[Any, ...] | None = None) -> None
 def _is_expanded(tensor: Tensor) -> bool:
     dims = zip(tensor.shape, tensor.stride(), strict=True)
     return tensor.numel() > 0 and any(size > 1 and step == 0 for size, step in dims)
-
-
-def cast_exactly(source: Tensor, like: Tensor) -> Tensor:
-    """`source` with the dtype and device of `like`. Floats may round; nothing else may change."""
-    if source.dtype == like.dtype:
-        return source if source.device == like.device else source.to(like.device)
-    if source.is_complex() and not like.is_complex():
-        exact = False
-    elif like.is_complex() or source.is_meta:
-        exact = True
-    elif like.is_floating_point():
-        exact = not _overflows(source, like.dtype)
-    else:
-        back = source.to(like.dtype).to(source.dtype)
-        # -1 survives the trip through an unsigned type of the same width.
-        wraps = source.dtype.is_signed and not like.dtype.is_signed and bool((source < 0).any())
-        exact = not wraps and torch.equal(back, source)
-    if not exact:
-        raise BatchError(
-            f"expected values that {like.dtype} can hold, got {source.dtype} values that would "
-            "change. Cast them yourself, or give the entry a wider dtype."
-        )
-    return source.to(like.device, like.dtype)
-
-
-def _overflows(source: Tensor, dtype: torch.dtype) -> bool:
-    if source.dtype.itemsize < dtype.itemsize or not is_readable(source):
-        return False
-    return bool((source.double().isfinite() & ~source.to(dtype).double().isfinite()).any())
-
-
-def scalar_like(value: complex | Tensor, like: Tensor) -> Tensor:
-    """A number as a 0-d tensor with the dtype and device of `like`."""
-    if not isinstance(value, Tensor):
-        wide = {float: torch.float64, complex: torch.complex128}.get(type(value))
-        value = torch.tensor(value, dtype=wide, device="cpu")
-    return cast_exactly(value, like)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdinterop._entries.coding import Subclasses
 from tdinterop._entries.layout import START, SUBCLASS, counts, gather, tidy, used_subclasses
-from tdinterop._entries.pool import take
-from tdinterop._entries.subclasses import Subclass
+from tdinterop._entries.pool import Pool, take
+from tdinterop._entries.spec import Spec, to_fields
+from tdinterop._entries.subclasses import Subclass, Subclasses
 from tdinterop._entries.vision import from_vision
 from tdinterop._errors import EntryTypeError
 from tdinterop._files.text import to_text
@@ -65,7 +64,7 @@ class FileEncoder:
             "types": [subclass and self.subclass(subclass) for subclass in known],
         }
 
-    def column(self, objects: Sequence[Any], index: Tensor) -> Any:
+    def column(self, objects: Pool, index: Tensor) -> Any:
         """The names of the text and the starts."""
         before = self._values.pickled
         text, starts = to_text(take(objects, index), self._values)
@@ -82,6 +81,10 @@ class FileEncoder:
     def value(self, value: Any) -> Any:
         """The object as JSON."""
         return self._values.to_json(value)
+
+    def spec(self, spec: Spec) -> Any:
+        """Its fields as JSON."""
+        return self.value(to_fields(spec))
 
     def subclass(self, subclass: Subclass) -> Any:
         """The name of one of torchvision's types, or the pickled class."""

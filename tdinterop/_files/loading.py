@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from tdinterop._entries.coding import Subclasses
 from tdinterop._entries.layout import SIZES, START, SUBCLASS
-from tdinterop._entries.subclasses import Subclass
+from tdinterop._entries.spec import Spec
+from tdinterop._entries.subclasses import Subclass, Subclasses
 from tdinterop._entries.vision import to_vision
 from tdinterop._errors import (
     ArgumentError,
@@ -32,6 +32,7 @@ from tdinterop._files.values import Values
 from tdinterop._keys import Path
 from tdinterop._mmap import MappedFile
 from tdinterop._packing.buffers import part_of, view_of
+from tdinterop._packing.coding import decode_spec
 from tdinterop._packing.manifest import MAX_DIMS, check_size, decode
 from tdinterop._packing.pickling import to_storage
 from tdinterop._tree.node import N, Node, attach
@@ -146,6 +147,9 @@ class _FileDecoder:
         except OSError as error:  # From a time zone's name, not from reading this file.
             raise FileError(repr(error)) from error
 
+    def spec(self, reference: Any) -> Spec:
+        return decode_spec(self.value(reference))
+
     def subclass(self, reference: Any) -> Subclass:
         cls, attributes = self.value(reference["class"]), {**self.value(reference["attributes"])}
         is_class = isinstance(cls, type) and issubclass(cls, Tensor)
@@ -194,10 +198,11 @@ def _check_layout(rows: Tensor, start: float, subclasses: int) -> float:
 
 def with_classes(node: Node, like: N) -> N:
     """A file names its classes, but only some of them can be found by name."""
-    out = like._make({}, node._batch_size, node._names, node._device, node._notes)
+    out = like._make({}, node._batch_size, node._names, node._device, node._spec, node._valid)
     out._base = node._base
     for key, entry in node._entries.items():
-        attach(
-            out, key, with_classes(entry, like._entries[key]) if isinstance(entry, Node) else entry
-        )
+        model = like._entries[key]
+        if isinstance(entry, Node) and isinstance(model, Node):
+            entry = with_classes(entry, model)
+        attach(out, key, entry)
     return out

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.pool import Stored
+from tdinterop._entries.pool import StoredObjects
 from tdinterop._errors import FileError, PickleRefusedError
 from tdinterop._files.values import Values
 from tdinterop._mmap import MappedFile
@@ -37,7 +37,7 @@ def to_text(objects: Sequence[Any], values: Values) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(text), torch.from_numpy(lengths.cumsum() - lengths)
 
 
-class Text(Stored):
+class Text(StoredObjects):
     """The items of a column in a file, read when they are asked for."""
 
     def __init__(self, file: MappedFile, start: int, stop: int, values: Values) -> None:

@@ -8,27 +8,31 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tdinterop._entries.casts import scalar_like
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
-from tdinterop._entries.writes import scalar_like
 from tdinterop._errors import ArgumentError, EntryTypeError, require_path
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._methods.combine import Operand, combine, combine_
 from tdinterop._methods.placement import PlacementMethods
 from tdinterop._methods.structure import StructureMethods
+from tdinterop._plans.devices import upload
 from tdinterop._plans.dims import SizeLike, to_ints, to_size
 from tdinterop._plans.indexing import to_mask, whole_region
 from tdinterop._plans.joins import plan_where
 from tdinterop._plans.ops import ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank
 from tdinterop._tree.insert import remove
-from tdinterop._tree.node import N, Node, find, walk
+from tdinterop._tree.node import N, Node, find, home_of, walk
 from tdinterop._tree.rows import join_nodes, map_rows
 from tdinterop._tree.values import broadcast, map_values, to_operand
 from tdinterop._tree.write import write, write_values
 
 # Rows that are filled are no longer null.
-_FILLING = {"rows_only": True, "on_valid": lambda valid, mask, *_: valid | mask.to(valid.device)}
+_FILLING = {
+    "rows_only": True,
+    "on_valid": lambda valid, mask, *_: valid | upload(mask, valid.device),
+}
 
 
 class ApplyMethods(StructureMethods, PlacementMethods):
@@ -81,18 +85,18 @@ class ApplyMethods(StructureMethods, PlacementMethods):
     def where_(self, condition: Tensor, other: Operand) -> Self:
         """`where` in place."""
         if not is_mapping(other):
-            mask = ~to_mask(condition, self._batch_size)
+            mask = ~_row_mask(self, condition)
             return combine_(self, _fill_where, mask, other, **_FILLING)
         write(self, whole_region(self._batch_size), _where(self, condition, other), create=False)
         return self
 
     def masked_fill(self, mask: Tensor, value: complex | Tensor) -> Self:
         """Put a number in the rows where `mask` holds."""
-        return combine(self, _fill_where, to_mask(mask, self._batch_size), value, **_FILLING)
+        return combine(self, _fill_where, _row_mask(self, mask), value, **_FILLING)
 
     def masked_fill_(self, mask: Tensor, value: complex | Tensor) -> Self:
         """`masked_fill` in place."""
-        return combine_(self, _fill_where, to_mask(mask, self._batch_size), value, **_FILLING)
+        return combine_(self, _fill_where, _row_mask(self, mask), value, **_FILLING)
 
     def zero_(self) -> Self:
         """Set every number to zero."""
@@ -144,14 +148,19 @@ def _apply(
     return node
 
 
+def _row_mask(node: Node, mask: object) -> Tensor:
+    """A bool for each row. One from the CPU is sent to the device once, not once a key."""
+    flags = to_mask(mask, node._batch_size)
+    return upload(flags, home_of(node)) if flags.is_cpu else flags
+
+
 def _where(node: N, condition: Tensor, other: Any) -> N:
-    mask = to_mask(condition, node._batch_size)
     if not is_mapping(other):
-        return combine(node, _fill_where, ~mask, other, **_FILLING)
+        return combine(node, _fill_where, ~_row_mask(node, condition), other, **_FILLING)
     second = broadcast(to_operand(node, other), node._batch_size, node)
-    return join_nodes([node, second], plan_where(mask))
+    return join_nodes([node, second], plan_where(to_mask(condition, node._batch_size)))
 
 
 def _fill_where(tensor: Tensor, mask: Tensor, value: complex | Tensor) -> Tensor:
     fill = scalar_like(value, tensor)
-    return torch.where(mask.to(tensor.device), fill, tensor)
+    return torch.where(upload(mask, tensor.device), fill, tensor)

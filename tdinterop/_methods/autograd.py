@@ -1,26 +1,23 @@
-"""Gradients and state dicts."""
+"""Gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
-import torch
 from torch import Tensor
 
 from tdinterop._entries.dense import kind
-from tdinterop._errors import BatchError, KeysDifferError, listing
-from tdinterop._keys import Path
-from tdinterop._methods.structure import StructureMethods
-from tdinterop._plans.indexing import whole_region
+from tdinterop._errors import BatchError
 from tdinterop._plans.ops import ValueOp
-from tdinterop._tree.insert import Journal, put
-from tdinterop._tree.node import Node, leaves, tensors, view
+from tdinterop._tree.node import (
+    Node,
+    leaves,
+    tensors,
+)
 from tdinterop._tree.values import map_values
-from tdinterop._tree.write import write
 
 
-class AutogradMethods(StructureMethods):
+class AutogradMethods(Node):
     """These reach ragged and unbatched tensors too."""
 
     __slots__ = ()
@@ -65,32 +62,6 @@ class AutogradMethods(StructureMethods):
                 grad.detach().zero_()
         return self
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
-        """The entries under flat keys such as `"a.b"`, detached unless `keep_vars`."""
-        node = self if keep_vars else map_values(self, ValueOp(torch.detach, view=True))
-        entries = dict(leaves(node))
-        return {prefix + name: view(entries[path]) for name, path in _flat_names(node).items()}
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Self:
-        """Copy in a `state_dict()`, or with `assign` take its values as the entries."""
-        names = _flat_names(self)
-        if strict and names.keys() != state_dict.keys():
-            raise KeysDifferError(
-                f"expected the keys {listing(names)}, got {listing(state_dict)}. "
-                "With strict=False, only the common ones are loaded."
-            )
-        values = {names[name]: value for name, value in state_dict.items() if name in names}
-        if assign:
-            with Journal() as journal:
-                for path, value in values.items():
-                    put(self, path, value, journal)
-        else:
-            with torch.no_grad():
-                write(self, whole_region(self._batch_size), values, create=False)
-        return self
-
 
 def _own(node: Node) -> list[Tensor]:
     return [tensor for _, entry in leaves(node) for tensor in kind(entry)._grad_leaves()]
@@ -98,8 +69,3 @@ def _own(node: Node) -> list[Tensor]:
 
 def _grad(tensor: Tensor) -> Tensor | None:
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
-
-
-def _flat_names(node: Any) -> dict[str, Path]:
-    # flatten_keys refuses two entries with one flat name.
-    return dict(zip(StructureMethods.flatten_keys(node)._entries, dict(leaves(node)), strict=True))

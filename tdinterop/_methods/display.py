@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdinterop._entries.base import Leaf
+from tdinterop._entries.column import Column
 from tdinterop._entries.dense import kind
-from tdinterop._entries.spec import Spec, null_of, to_python
+from tdinterop._entries.reading import summary
+from tdinterop._entries.spec import Spec
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import NO_BATCH
 from tdinterop._plans.indexing import plan_index
-from tdinterop._tree.describing import holds_nulls, notes_of, validity
 from tdinterop._tree.node import Node, item, leaves
 from tdinterop._tree.rows import map_rows
 
@@ -44,12 +46,11 @@ class DisplayMethods(Node):
         lines = ["".join(_cell(html.escape(text), "th") for text in ["key", "type", *titles])]
         for path, entry in sorted(leaves(self), key=lambda pair: pair[0]):
             name = _faint("".join(f"{key} / " for key in path[:-1])) + html.escape(path[-1])
-            line = _cell(name) + _cell(_faint(kind(entry)._describe(len(batch))))
-            if kind(entry)._is_whole() and rows:
+            line = _cell(name) + _cell(_faint(summary(entry, len(batch))))
+            if kind(entry)._whole and rows:
                 line += _cell(_preview(entry), span=len(titles))
             else:
-                sized = kind(notes_of(entry).data)._is_opaque()  # Its rows have their own shapes.
-                line += "".join(_cell(_preview(row[path], sized)) for row in rows)
+                line += "".join(_cell(_preview(row[path])) for row in rows)
                 line += _cell(_faint("…")) * (count > len(rows))
             lines.append(line)
         title = f"<b>{html.escape(type(self).__name__)}</b> {html.escape(_settings(self))}"
@@ -74,7 +75,7 @@ def _fields(node: Node) -> list[tuple[str, Any]]:
             extra = list(entry._batch_size[len(node._batch_size) :]) or ""
             fields.append((f"{name}: {cls}{extra}", entry))
         else:
-            fields.append((f"{name}: {kind(entry)._describe(len(node._batch_size))}", None))
+            fields.append((f"{name}: {summary(entry, len(node._batch_size))}", None))
     return fields
 
 
@@ -93,31 +94,32 @@ def _tree(node: Node, indent: str) -> list[str]:
     return lines
 
 
-def _preview(entry: Any, sized: bool = False) -> str:
+def _preview(entry: Leaf) -> str:
     """The start of one row's value, as HTML, with labels, times and nulls as `decode` has them."""
-    value, notes = item(entry), notes_of(entry)
-    if notes.rows is not None and not notes.rows.is_meta and not notes.rows.any():
-        return _NULL
-    if not isinstance(value, Tensor):
-        return html.escape(_short(repr(value)))
-    if value.is_meta or value.layout != torch.strided:
+    value, column = item(entry), Column._of(entry, NO_BATCH)
+    if isinstance(value, Tensor) and (value.is_meta or value.layout != torch.strided):
         return ""
+    rows = column._entry.rows
+    if rows is not None and not rows.is_meta and not rows.any():
+        return _NULL
+    if not isinstance(value, Tensor) or column.dtype is None:
+        return html.escape(_short(repr(value)))
     numbers = value.detach().flatten()[:_TABLE_ITEMS].tolist()
-    texts = [html.escape(_number(number, notes.spec)) for number in numbers]
-    if holds_nulls(entry):
-        valid = validity(entry, NO_BATCH, "item").flatten()
-        texts = [text if valid[i] else _NULL for i, text in enumerate(texts)]
+    texts = [html.escape(_number(number, column.spec)) for number in numbers]
+    if column.has_nulls:
+        valid = column.valid_items[:_TABLE_ITEMS].tolist()
+        texts = [text if is_valid else _NULL for text, is_valid in zip(texts, valid, strict=True)]
     if value.ndim == 0:
         return texts[0]
     text = f"[{', '.join(texts + ['…'] * (value.numel() > _TABLE_ITEMS))}]"
-    return f"{text} {_faint(str(tuple(value.shape)))}" if sized else text
+    return f"{text} {_faint(str(tuple(value.shape)))}" if column.is_ragged else text
 
 
 def _number(number: Any, spec: Spec | None) -> str:
-    if spec is None or spec.logical is None or number == null_of(spec):
+    if spec is None or spec.logical is None or number == spec.null:
         return f"{number:.4g}" if isinstance(number, (float, complex)) else str(number)
     try:
-        return _short(str(to_python(spec, number)).removesuffix(" 00:00:00"))
+        return _short(str(spec.decode([number])[0]).removesuffix(" 00:00:00"))
     except (BatchError, EntryTypeError):  # A code with no label, or a date that Python lacks.
         return str(number)
 

@@ -7,14 +7,20 @@ from typing import Any, Self, TypeAlias
 
 from torch import Tensor
 
+from tdinterop._entries.base import nest
+from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping
-from tdinterop._entries.dense import kind
 from tdinterop._entries.objects import NonTensorData
 from tdinterop._entries.spec import Spec
-from tdinterop._errors import ArgumentError, EntryKeyError, add_key_path, require_path
+from tdinterop._errors import (
+    ArgumentError,
+    EntryKeyError,
+    add_key_path,
+    require_path,
+)
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.indexing import whole_region
-from tdinterop._plans.ops import ValueOp
+from tdinterop._plans.ops import CLONE
 from tdinterop._tree.describing import put_described
 from tdinterop._tree.insert import pairs, put, remove, update
 from tdinterop._tree.node import (
@@ -90,9 +96,8 @@ class MappingMethods(Node):
         try:
             if (as_list and as_padded_tensor) or isinstance(entry, Node):
                 raise ArgumentError("use one of as_list and as_padded_tensor, on a leaf entry.")
-            if as_list:
-                return kind(entry)._as_list(find(self, path[:-1])._batch_size)
-            return kind(entry)._as_padded(padding_value, padding_side)
+            column = Column._of(entry, find(self, path[:-1])._batch_size)
+            return _as_list(column) if as_list else _padded(column, padding_value, padding_side)
         except Exception as error:
             add_key_path(error, *path)
             raise
@@ -179,7 +184,7 @@ class MappingMethods(Node):
         """Set many entries, merging nested ones. If one is refused, none is set."""
         source = _chosen(source, entries, keys_to_update)
         if clone:
-            source = map_values(to_operand(self, source), ValueOp(Tensor.clone))
+            source = map_values(to_operand(self, source), CLONE)
         if inplace:
             _write(self, source, create=True)
         else:
@@ -214,6 +219,20 @@ class MappingMethods(Node):
     def is_empty(self) -> bool:
         """Whether there is no entry, other than nested containers that are empty."""
         return not leaves(self)
+
+
+def _as_list(column: Column) -> Any:
+    if column.dtype is None or not column.follows_rows:
+        return column._entry._item()
+    return nest(column.rows(), column.sizes.shape[:-1])
+
+
+def _padded(column: Column, fill: complex, side: str) -> Tensor:
+    data: Any = column._entry.data
+    if column.dtype is None:
+        raise data._undefined("padding")
+    padded: Tensor = data.padded(fill, side) if column.is_ragged else column._entry._item()
+    return padded
 
 
 def _listed(node: Node, include_nested: bool, leaves_only: bool, sort: bool) -> dict[Any, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tdinterop._entries.equality import same_object
 from tdinterop._errors import BatchError
 from tdinterop._methods.combine import Operand, combine, combine_, is_operand
-from tdinterop._tree.node import Node
+from tdinterop._tree.node import Node, home_of
 
 
 class OperatorMethods(Node):
@@ -32,10 +32,12 @@ class OperatorMethods(Node):
         )
 
     def __eq__(self, other: object) -> Self:  # type: ignore[override]
-        return self._operate(operator.eq, other, on_objects=same_object)
+        return self._operate(operator.eq, other, on_objects=same_object, home=home_of(self))
 
     def __ne__(self, other: object) -> Self:  # type: ignore[override]
-        return self._operate(operator.ne, other, on_objects=lambda a, b: not same_object(a, b))
+        return self._operate(
+            operator.ne, other, on_objects=lambda a, b: not same_object(a, b), home=home_of(self)
+        )
 
     def __lt__(self, other: Operand) -> Self:
         return self._operate(operator.lt, other)

@@ -7,13 +7,13 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from tdinterop._entries.dense import kind
+from tdinterop._entries.flattening import is_contiguous
 from tdinterop._entries.subclasses import as_plain
 from tdinterop._errors import EntryTypeError
-from tdinterop._packing.buffers import empty_on, is_apart, is_packable
-from tdinterop._packing.consolidating import consolidate, move_buffer
+from tdinterop._packing.buffers import is_packable
+from tdinterop._packing.moving import mover, pinned_copy
 from tdinterop._packing.processes import share
-from tdinterop._plans.ops import ValueOp
+from tdinterop._plans.ops import CLONE, ValueOp
 from tdinterop._tree.node import N, Node, leaves, shallow_copy, tensors
 from tdinterop._tree.values import map_values
 from tdinterop._tree.write import mark_shared
@@ -37,7 +37,7 @@ class PlacementMethods(Node):
         """Move to a device, cast to a dtype, or both. `floats_only` spares ids and masks.
 
         The copies are queued together and waited for once. `non_blocking` skips that wait,
-        except on the way to the CPU, so the result is always safe to read.
+        except on the way to the CPU, whose result is ordinary memory and always safe to read.
         """
         for arg in args:
             if isinstance(arg, torch.dtype):
@@ -75,10 +75,10 @@ class PlacementMethods(Node):
         return _to(self, None, torch.bfloat16)
 
     def pin_memory(self) -> Self:
-        """A copy in one buffer of page-locked memory, which then goes to a device at once."""
+        """A copy in page-locked memory, packed so that few transfers take it to a device."""
         stored = tensors(self)
         if all(t.is_cpu and not t.requires_grad and is_packable(as_plain(t)) for t in stored):
-            return consolidate(self, empty_on("cpu", pin_memory=True), apart=is_apart(stored))
+            return pinned_copy(self)
         return map_values(self, ValueOp(Tensor.pin_memory, carry=Tensor.pin_memory))
 
     def share_memory_(self) -> Self:
@@ -91,13 +91,13 @@ class PlacementMethods(Node):
 
     def contiguous(self) -> Self:
         """This container if all its tensors are contiguous, else a copy in which they are."""
-        if all(kind(entry)._is_contiguous() for _, entry in leaves(self)):
+        if all(is_contiguous(entry) for _, entry in leaves(self)):
             return self
         return map_values(self, ValueOp(lambda t: t.clone(memory_format=torch.contiguous_format)))
 
     def clone(self, recurse: bool = True) -> Self:
         """A copy of the tensors and columns, but not of the Python objects in them."""
-        return map_values(self, ValueOp(Tensor.clone)) if recurse else shallow_copy(self)
+        return map_values(self, CLONE) if recurse else shallow_copy(self)
 
     def copy(self) -> Self:
         """New, unlocked containers around the same entries."""
@@ -127,24 +127,28 @@ def _to(
         spared = dtype is None or (floats_only and not tensor.is_floating_point())
         return tensor.dtype if spared else dtype  # type: ignore[return-value]
 
-    def convert(tensor: Tensor) -> Tensor:
-        # Always a copy: in a result that is partly a view, writing a row would tear the source.
-        if device is None:
-            return tensor.to(dtype=target_dtype(tensor) if floats_only else dtype, copy=True)
-        return tensor.to(device, target_dtype(tensor), non_blocking=True, copy=True)
-
     before = tensors(node)
     sources = {tensor.device for tensor in before} - {device} if device is not None else set()
     casts = dtype is not None and any(tensor.dtype != target_dtype(tensor) for tensor in before)
     if not sources and not casts:
         same = device is None or device == node._device
         return node if same else map_values(node, ValueOp(_same, view=True, device=device))
-    out = move_buffer(node, device) if device is not None and not casts else None
-    out = map_values(node, ValueOp(convert, device=device)) if out is None else out
-    if sources and device is not None and (device.type == "cpu" or not non_blocking):
-        for used in {device, *sources}:
-            if used.type not in ("cpu", "meta") and not torch.compiler.is_compiling():
-                torch.accelerator.synchronize(used)
+    # Always copies: in a result that is partly a view, writing a row would tear the source.
+    if device is None:
+        return map_values(
+            node, ValueOp(lambda t: t.to(target_dtype(t), copy=True), carry=Tensor.clone)
+        )
+    # A graph cannot wait afterwards, and a copy to the CPU that does not wait gives pinned memory.
+    each_waits = device.type == "cpu" or (torch.compiler.is_compiling() and not non_blocking)
+    move = mover([] if casts else before, device, each_waits)
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(device, target_dtype(tensor), non_blocking=not each_waits, copy=True)
+
+    out = map_values(node, ValueOp(convert if casts else move, device=device, carry=move))
+    for used in {device, *sources} if sources and not (each_waits or non_blocking) else ():
+        if used.type not in ("cpu", "meta"):
+            torch.accelerator.current_stream(used).synchronize()
     return out
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 import torch
 from torch import Size
 
-from tdinterop._entries.dense import kind
+from tdinterop._entries.flattening import nbytes, values_of
 from tdinterop._errors import ArgumentError, EntryTypeError, LockedError
 from tdinterop._plans.dims import Dim, SizeLike, find_dim, merge_names, to_names, to_size
 from tdinterop._tree.node import Node, is_locked, leaves, parents, shallow_copy, walk
@@ -63,7 +63,8 @@ class SizeMethods(Node):
     @property
     def dtype(self) -> torch.dtype | None:
         """The dtype of the tensors if they all have the same, else None."""
-        dtypes = {t.dtype for _, entry in leaves(self) for t in kind(entry)._tensors()}
+        found = [values_of(entry) for _, entry in leaves(self)]
+        dtypes = {values.dtype for values in found if values is not None}
         return dtypes.pop() if len(dtypes) == 1 else None
 
     @property
@@ -90,7 +91,7 @@ class SizeMethods(Node):
 
     def bytes(self) -> int:
         """The size of the tensor data that the entries show."""
-        return sum(kind(entry)._nbytes() for _, entry in leaves(self))
+        return sum(nbytes(entry) for _, entry in leaves(self))
 
     def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
         """Take as the batch size the leading dims, at most `batch_dims`, that the entries share."""

@@ -6,15 +6,17 @@ from typing import Any, Literal, Self
 
 from torch import Size
 
+from tdinterop._entries.column import Column
 from tdinterop._entries.spec import Spec
 from tdinterop._errors import ArgumentError, EntryTypeError, add_key_path, require_path
 from tdinterop._keys import Key, Path
 from tdinterop._tree.describing import (
+    column_of,
     decoded,
     described_like,
     holds_nulls,
-    notes_of,
     set_own_spec,
+    spec_of,
     validity,
 )
 from tdinterop._tree.node import Node, find
@@ -25,9 +27,22 @@ class SpecMethods(Node):
 
     __slots__ = ()
 
+    def column(self, key: Key) -> Column:
+        """One view of an entry of any kind, with its spec and its nulls.
+
+        Args:
+            key: A leaf's key. A nested container has a column for each of its own leaves.
+
+        Examples:
+            >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
+            >>> td.column("age").valid_rows
+            tensor([ True, False])
+        """
+        return column_of(self, require_path(key))
+
     def spec(self, key: Key | None = None) -> Spec | None:
         """An entry's spec, if it has one."""
-        return notes_of(_find(self, key)[1]).spec
+        return spec_of(_find(self, key)[1])
 
     def set_spec(self, spec: Spec | None) -> Self:
         """Give the container a spec of its own. An entry gets one by `set(key, value, spec=)`."""
@@ -42,7 +57,7 @@ class SpecMethods(Node):
         """
         if per not in (None, "row", "item"):
             raise ArgumentError(f"expected per='row' or 'item', got {per!r}.")
-        return _naming_key(validity, *_find(self, key), per)
+        return validity(self, () if key is None else require_path(key), per)
 
     def has_nulls(self, key: Key | None = None) -> bool:
         """Whether `valid` is false anywhere. It costs nothing for an entry with no mask."""
@@ -50,7 +65,12 @@ class SpecMethods(Node):
 
     def decode(self, key: Key | None = None) -> Any:
         """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls."""
-        return _naming_key(decoded, *_find(self, key))
+        path, entry, batch = _find(self, key)
+        try:
+            return decoded(entry, batch)
+        except Exception as error:
+            add_key_path(error, *path)
+            raise
 
     def like(self, other: Node) -> Self:
         """These entries with the specs that `other` has for their keys, and its coordinates.
@@ -66,11 +86,3 @@ def _find(node: Node, key: Key | None) -> tuple[Path, Any, Size]:
     path = () if key is None else require_path(key)
     entry = find(node, path)
     return path, entry, (entry if isinstance(entry, Node) else find(node, path[:-1]))._batch_size
-
-
-def _naming_key(fn: Any, path: Path, *args: Any) -> Any:
-    try:
-        return fn(*args)
-    except Exception as error:
-        add_key_path(error, *path)
-        raise

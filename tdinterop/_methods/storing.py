@@ -9,7 +9,7 @@ from tdinterop._files.saving import FilePath, save, save_and_open
 from tdinterop._mmap import file_of
 from tdinterop._packing.consolidating import buffer_of, consolidate
 from tdinterop._packing.pickling import reduce_node
-from tdinterop._tree.node import N, Node, tensors
+from tdinterop._tree.node import N, Node, find, tensors
 
 
 class StoringMethods(Node):
@@ -66,9 +66,10 @@ def _mapped(like: N, path: FilePath, allow_pickle: bool, *, blank: bool) -> N:
 
 
 def _take_over(node: Node, source: Node) -> None:
-    node._device, node._base, node._notes = source._device, source._base, source._notes
+    node._device, node._base = source._device, source._base
+    node._spec, node._valid = source._spec, source._valid
     for key, entry in source._entries.items():
         if isinstance(entry, Node):
-            _take_over(node._entries[key], entry)
+            _take_over(find(node, (key,)), entry)
         else:
             node._entries[key] = entry

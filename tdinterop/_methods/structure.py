@@ -7,13 +7,12 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from tdinterop._entries.dense import kind
 from tdinterop._entries.nulls import has_null
+from tdinterop._entries.reading import plainest
 from tdinterop._errors import ArgumentError, BatchError, EntryKeyError, require_path
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.dims import SizeLike, to_size
-from tdinterop._tree.describing import notes_of
-from tdinterop._tree.insert import Journal, put, remove, replace_entries
+from tdinterop._tree.insert import Journal, put, remove
 from tdinterop._tree.node import (
     ABSENT,
     N,
@@ -22,6 +21,7 @@ from tdinterop._tree.node import (
     check_unlocked,
     find,
     leaves,
+    replace_entries,
     shallow_copy,
     walk,
 )
@@ -73,7 +73,7 @@ class StructureMethods(Node):
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
         """Bring nested entries to the top, under joined keys such as `"a.b"`."""
         for path, entry in walk(self):
-            if isinstance(entry, Node) and has_null(notes_of(entry).rows):
+            if isinstance(entry, Node) and has_null(entry._valid):
                 raise BatchError(
                     "has null rows, which flat keys cannot hold. Drop those rows.", path
                 )
@@ -103,11 +103,11 @@ class StructureMethods(Node):
 
     def to_dict(self) -> dict[str, Any]:
         """Nested plain dicts. Entries keep their wrapper only where they would be misread."""
-        out = dict(self._entries)
+        out: dict[str, Any] = dict(self._entries)
         for key, entry in out.items():
             if type(entry) is not Tensor:
                 nested = isinstance(entry, Node)
-                out[key] = StructureMethods.to_dict(entry) if nested else kind(entry)._export()
+                out[key] = StructureMethods.to_dict(entry) if nested else plainest(entry)
         return out
 
 
@@ -143,7 +143,7 @@ def _regrouped(node: N, moves: Sequence[tuple[Path, Path, Any]], inplace: bool) 
     cls = node._class_for_keys({target[0] for _, target, _ in moves})
     if inplace and not isinstance(node, cls):
         raise EntryKeyError("the new keys are not fields of this class. Leave out inplace=True.")
-    out: N = cls._make({}, node._batch_size, node._names, node._device, node._notes)
+    out = node._like({}, cls)
     out._base = node._base
     for source, target, entry in moves:
         if find(out, target, required=False) is not ABSENT:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdinterop._entries.casts import scalar_like
 from tdinterop._entries.dense import kind
-from tdinterop._entries.writes import scalar_like
+from tdinterop._entries.flattening import tensors_of
 from tdinterop._errors import ArgumentError, EntryTypeError
 from tdinterop._join import cat, stack
 from tdinterop._methods.applying import ApplyMethods
@@ -121,7 +122,7 @@ def _weighted(output: Any, weights: Any) -> list[tuple[Tensor, Any]]:
         return tensor
 
     for path, entry in leaves(output):
-        if any(tensor.requires_grad for tensor in kind(entry)._tensors()):
+        if any(tensor.requires_grad for tensor in tensors_of(entry)):
             kind(entry)._map_values(
                 ValueOp(record), [] if weights is None else [find(weights, path)]
             )

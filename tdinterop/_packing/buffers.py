@@ -14,6 +14,7 @@ from torch.nn import Parameter
 
 from tdinterop._errors import BatchError
 from tdinterop._mmap import cut_out, locate
+from tdinterop._plans.devices import upload
 from tdinterop._torch_private import has_storage
 
 ALIGNMENT = 64
@@ -84,10 +85,17 @@ def pack(tensors: Sequence[Tensor], allocate: Allocate) -> tuple[Tensor, list[in
         if start and tensor.is_cpu and is_plain_memory(tensor) and (source := tensor.data_ptr()):
             ctypes.memmove(start + offset, source, size)  # A tenth of the cost of a view and copy_.
         elif size and not buffer.is_meta:
-            target = view_of(buffer.untyped_storage(), tensor.dtype, offset, tensor.shape)
-            target.copy_(tensor.detach())
+            target = view_of(
+                buffer.untyped_storage(),
+                tensor.dtype,
+                int(buffer.storage_offset()) + offset,
+                tensor.shape,
+            )
+            target.copy_(
+                upload(tensor.detach(), buffer.device) if tensor.is_cpu else tensor.detach()
+            )
     if used < buffer.shape[0]:
-        buffer[used:] = 0
+        buffer[used:].zero_()
     return buffer, offsets
 
 
@@ -124,14 +132,25 @@ def part_of(
     """Like `view_of`, but with a storage object of its own over the same memory.
 
     torch saves, pickles and shares a tensor's whole storage, and refuses to save two dtypes of
-    one. So a user who did not ask for one buffer gets tensors that behave as if apart.
+    one. So a user who did not ask for one buffer gets tensors that behave as if apart. On a device
+    that takes a copy: streams, IPC and MPS need a tensor to lie in a whole allocation.
     """
     size = math.prod(shape) * dtype.itemsize
     if not size or storage.device.type == "meta":
         return view_of(storage, dtype, offset, shape)
     if not 0 <= offset <= offset + size <= storage.nbytes():
         raise BatchError(f"expected {size} bytes at {offset}, in a buffer of {storage.nbytes()}.")
+    if storage.device.type != "cpu":
+        return view_of(storage, dtype, offset, shape).clone()
     return view_of(cut_out(storage, offset, size), dtype, 0, shape)
+
+
+def views_in(
+    storage: UntypedStorage, like: Sequence[Tensor], offsets: Sequence[int], *, apart: bool
+) -> list[Tensor]:
+    """Tensors of the same dtypes and shapes as others, at these offsets of a storage."""
+    make = part_of if apart else view_of
+    return [make(storage, t.dtype, at, t.shape) for t, at in zip(like, offsets, strict=True)]
 
 
 def is_apart(tensors: Sequence[Tensor]) -> bool:

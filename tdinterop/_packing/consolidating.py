@@ -7,30 +7,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from tdinterop._entries.dense import kind
+from tdinterop._entries.flattening import values_of
+from tdinterop._entries.pool import Pool
 from tdinterop._entries.subclasses import as_plain
 from tdinterop._errors import BatchError
 from tdinterop._mmap import locate
 from tdinterop._packing.buffers import (
-    Allocate,
     empty_on,
     find_buffer,
     is_apart,
     is_packable,
     pack,
-    part_of,
-    view_of,
+    views_in,
 )
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker, role_of, with_role
 from tdinterop._torch_private import owner
-from tdinterop._tree.node import N, Node, leaves, tensors, walk
+from tdinterop._tree.node import N, Node, leaves, tensors
 
 
 class _TensorsOnly(Packer):
-    def column(self, objects: Sequence[Any], index: Tensor) -> Any:
+    def column(self, objects: Pool, index: Tensor) -> Any:
         return None
 
 
@@ -47,9 +46,10 @@ def buffer_of(node: Node) -> Tensor | None:
     return whole[0] if same else None
 
 
-def consolidate(node: N, allocate: Allocate | None = None, *, apart: bool = False) -> N:
+def consolidate(node: N) -> N:
     """A copy in one new buffer. Leaves give new leaves, and results stay in their graph."""
-    stored = [(path, as_plain(t)) for path, entry in leaves(node) for t in kind(entry)._tensors()]
+    found = [(path, values_of(entry)) for path, entry in leaves(node)]
+    stored = [(path, as_plain(values)) for path, values in found if values is not None]
     for path, tensor in stored:
         if not is_packable(tensor) or tensor.device != stored[0][1].device:
             raise BatchError(
@@ -60,31 +60,13 @@ def consolidate(node: N, allocate: Allocate | None = None, *, apart: bool = Fals
             )
     packer = Packer()
     manifest = encode(node, packer)
-    views = _copies(packer.tensors, apart, allocate)
+    views = _copies(packer.tensors, False)
     for number, source in enumerate(packer.tensors):
         if source.is_leaf:
             views[number] = with_role(views[number], role_of(source))
         else:
             views[number].copy_(source)
     return decode(manifest, Unpacker(views))  # type: ignore[return-value]
-
-
-def move_buffer(node: N, device: torch.device) -> N | None:
-    """Move a consolidated container by one copy. None if it has to go tensor by tensor."""
-    if torch.compiler.is_compiling() or any(tensor.requires_grad for tensor in tensors(node)):
-        return None
-    if buffer_of(node) is None:
-        return None
-    packer = Packer()
-    manifest = encode(node, packer)
-    buffer, offsets = find_buffer(packer.tensors)  # type: ignore[misc]
-    storage = buffer.to(device, non_blocking=True).untyped_storage()
-    out = decode(
-        manifest, Unpacker(_views(storage, packer.tensors, offsets, is_apart(packer.tensors)))
-    )
-    for each in [out, *(entry for _, entry in walk(out) if isinstance(entry, Node))]:
-        each._device = device
-    return out  # type: ignore[return-value]
 
 
 def deep_copy(node: N, memo: dict[int, Any]) -> N:
@@ -113,17 +95,8 @@ def fills_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == locate(tensor)[0].nbytes()
 
 
-def _copies(
-    sources: Sequence[Tensor], apart: bool, allocate: Allocate | None = None
-) -> list[Tensor]:
+def _copies(sources: Sequence[Tensor], apart: bool) -> list[Tensor]:
     if not sources:
         return []
-    buffer, offsets = pack(sources, allocate or empty_on(sources[0].device))
-    return _views(buffer.untyped_storage(), sources, offsets, apart)
-
-
-def _views(
-    storage: UntypedStorage, like: Sequence[Tensor], offsets: list[int], apart: bool
-) -> list[Tensor]:
-    make = part_of if apart else view_of
-    return [make(storage, t.dtype, at, t.shape) for t, at in zip(like, offsets, strict=True)]
+    buffer, offsets = pack(sources, empty_on(sources[0].device))
+    return views_in(buffer.untyped_storage(), sources, offsets, apart=apart)

@@ -6,7 +6,7 @@ A message is the tensors' buffer, padding, a pickle, and the pickle's length in 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tdinterop._errors import BatchError
 from tdinterop._packing.buffers import (
+    ALIGNMENT,
     DTYPE_NAMES,
     DTYPES,
     empty_on,
@@ -25,6 +26,7 @@ from tdinterop._packing.buffers import (
 )
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker
+from tdinterop._plans.devices import upload
 from tdinterop._tree.node import Node
 
 
@@ -39,7 +41,8 @@ class Message:
         except Exception as error:
             self.failed, self._tensors = error, []
             self._pickle = _pickle_error(error)
-        self.size = sum(tensor.nbytes for tensor in self._tensors) + len(self._pickle) + 8
+        size = sum(tensor.nbytes for tensor in self._tensors) + len(self._pickle) + 8
+        self.size = size + -size % ALIGNMENT  # So that messages can follow each other.
 
     def _describe(self, value: Any) -> tuple[Any, ...]:
         if not isinstance(value, Node):
@@ -55,37 +58,48 @@ class Message:
             else:
                 table.append(tensor.detach())
         offsets = lay_out([tensor.nbytes for tensor in self._tensors])
-        return "container", manifest, table, offsets, sum(t.nbytes for t in self._tensors)
-
-    def to_tensor(self, size: int, device: torch.device) -> Tensor:
-        """The message on `device`, padded to `size` bytes."""
-        data = empty_on(device)(size)
-        pack(self._tensors, lambda _: data)
-        tail = bytearray(self._pickle + len(self._pickle).to_bytes(8, "little"))
-        data[size - len(tail) :] = torch.from_numpy(np.frombuffer(tail, np.uint8))
-        return data
+        return "container", manifest, table, offsets
 
 
-def read_message(data: Tensor) -> Any:
-    """What was sent, or the sender's error. Tensors go to this rank's device of their type."""
-    length = int.from_bytes(data[-8:].cpu().numpy().tobytes(), "little")
-    what, *content = pickle.loads(data[-8 - length : -8].cpu().numpy().tobytes())
-    if what == "error":
-        raise content[0]
-    if what == "value":
-        return content[0]
-    manifest, table, offsets, used = content
-    types = {row[0] for row in table if type(row) is tuple}
-    storages = {device: data[:used].to(device).untyped_storage()[:used] for device in types}
-    starts = iter(offsets)
-    tensors = [
-        part_of(storages[row[0]], DTYPES[row[1]], next(starts), row[2])
-        if type(row) is tuple
-        else row
-        for row in table
-    ]
-    _localize(manifest)
-    return decode(manifest, Unpacker(tensors))
+def to_block(messages: Sequence[Message], size: int, device: torch.device) -> Tensor:
+    """The messages as the rows of one tensor on `device`, each padded to `size` bytes."""
+    # They are packed where their tensors are, so that one transfer takes them all.
+    devices = [t.device for message in messages for t in message._tensors if not t.is_cpu]
+    home = devices[0] if devices else torch.device("cpu")
+    block = empty_on(home)(len(messages) * size).view(len(messages), size)
+    for message, row in zip(messages, block, strict=True):
+        pack(message._tensors, lambda _, row=row: row)  # type: ignore[misc]
+        tail = bytearray(message._pickle + len(message._pickle).to_bytes(8, "little"))
+        row[size - len(tail) :] = upload(torch.from_numpy(np.frombuffer(tail, np.uint8)), home)
+    return upload(block, device)
+
+
+def read_block(block: Tensor) -> list[Any]:
+    """What was sent in each row, or a sender's error. It waits no longer for more rows."""
+    ends = block[:, -8:].contiguous().cpu().numpy()
+    lengths = [int.from_bytes(end.tobytes(), "little") for end in ends]
+    pickles = block[:, -8 - max(lengths) : -8].cpu().numpy()
+    blocks: dict[str, Tensor] = {}  # Tensors go to this rank's device of their type.
+    results = []
+    for number, length in enumerate(lengths):
+        what, *content = pickle.loads(pickles[number, -length:].tobytes())
+        if what == "error":
+            raise content[0]
+        if what == "value":
+            results.append(content[0])
+            continue
+        manifest, table, offsets = content
+        starts, tensors = iter(offsets), []
+        for row in table:
+            if type(row) is tuple:
+                if row[0] not in blocks:
+                    blocks[row[0]] = block.to(row[0])
+                at = number * block.shape[1] + next(starts)
+                row = part_of(blocks[row[0]].untyped_storage(), DTYPES[row[1]], at, row[2])
+            tensors.append(row)
+        _localize(manifest)
+        results.append(decode(manifest, Unpacker(tensors)))
+    return results
 
 
 def _localize(manifest: Any) -> None:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tdinterop._entries.coding import Subclasses
 from tdinterop._entries.layout import gather, tidy, used_subclasses
-from tdinterop._entries.pool import count, take
-from tdinterop._entries.subclasses import Subclass
+from tdinterop._entries.pool import Pool, count, take
+from tdinterop._entries.spec import Spec
+from tdinterop._entries.subclasses import Subclass, Subclasses
 from tdinterop._entries.vision import from_vision, to_vision
 from tdinterop._errors import EntryTypeError
 from tdinterop._keys import Path
+from tdinterop._packing.coding import decode_spec
 from tdinterop._tree.node import Node
 
 PLAIN, NEEDS_GRAD, PARAMETER = 0, 1, 2
@@ -42,13 +43,17 @@ class Packer:
         shown, subclasses = used_subclasses(tidy(layout), subclasses)
         return self.tensor(gather(values, layout)), self._table(shown), self._subclasses(subclasses)
 
-    def column(self, objects: Sequence[Any], index: Tensor) -> Any:
+    def column(self, objects: Pool, index: Tensor) -> Any:
         """Only the objects that the rows show."""
         return take(objects, index), list(index.shape)
 
     def value(self, value: Any) -> Any:
         """The object itself."""
         return value
+
+    def spec(self, spec: Spec) -> Any:
+        """The spec itself."""
+        return spec
 
     def subclass(self, subclass: Subclass) -> Any:
         """torchvision's types go by name, which `weights_only` allows."""
@@ -85,7 +90,7 @@ class Unpacker:
             tuple(f and self.subclass(f) for f in subclasses),
         )
 
-    def column(self, reference: Any) -> tuple[Sequence[Any], Tensor]:
+    def column(self, reference: Any) -> tuple[Pool, Tensor]:
         """The objects, and an index that was sent or that counts them."""
         objects, index = reference
         return objects, self.tensor(index) if isinstance(index, int) else count(torch.Size(index))
@@ -93,6 +98,10 @@ class Unpacker:
     def value(self, reference: Any) -> Any:
         """The object itself."""
         return reference
+
+    def spec(self, reference: Any) -> Spec:
+        """The spec itself, or one from its fields."""
+        return reference if isinstance(reference, Spec) else decode_spec(reference)
 
     def subclass(self, reference: Any) -> Subclass:
         """The subclass of that class, or of torchvision's class of that name."""

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
+from tdinterop._entries.column import Column
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.spec import Spec, to_fields
 from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import ArgumentError
 from tdinterop._mmap import cut_out
@@ -32,6 +34,7 @@ from tdinterop._packing.consolidating import fills_storage
 from tdinterop._packing.manifest import decode, encode
 from tdinterop._packing.packer import Packer, Unpacker, role_of, with_role
 from tdinterop._plans.dims import NO_BATCH
+from tdinterop._tree.describing import column_of
 from tdinterop._tree.node import Node
 
 VERSION = 1
@@ -87,6 +90,11 @@ def to_buffer(tensors: list[Tensor]) -> tuple[Tensor, list[int]]:
     return find_buffer(tensors) or pack(tensors, empty_on(tensors[0].device))
 
 
+class _Pickler(Packer):
+    def spec(self, spec: Spec) -> Any:
+        return to_fields(spec)  # Plain values, which `weights_only` allows.
+
+
 def reduce_node(node: Node, protocol: int) -> tuple[Any, ...]:
     """`__reduce_ex__` for a container."""
 
@@ -98,7 +106,7 @@ def reduce_node(node: Node, protocol: int) -> tuple[Any, ...]:
         array: Any = buffer.numpy()
         return pickle.PickleBuffer(array) if protocol >= 5 else array.tobytes(), offsets
 
-    packer = Packer()
+    packer = _Pickler()
     manifest = encode(node, packer)
     shipment = Shipment(packer.tensors)
     shipment.pack_the_rest(to_source)
@@ -160,6 +168,18 @@ def _reduce_entry(entry: Any) -> tuple[Any, ...]:
     return unpickle_entry, (Node._plain._make({"entry": entry}, batch, None, None),)
 
 
+def unpickle_column(holder: Node) -> Column:
+    """Stored pickles name this function too."""
+    return column_of(holder, ("entry",))
+
+
+def _reduce_column(column: Column) -> tuple[Any, ...]:
+    return unpickle_column, (
+        Node._plain._make({"entry": column._stored()}, column._batch, None, None),
+    )
+
+
+copyreg.pickle(Column, _reduce_column)
 for _cls in (RaggedTensor, NonTensorStack, NonTensorData, UnbatchedTensor):
     copyreg.pickle(_cls, _reduce_entry)
-torch.serialization.add_safe_globals([unpickle, unpickle_entry])
+torch.serialization.add_safe_globals([unpickle, unpickle_entry, unpickle_column])

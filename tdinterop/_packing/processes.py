@@ -7,7 +7,7 @@ import pickle
 import shutil
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
@@ -16,16 +16,19 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
-from tdinterop._entries.coding import Subclasses
+from tdinterop._entries.pool import Pool
+from tdinterop._entries.spec import Spec
+from tdinterop._entries.subclasses import Subclasses
 from tdinterop._errors import BatchError
 from tdinterop._mmap import MappedFile, file_of, locate
 from tdinterop._packing.buffers import ALIGNMENT, empty_on, find_buffer, is_packable, pack
 from tdinterop._packing.manifest import decode, encode
-from tdinterop._packing.packer import Packer, Unpacker
+from tdinterop._packing.packer import Packer, Unpacker, role_of, with_role
 from tdinterop._packing.pickling import Shipment, to_storage, unpack
+from tdinterop._packing.specs import receive_spec, send_spec
 from tdinterop._torch_private import new_shared_storage, was_written
 from tdinterop._tree.node import Node
-from tdinterop._tree.write import mark_shared
+from tdinterop._tree.write import SHARED, mark_shared
 
 # Below this many bytes the pipe is faster than setting up shared memory.
 _PIPE_LIMIT = 256 * 1024
@@ -43,6 +46,7 @@ class _Sender(Packer):
         # A worker's batch is a copy, or each would hold descriptors of its own in the receiver.
         self._may_refer = get_worker_info() is None
         self._in_place: dict[int, bool] = {}
+        self.copies_rows = False  # Whether the receiver gets strings or row sizes of its own.
 
     def home_of(self, tensor: Tensor) -> MappedFile | UntypedStorage | None:
         """What the receiver must open to see this very tensor, if it can."""
@@ -62,15 +66,25 @@ class _Sender(Packer):
 
     def ragged(self, values: Tensor, layout: Tensor, subclasses: Subclasses) -> Any:
         if self.home_of(values) is None:
+            self.copies_rows = True
             return super().ragged(values, layout, subclasses)
         table = self._table(layout) if self.home_of(layout) is None else self.tensor(layout)
         return self.tensor(values), table, self._subclasses(subclasses)
 
-    def column(self, objects: Sequence[Any], index: Tensor) -> Any:
+    def column(self, objects: Pool, index: Tensor) -> Any:
         # An index in a file points into text in that file, and both pickle as a reference.
         if isinstance(self.home_of(index), MappedFile):
             return objects, self.tensor(index)
+        self.copies_rows = True
         return super().column(objects, index)
+
+    def spec(self, spec: Spec) -> Any:
+        return send_spec(spec, by_worker=not self._may_refer)
+
+
+class _Receiver(Unpacker):
+    def spec(self, reference: Any) -> Spec:
+        return receive_spec(reference)
 
 
 def share(tensor: Tensor) -> None:
@@ -105,21 +119,29 @@ def _message(
     manifest = encode(node, sender)
     shipment = Shipment(sender.tensors)
     numbers: dict[int, int] = {}
-    for number, tensor in enumerate(sender.tensors):
-        home = sender.home_of(tensor)
+    homes = list(map(sender.home_of, sender.tensors))
+    # torch shares a device's memory by a handle. Where the rest of each row would be copied, a
+    # write on either side would tear it, so then all is copied, unless it was made to be shared.
+    is_copied = node._base is not SHARED and (
+        sender.copies_rows
+        or any(t.is_cpu and home is None for t, home in zip(sender.tensors, homes, strict=True))
+    )
+    lends_device = False
+    for number, (tensor, home) in enumerate(zip(sender.tensors, homes, strict=True)):
         if home is not None:
             if numbers.setdefault(id(home), len(shipment.sources)) == len(shipment.sources):
                 shipment.sources.append(home)
             shipment.place(number, numbers[id(home)], locate(tensor)[1], strided=True)
         elif not tensor.is_cpu and not tensor.is_meta:
-            shipment.table[number] = tensor  # torch shares an accelerator's memory by a handle.
+            own = with_role(tensor.detach().clone(), role_of(tensor)) if is_copied else tensor
+            shipment.table[number], lends_device = own, not is_copied and get_worker_info() is None
     shared = len(shipment.sources)
     shipment.pack_the_rest(to_source)
     popen = get_spawning_popen()
     if popen is not None:
         # The child gets the descriptors only when it starts, so they must stay open until then.
         vars(popen).setdefault("_tdinterop_sent", []).append(shipment)
-    return manifest, shipment.table, shipment.sources, shared
+    return manifest, shipment.table, shipment.sources, shared, lends_device
 
 
 def _to_source(tensors: list[Tensor]) -> tuple[Any, list[int]]:
@@ -164,11 +186,13 @@ def _receive_pickled(data: bytes) -> Node:
     return _receive(*pickle.loads(data))
 
 
-def _receive(manifest: Any, table: list[Any], sources: list[Any], shared: int) -> Node:
+def _receive(
+    manifest: Any, table: list[Any], sources: list[Any], shared: int, lends_device: bool
+) -> Node:
     storages = [s.storage() if isinstance(s, MappedFile) else s for s in sources[:shared]]
     storages += map(_adopt, sources[shared:])
-    node = decode(manifest, Unpacker(unpack(table, storages)))
-    if shared:
+    node = decode(manifest, _Receiver(unpack(table, storages)))
+    if shared or lends_device:
         mark_shared(node)
     return node
 

@@ -14,9 +14,10 @@ from torch import Size, Tensor
 from torch.overrides import has_torch_function
 
 from tdinterop._errors import BatchError, BatchIndexError, EntryTypeError
+from tdinterop._plans.devices import SharedIndex
 from tdinterop._plans.dims import NO_BATCH, Sources, broadcast_sizes, broadcasts_to, to_int
 from tdinterop._plans.ops import Region, RowOp
-from tdinterop._torch_private import is_readable
+from tdinterop._torch_private import has_values, is_readable
 
 _Part: TypeAlias = (
     "int | np.integer[Any] | slice | EllipsisType | range | list[Any] | Tensor"
@@ -24,7 +25,6 @@ _Part: TypeAlias = (
 )
 Index: TypeAlias = "_Part | tuple[_Part, ...]"
 
-USUAL_DTYPES = (torch.int64, torch.float32, torch.float64)
 # torch cannot write rows into these, nor in older releases pick them. In a signed view it can.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _FEW = 100  # Up to this many positions, Python checks them faster than torch.
@@ -43,21 +43,37 @@ def plan_index(batch: Size, index: object) -> RowOp:
         return RowOp(_getter(index), rank, size, range(rank), True)
     if rank and type(index) is Tensor and index.ndim == 1:
         if index.dtype is torch.int64:
-            return _plan_take(batch, check_positions(index, batch, 0))
+            op = _plan_take(batch, SharedIndex((check_positions(index, batch, 0),)))
+            return op if index.is_cpu else _with_check(op, batch, index)
         if index.dtype is torch.bool and index.shape[0] == batch[0]:
-            return _plan_take(batch, index.nonzero(as_tuple=True)[0])
-    return _plan_parts(batch, _to_parts(batch, index))
+            return _plan_take(batch, SharedIndex(index.nonzero(as_tuple=True)))
+    parts = _to_parts(batch, index)
+    op = _plan_parts(batch, SharedIndex(parts))
+    is_checked = all(part.is_cpu for part in parts if isinstance(part, Tensor))
+    return op if is_checked else _with_check(op, batch, index)
+
+
+def _with_check(op: RowOp, batch: Size, index: object) -> RowOp:
+    op.check = lambda: plan_region(batch, index)
+    return op
 
 
 def plan_region(batch: Size, index: object) -> Region:
     """Plan `container[index] = ...`. Positions are copied, since the write may change them."""
-    if batch and type(index) in (int, slice):
-        return Region((index,), plan_index(batch, index), batch)
+    if batch and isinstance(index, (int, slice)) and type(index) is not bool:
+        return Region(SharedIndex((index,)), plan_index(batch, index), batch)
+    # Positions on a device are brought here once: a write must know that it will not fail.
+    index = tuple(map(_download, index)) if type(index) is tuple else _download(index)
     if batch and type(index) is Tensor and index.ndim == 1 and index.dtype is torch.int64:
-        rows = check_positions(index, batch, 0).clone()
-        return Region((rows,), _plan_take(batch, rows), batch)
+        rows = SharedIndex((check_positions(index, batch, 0).clone(),))
+        return Region(rows, _plan_take(batch, rows), batch)
     parts = tuple([p.clone() if isinstance(p, Tensor) else p for p in _to_parts(batch, index)])
-    return Region(parts, _plan_parts(batch, parts), batch)
+    shared = SharedIndex(parts)
+    return Region(shared, _plan_parts(batch, shared), batch)
+
+
+def _download(part: object) -> object:
+    return part.cpu() if isinstance(part, Tensor) and has_values(part) else part
 
 
 def whole_region(batch: Size) -> Region:
@@ -72,7 +88,8 @@ def drop_repeats(region: Region, batch: Size) -> tuple[Region, RowOp] | None:
     torch lets any of the writes win, which could be a different one in each entry. Here the
     last one wins.
     """
-    picks = [part for part in region.index or () if isinstance(part, Tensor)]
+    parts = () if region.index is None else region.index.parts
+    picks = [part for part in parts if isinstance(part, Tensor)]
     if not picks or not all(map(is_readable, picks)) or region.read.batch.numel() < 2:
         return None
     if any(_count_distinct(pick) == region.read.batch.numel() for pick in picks):
@@ -119,16 +136,6 @@ def _getter(index: Any) -> Any:
 
 def _with_rows(batch: Size, rows: int) -> Size:
     return Size((rows,) if len(batch) == 1 else (rows, *batch[1:]))
-
-
-def on_device(parts: tuple[Any, ...], tensor: Tensor) -> tuple[Any, ...]:
-    """The index for one tensor: entries may be on different devices, and strings never move."""
-    return tuple(
-        [
-            part.to(tensor.device) if isinstance(part, Tensor) and not part.is_cpu else part
-            for part in parts
-        ]
-    )
 
 
 def to_index_tensor(index: Any) -> Tensor:
@@ -299,14 +306,14 @@ def _mask_to_positions(mask: Tensor, batch: Size, dim: int) -> Sequence[Any]:
     return mask.nonzero(as_tuple=True)
 
 
-def _plan_parts(batch: Size, parts: tuple[Any, ...]) -> RowOp:
-    rank = len(batch)
+def _plan_parts(batch: Size, index: SharedIndex) -> RowOp:
+    rank, parts = len(batch), index.parts
     if len(parts) == 1 and isinstance(parts[0], Tensor) and parts[0].ndim == 1:
-        return _plan_take(batch, parts[0])
+        return _plan_take(batch, index)
     size, sources = _result_dims(batch, parts)
     if not any(isinstance(part, (Tensor, bool)) for part in parts):
         return RowOp(_getter(parts), rank, size, sources, True)
-    return RowOp(lambda tensor: _pick(tensor, parts), rank, size, sources, False)
+    return RowOp(lambda tensor: _pick(tensor, index), rank, size, sources, False)
 
 
 def as_signed(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -317,12 +324,13 @@ def as_signed(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return fn(*[tensor.view(SIGNED[dtype]) for tensor in tensors]).view(dtype)
 
 
-def _pick(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
-    return as_signed(operator.itemgetter(on_device(parts, tensor)), tensor)
+def _pick(tensor: Tensor, index: SharedIndex) -> Tensor:
+    return as_signed(operator.itemgetter(index.on(tensor.device)), tensor)
 
 
-def _plan_take(batch: Size, rows: Tensor) -> RowOp:
+def _plan_take(batch: Size, index: SharedIndex) -> RowOp:
     """A shuffle or a mask, the usual way to make a batch."""
+    rows: Any = index.parts[0]
     checked = is_readable(rows)
 
     def take(tensor: Tensor) -> Tensor:
@@ -332,7 +340,7 @@ def _plan_take(batch: Size, rows: Tensor) -> RowOp:
                 return tensor.index_select(0, rows)
             except RuntimeError:
                 pass
-        return _pick(tensor, (rows,))
+        return _pick(tensor, index)
 
     return RowOp(take, len(batch), _with_rows(batch, rows.shape[0]), range(len(batch)), False)
 

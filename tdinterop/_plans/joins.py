@@ -9,6 +9,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._errors import BatchError
+from tdinterop._plans.devices import SharedIndex
 from tdinterop._plans.ops import JoinOp
 
 
@@ -60,13 +61,13 @@ def _cat_rows(parts: list[Tensor]) -> Tensor:
 
 def plan_where(mask: Tensor) -> JoinOp:
     """Take each row from the first of two batches where `mask` holds, else from the second."""
-    batch, rank = mask.shape, mask.ndim
+    batch, rank, shared = mask.shape, mask.ndim, SharedIndex((mask,))
 
     def choose(parts: list[Tensor]) -> Tensor:
         first, second = parts
         if not isinstance(second, Tensor) or first.shape != second.shape:
             raise RuntimeError("uneven shapes")  # As stack and cat do; the walk explains it.
-        wide = mask.reshape((*batch, *[1] * (first.ndim - rank)))
-        return torch.where(wide.to(first.device), first, second)
+        flags: Any = shared.on(first.device)[0]
+        return torch.where(flags.reshape((*batch, *[1] * (first.ndim - rank))), first, second)
 
     return JoinOp(choose, rank, batch, range(rank), [batch, batch])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
+from tdinterop._plans.devices import SharedIndex, upload
 from tdinterop._plans.dims import Sources
 
 
@@ -22,6 +23,8 @@ class RowOp:
     sources: Sources
     view: bool  # Whether the result may share memory with its input.
     blank: bool = False  # Whether `fn` makes zeros and takes no rows.
+    # Positions on a device are left to its kernels, since to read them is to wait. This reads them.
+    check: Callable[[], object] | None = None
 
 
 @dataclass(slots=True)
@@ -59,6 +62,7 @@ class ValueOp:
     named: bool = False  # Whether `fn` takes the key path first.
     batch: Size | None = None  # The new batch size, if a user's function changes it.
     device: torch.device | None = None  # The new device, if `fn` moves tensors.
+    home: torch.device | None = None  # Where a comparison of objects puts its answer.
     # For tensors whose values must stay, such as codes and masks. By default they are copied.
     carry: Callable[[Tensor], Tensor] | None = None
     on_valid: Callable[..., Tensor] | None = None  # If `fn` puts values where there were nulls.
@@ -72,9 +76,15 @@ class ValueOp:
         device = self.device
 
         def copy(tensor: Tensor) -> Tensor:
-            return tensor if self.view else tensor.to(device, copy=True).contiguous()
+            if self.view:
+                return tensor
+            moved = tensor if device is None else upload(tensor, device)
+            return tensor.clone(memory_format=torch.contiguous_format) if moved is tensor else moved
 
         return ValueOp(self.carry or copy, view=self.view, batch=self.batch)
+
+
+CLONE = ValueOp(Tensor.clone, carry=Tensor.clone)
 
 
 @dataclass(slots=True)
@@ -107,7 +117,7 @@ class ReduceOp:
 class Region:
     """The rows that a write replaces."""
 
-    index: tuple[Any, ...] | None  # None stands for whole entries, whole-batch ones included.
+    index: SharedIndex | None  # None stands for whole entries, whole-batch ones included.
     read: RowOp
     batch: Size  # The size of the container that is written.
 

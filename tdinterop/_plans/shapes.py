@@ -188,7 +188,8 @@ def plan_gather(batch: Size, dim: int, index: Tensor) -> RowOp:
         for d in range(rank)
     ]
     parts[dim] = check_positions(positions, batch, dim)
-    return RowOp(plan_index(batch, tuple(parts)).fn, rank, size, range(rank), False)
+    op = plan_index(batch, tuple(parts))
+    return RowOp(op.fn, rank, size, range(rank), False, check=op.check)
 
 
 def _to_positions(index: Tensor) -> Tensor:

@@ -10,17 +10,22 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from tdinterop._entries.base import Entry
+from tdinterop._entries import nulls
+from tdinterop._entries.base import Leaf
 from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
+from tdinterop._entries.described import Described
+from tdinterop._entries.equality import same_object, same_tensor
+from tdinterop._entries.flattening import flat, tensors_of, values_of
 from tdinterop._errors import BatchError, EntryTypeError, add_key_path, require_path
-from tdinterop._foreign import adopt
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
 from tdinterop._plans.ops import ValueOp
 from tdinterop._tree.node import (
     ABSENT,
     Node,
+    Stored,
+    adopt,
     attach,
     check_unlocked,
     depth_of,
@@ -29,6 +34,7 @@ from tdinterop._tree.node import (
     is_plain,
     item,
     not_nested,
+    replace_entries,
     shallow_copy,
 )
 from tdinterop._tree.sizing import rename_dims, resized
@@ -60,13 +66,6 @@ class Journal:
                 replace_entries(node, entries)
 
 
-def replace_entries(node: Node, entries: dict[str, Any]) -> None:
-    """Make checked entries the only ones. The dict stays the same, since `keys()` views it."""
-    node._entries.clear()
-    for key, entry in entries.items():
-        attach(node, key, entry)
-
-
 def pairs(source: Any) -> Iterable[tuple[Any, Any]]:
     """The keys and values of a mapping. A container gives stored entries, so kinds are kept."""
     if isinstance(source, Node):
@@ -89,16 +88,17 @@ def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> No
     if type(source) is dict and _fit_as_they_are(node, source):
         entries.update(source)
         return
-    free = node._fields_by_name is None
+    free, journal = node._fields_by_name is None, None
     for key, value in source.items() if type(source) is dict else pairs(source):
         if type(key) is not str or key in entries:
-            with Journal() as journal:
+            journal = journal or Journal()  # One for all keys, since it copies the node's table.
+            with journal:
                 merge(node, {key: value}, journal, depth)
         elif type(value) is Tensor and _fit_as_they_are(node, {key: value}):
             entries[key] = value
         elif free and type(value) is dict and depth < MAX_DEPTH:
             entries[key] = child = node._plain._make({}, batch, node._names, node._device)
-            child._holders = (ref(node),)
+            child._holders = [(ref(node), key)]
             try:
                 fill(child, value, depth + 1, top)
             except Exception as error:
@@ -135,7 +135,7 @@ def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> N
     key, walked = path[0], 0
     rest: Path = ()
     if len(path) > 1:
-        node, walked = _descend(node, path)
+        node, walked = descend(node, path)
         key, rest = path[walked], path[walked + 1 :]
     unguarded = journal is None and not (rest or node._locked or node._holders)
     if unguarded and _fit_as_they_are(node, {key: value}):
@@ -200,7 +200,7 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
             except Exception as error:
                 add_key_path(error, *path)
                 raise
-        elif isinstance(old, Entry) and old._relabels(value) and node._entries.keys() - dict(given):
+        elif _relabels(old, value) and node._entries.keys() - dict(given):
             raise BatchError(
                 "the two containers' indexes differ, so their rows are not the same. Put them in "
                 "one order, or exclude() this key to pair the rows by position.",
@@ -210,14 +210,26 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
             put(node, path, value, journal)
 
 
-def _replaces(new: Any, old: Node, path: Path) -> bool:
+def _relabels(old: object, new: object) -> bool:
+    """Whether `old` is an index, and `new` is one that names other rows."""
+    if not (isinstance(old, Described) and isinstance(new, Described)):
+        return False
+    if any(entry.spec is None or entry.spec.role != "index" for entry in (old, new)):
+        return False
+    if values_of(old) is None or values_of(new) is None:
+        return not same_object(old._item(), new._item())
+    return not same_tensor(flat(old), flat(new))
+
+
+def _replaces(new: object, old: Node, path: Path) -> bool:
     """Whether a nested container must go in whole, because a mask says which rows are null."""
-    masked = [n for n in (new, old) if isinstance(n, Node) and n._notes and n._notes._masks()]
-    if not masked or not isinstance(new, Node):
+    if not isinstance(new, Node) or (new._valid is None and old._valid is None):
         return False
     if old._entries.keys() <= new._entries.keys():
         return True
-    if masked[0] is new and (len(masked) == 1 or new._notes._difference(old._notes, None)):
+    if new._valid is not None and (
+        old._valid is None or new._spec != old._spec or not nulls.same_nulls(new._valid, old._valid)
+    ):
         raise BatchError("has other null rows, so it cannot be merged. Assign it whole.", path)
     return False
 
@@ -232,7 +244,7 @@ def remove(node: Node, path: Path, journal: Journal | None = None) -> Any:
     return parent._entries.pop(path[-1])
 
 
-def admit(node: Node, value: Any, depth: int = 0, top: Node | None = None) -> Any:
+def admit(node: Node, value: Any, depth: int = 0, top: Node | None = None) -> Stored:
     """A value as `node` would store it, or an error. Nothing is changed."""
     batch = node._batch_size
     if type(value) is Tensor and not value.is_nested and tuple(value.shape)[: len(batch)] == batch:
@@ -261,7 +273,7 @@ def _store(node: Node, key: str, value: Any, depth: int, top: Node | None) -> No
         raise
 
 
-def _descend(node: Node, path: Path) -> tuple[Node, int]:
+def descend(node: Node, path: Path) -> tuple[Node, int]:
     """The last existing node on the way to `path`, and how many keys lead to it."""
     for walked, key in enumerate(path[:-1]):
         child = node._entries.get(key, ABSENT)
@@ -273,9 +285,9 @@ def _descend(node: Node, path: Path) -> tuple[Node, int]:
     return node, len(path) - 1
 
 
-def _is_same(old: Any, value: Any) -> bool:
+def _is_same(old: Stored, value: object) -> bool:
     return old is value or (
-        not isinstance(old, Node) and bool(kind(old)._tensors()) and item(old) is value
+        not isinstance(old, Node) and values_of(old) is not None and item(old) is value
     )
 
 
@@ -296,18 +308,19 @@ def _admit_node(node: Node, child: Node, depth: int, top: Node | None) -> Node:
         rename_dims(child, names)
     if node._device is not None and child._device != node._device:
         source, child = child, child._make({}, child._batch_size, child._names, node._device)
-        child._notes = source._notes and _moved(source._notes, node)
+        child._spec, child._valid = source._spec, nulls.moved(source._valid, node._device)
         fill(child, source)
     return child
 
 
-def _moved(entry: Any, node: Node) -> Any:
+def _moved(entry: Leaf, node: Node) -> Leaf:
     device = node._device
-    if device is None or all(
-        tensor.device == device for tensor in (*kind(entry)._tensors(), *kind(entry)._masks())
-    ):
+    if device is None or all(tensor.device == device for tensor in tensors_of(entry)):
         return entry
-    return kind(entry)._map_values(ValueOp(lambda tensor: tensor.to(device), device=device), ())
+    moved: Leaf = kind(entry)._map_values(
+        ValueOp(lambda tensor: tensor.to(device), device=device), ()
+    )
+    return moved
 
 
 def _check_nesting(node: Node, depth: int, top: Node | None) -> None:

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Entry, Nested
-from tdinterop._entries.dense import kind
+from tdinterop._disguises.ranks import USUAL_RANKS, Ranked
+from tdinterop._disguises.tensordict import holds_foreign
+from tdinterop._entries.base import Leaf, Nested
+from tdinterop._entries.flattening import tensors_of, values_of
+from tdinterop._entries.spec import Spec
 from tdinterop._errors import EntryKeyError, LockedError, missing_key
 from tdinterop._keys import Path
+from tdinterop._plans.devices import CPU
 from tdinterop._plans.dims import Names
 
 ABSENT: Any = object()
-USUAL_RANKS = 5
+Stored: TypeAlias = "Leaf | Node"  # What lies under a key.
 _new = object.__new__
 
 
-class Node(Nested):
+class Node(Nested, Ranked):
     """Entries under a batch size.
-
-    Frameworks rebuild a mapping as `type(batch)(entries)`, so the type has to remember how many
-    batch dims there were. Each container class therefore has a subclass for each rank, with the
-    same name, and every instance belongs to one of those.
 
     Links to other nodes are weak, so a container is freed as soon as it is dropped.
     """
@@ -40,37 +40,27 @@ class Node(Nested):
         "_holders",
         "_locked",
         "_names",
-        "_notes",
+        "_spec",
         "_undo",
+        "_valid",
     )
 
-    _root: ClassVar[type[Any]]  # The class that the user knows.
-    _ranks: ClassVar[list[type[Any]]]  # Its class for each rank.
-    _rank: ClassVar[int]
     _fields_by_name: ClassVar[Any] = None  # The only keys that it may have, if there are such.
     _plain: ClassVar[type[Node]]  # What a nested mapping becomes: TensorDict.
 
-    _entries: dict[str, Any]
+    _entries: dict[str, Stored]
     _batch_size: Size
     _names: Names
     _device: torch.device | None
-    _notes: Any  # The container's own spec and mask, as an entry that holds nothing; or None.
+    _spec: Spec | None
+    _valid: Tensor | None  # False on the container's own null rows.
     _locked: bool
-    _holders: tuple[weakref.ref[Node], ...]  # Nodes that were given this one; see `parents`.
+    # The nodes that were given this one, each with the key. `parents` says which still have it.
+    _holders: list[tuple[weakref.ref[Node], str]] | None
     _base: weakref.ref[Any] | None  # What this one is a view of; see `check_not_view`.
     # Unset in most nodes: what undoes the last call that `with` can follow, and the open blocks'.
     _undo: Callable[[Any], object] | None
     _exits: tuple[Callable[[Any], object], ...]
-
-    @classmethod
-    def _class_for(cls, rank: int) -> type[Self]:
-        ranks = cls._ranks
-        while len(ranks) <= rank:
-            root: Any = cls._root
-            namespace = {"__slots__": (), "_rank": len(ranks), "__doc__": root.__doc__}
-            namespace |= {"__module__": root.__module__, "__qualname__": root.__qualname__}
-            ranks.append(type(root)(root.__name__, (root,), namespace))
-        return ranks[rank]
 
     @classmethod
     def _make(
@@ -79,7 +69,8 @@ class Node(Nested):
         batch: Size,
         names: Names,
         device: torch.device | None,
-        notes: Any = None,
+        spec: Spec | None = None,
+        valid: Tensor | None = None,
     ) -> Self:
         """A node around entries that are right by construction."""
         rank = len(batch)
@@ -88,11 +79,25 @@ class Node(Nested):
         node._batch_size = batch
         node._names = names
         node._device = device
-        node._notes = notes
+        node._spec = spec
+        node._valid = valid
         node._locked = False
-        node._holders = ()
+        node._holders = None
         node._base = None
         return node
+
+    def _like(self, entries: dict[str, Any], cls: type[Node] | None = None) -> Self:
+        """A node around other entries for the same rows, of this class or another."""
+        make: Any = (cls or type(self))._make
+        node: Self = make(
+            entries, self._batch_size, self._names, self._device, self._spec, self._valid
+        )
+        return node
+
+    @staticmethod
+    def _convert_foreign(value: object) -> Any:
+        """Our form of one of tensordict's objects. The layer that knows the adapters gives it."""
+        return value
 
     @classmethod
     def _prepare_value(cls, key: str, value: Any, batch: Size) -> Any:
@@ -115,22 +120,48 @@ def set_batch_size(node: Node, batch: Size) -> None:
         node.__class__ = node._class_for(len(batch))
 
 
-def attach(node: Node, key: str, entry: Any) -> None:
+def adopt(value: Any) -> Any:
+    """Our form of a container or an entry of tensordict's, or of a list of them; else `value`."""
+    return Node._plain._convert_foreign(value) if holds_foreign(value) else value
+
+
+def attach(node: Node, key: str, entry: Stored) -> None:
     """Insert an entry that has been checked."""
     node._entries[key] = entry
     if type(entry) is not Tensor and isinstance(entry, Node):
-        others = [weakref.ref(parent) for parent in parents(entry) if parent is not node]
-        entry._holders = (*others, weakref.ref(node))
+        _link(node, key, entry)
+
+
+def _link(node: Node, key: str, child: Node) -> None:
+    links = child._holders = child._holders or []
+    links.append((weakref.ref(node), key))
+    # Links that have lapsed are dropped each time the list has doubled, so the cost is linear.
+    if len(links) > 1 and not len(links) & (len(links) - 1) and not torch.compiler.is_compiling():
+        live = {
+            (id(link[0]()), link[1]): link for link in links if _holder(link, child) is not None
+        }
+        if 2 * len(live) <= len(links):
+            child._holders = list(live.values())
+
+
+def _holder(link: tuple[weakref.ref[Node], str], child: Node) -> Node | None:
+    holder = link[0]()
+    return holder if holder is not None and holder._entries.get(link[1]) is child else None
+
+
+def replace_entries(node: Node, entries: dict[str, Stored]) -> None:
+    """Make checked entries the only ones. The dict stays the same, since `keys()` views it."""
+    node._entries.clear()
+    node._entries.update(entries)
+    for key, entry in entries.items():
+        if type(entry) is not Tensor and isinstance(entry, Node):
+            _link(node, key, entry)
 
 
 def parents(node: Node) -> list[Node]:
     """The nodes that hold this one now."""
-    holders = [holder() for holder in node._holders]
-    return [
-        holder
-        for holder in holders
-        if holder is not None and any(entry is node for entry in holder._entries.values())
-    ]
+    found = [h for link in node._holders or () if (h := _holder(link, node)) is not None]
+    return found if len(found) < 2 else list({id(holder): holder for holder in found}.values())
 
 
 def depth_of(node: Node) -> int:
@@ -144,9 +175,9 @@ def is_locked(node: Node) -> bool:
     """Whether this node, or one that holds it, was locked."""
     if node._locked:
         return True
-    for reference in node._holders:
-        holder = reference()
-        if holder is not None and is_locked(holder) and any(p is holder for p in parents(node)):
+    for link in node._holders or ():
+        holder = link[0]()
+        if holder is not None and is_locked(holder) and _holder(link, node) is not None:
             return True
     return False
 
@@ -195,17 +226,17 @@ def not_nested(path: Path, depth: int) -> EntryKeyError:
     )
 
 
-def item(entry: Any) -> Any:
+def item(entry: Stored) -> Any:
     """A stored entry as `td[key]` gives it."""
     return entry if isinstance(entry, (Tensor, Node)) else entry._item()
 
 
-def view(entry: Any) -> Any:
+def view(entry: Stored) -> Any:
     """A stored entry as `get`, `items` and `values` give it."""
     return entry if isinstance(entry, (Tensor, Node)) else entry._view()
 
 
-def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Stored]]:
     """Every stored entry with its path; a nested node comes after its own entries."""
     for key, entry in node._entries.items():
         if isinstance(entry, Node):
@@ -213,11 +244,11 @@ def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield (*path, key), entry
 
 
-def leaves(node: Node) -> list[tuple[Path, Any]]:
+def leaves(node: Node) -> list[tuple[Path, Leaf]]:
     """Every stored entry that is not a nested node, with its path."""
-    found: list[tuple[Path, Any]] = []
+    found: list[tuple[Path, Leaf]] = []
     for key, entry in node._entries.items():
-        if type(entry) is Tensor or not isinstance(entry, Node):
+        if not isinstance(entry, Node):
             found.append(((key,), entry))
         else:
             found += [((key, *path), leaf) for path, leaf in leaves(entry)]
@@ -226,20 +257,25 @@ def leaves(node: Node) -> list[tuple[Path, Any]]:
 
 def tensors(node: Node) -> list[Tensor]:
     """Every stored tensor that holds the user's data, or that says where the nulls are."""
-    found: list[Tensor] = [] if node._notes is None else node._notes._masks()
+    found: list[Tensor] = [] if node._valid is None else [node._valid]
     for entry in node._entries.values():
         if type(entry) is Tensor:
             found.append(entry)
         else:
-            found += tensors(entry) if isinstance(entry, Node) else _own_tensors(kind(entry))
+            found += tensors(entry) if isinstance(entry, Node) else tensors_of(entry)
     return found
 
 
-def _own_tensors(entry: Entry) -> list[Tensor]:
-    return entry._tensors() + entry._masks()
+def home_of(node: Node) -> torch.device:
+    """The device of a container's numbers, where its masks belong too; the CPU if they differ."""
+    if node._device is not None:
+        return node._device
+    found = [values_of(entry) for _, entry in leaves(node)]
+    devices = [values.device for values in found if values is not None]
+    return devices[0] if devices and all(each == devices[0] for each in devices) else CPU
 
 
-def shallow_copy(node: N, keep: Any = None) -> N:
+def shallow_copy(node: N, keep: Callable[[Leaf], bool] | None = None) -> N:
     """New nodes around the same entries, or around those that `keep` accepts."""
     entries = node._entries
     if keep is None:
@@ -247,17 +283,17 @@ def shallow_copy(node: N, keep: Any = None) -> N:
     return around(node, {k: e for k, e in entries.items() if isinstance(e, Node) or keep(e)}, keep)
 
 
-def around(node: N, entries: dict[str, Any], keep: Any = None) -> N:
+def around(node: N, entries: dict[str, Stored], keep: Callable[[Leaf], bool] | None = None) -> N:
     """A node like this that keeps `entries`, some of its own, with shallow copies of the nested."""
-    out = node._make(entries, node._batch_size, node._names, node._device, node._notes)
+    out = node._make(entries, node._batch_size, node._names, node._device, node._spec, node._valid)
     out._base = node._base
     for key, entry in entries.items():
         if type(entry) is not Tensor and isinstance(entry, Node):
             entries[key] = child = shallow_copy(entry, keep)
-            child._holders = (weakref.ref(out),)
+            child._holders = [(weakref.ref(out), key)]
     return out
 
 
-def is_plain(entries: Iterable[Any]) -> bool:
+def is_plain(entries: Iterable[object]) -> bool:
     """Whether these are all plain tensors, which the walks can take in one step."""
     return set(map(type, entries)) == {Tensor}

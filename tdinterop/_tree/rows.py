@@ -9,11 +9,15 @@ from weakref import ref
 from torch import Size, Tensor
 from torch.overrides import has_torch_function
 
+from tdinterop._entries import nulls
 from tdinterop._entries.dense import join_entries, kind
+from tdinterop._entries.described import as_described, check_no_nested_nulls
+from tdinterop._entries.spec import unite_all
+from tdinterop._entries.subclasses import is_point_set
 from tdinterop._errors import BatchError, KeysDifferError, add_key_path, listing
 from tdinterop._plans.dims import carry_names, merge_names
 from tdinterop._plans.ops import JoinOp, RowOp, SplitOp
-from tdinterop._tree.node import N, Node
+from tdinterop._tree.node import N, Node, Stored, leaves
 from tdinterop._tree.sizing import resized
 
 
@@ -22,12 +26,12 @@ def map_rows(node: N, op: RowOp) -> N:
     batch, fn, names = op.batch, op.fn, node._names
     if len(node._batch_size) > op.rank:
         batch = batch + node._batch_size[op.rank :]
-    entries: dict[str, Any] = {}
+    entries: dict[str, Stored] = {}
     out = node._make(
-        entries, batch, names and carry_names(names, op.sources, op.rank), node._device
+        entries, batch, names and carry_names(names, op.sources, op.rank), node._device, node._spec
     )
-    if node._notes is not None:
-        out._notes = node._notes._map_rows(op, batch)
+    if node._valid is not None:
+        out._valid = nulls.move_rows(node._valid, op)
     if op.view:
         out._base = node._base or ref(node)
     try:
@@ -36,12 +40,16 @@ def map_rows(node: N, op: RowOp) -> N:
                 entries[key] = fn(entry)
             elif isinstance(entry, Node):
                 entries[key] = child = map_rows(entry, op)
-                child._holders = (ref(out),)
+                child._holders = [(ref(out), key)]
             else:
                 entries[key] = kind(entry)._map_rows(op, batch)
     except Exception as error:
+        if op.check is not None and isinstance(error, IndexError):
+            op.check()
         add_key_path(error, key)
         raise
+    if op.check is not None and all(kind(entry)._whole for _, entry in leaves(node)):
+        op.check()  # No kernel has seen the positions.
     return out
 
 
@@ -50,7 +58,7 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
     extra = node._batch_size[op.rank :]
     batches = [batch + extra for batch in op.batches] if extra else op.batches
     names, device = carry_names(node._names, op.sources, op.rank), node._device
-    make, base = node._make, node._base or ref(node)
+    make, base, spec = node._make, node._base or ref(node), node._spec
     columns: list[Sequence[Any]] = []
     keys, nested = list(node._entries), []
     try:
@@ -58,8 +66,8 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
             if type(entry) is Tensor:
                 columns.append(op.fn(entry))
             elif isinstance(entry, Node):
-                nested.append(split_rows(entry, op))
-                columns.append(nested[-1])
+                nested.append(len(columns))
+                columns.append(split_rows(entry, op))
             else:
                 columns.append(kind(entry)._split(op, batches))
     except Exception as error:
@@ -68,16 +76,15 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
     rows = zip(*columns, strict=True) if columns else [()] * len(batches)
     outs = []
     for row, batch in zip(rows, batches, strict=True):
-        out = make(dict(zip(keys, row)), batch, names, device)
+        out = make(dict(zip(keys, row)), batch, names, device, spec)
         out._base = base
         outs.append(out)
-    if node._notes is not None:
-        for out, notes in zip(outs, node._notes._split(op, batches), strict=True):
-            out._notes = notes
-    holders: list[Any] = [(ref(out),) for out in outs] if nested else []
-    for children in nested:
-        for child, holder in zip(children, holders, strict=True):
-            child._holders = holder
+    if node._valid is not None:
+        for out, valid in zip(outs, op.fn(node._valid), strict=True):
+            out._valid = valid
+    for at in nested:
+        for child, out in zip(columns[at], outs, strict=True):
+            child._holders = [(ref(out), keys[at])]
     return outs
 
 
@@ -86,25 +93,29 @@ def join_nodes(nodes: Sequence[N], op: JoinOp) -> N:
     first = nodes[0]
     batch = op.batch if first._rank == op.rank else op.batch + first._batch_size[op.rank :]
     names, device = first._names, first._device
-    tables, notes = [], None
+    tables, is_described = [], False
     for node in nodes:
         tables.append(node._entries)
-        if node._names is not names or node._device is not device or node._notes is not None:
+        if node._spec is not None or node._valid is not None:
+            is_described = True
+        if node._names is not names or node._device is not device:
             names = merge_names(node._names, names, len(node._batch_size))
             device = device if node._device == device else None
-            notes = node._notes or notes
     # A table that lacks one of the first's keys fails below, so only extra keys are left to find.
     if sum(map(len, tables)) != len(first._entries) * len(tables):
         raise _different_keys(tables)
-    entries: dict[str, Any] = {}
+    entries: dict[str, Stored] = {}
     out = first._make(entries, batch, names and carry_names(names, op.sources, op.rank), device)
-    if notes is not None:
-        out._notes = notes._join([node._notes or notes.data for node in nodes], op, batch)
+    if is_described:
+        out._spec = unite_all([node._spec for node in nodes], op.sizes)
+        out._valid = _join_masks([node._valid for node in nodes], op)
     fn, is_pair = op.fn, len(tables) == 2
     for key, example in tables[0].items():
         try:
             # For a pair, the comprehension would cost more than it does work.
-            column = [example, tables[1][key]] if is_pair else [table[key] for table in tables]
+            column: list[Any] = (
+                [example, tables[1][key]] if is_pair else [table[key] for table in tables]
+            )
         except KeyError:
             raise _different_keys(tables) from None
         if type(example) is Tensor and not has_torch_function(column):
@@ -119,14 +130,23 @@ def join_nodes(nodes: Sequence[N], op: JoinOp) -> N:
             add_key_path(error, key)
             raise
         if isinstance(entry, Node):
-            entry._holders = (ref(out),)
+            entry._holders = [(ref(out), key)]
     return out
 
 
-def _join_column(column: list[Any], op: JoinOp, batch: Size) -> Any:
+def _join_masks(masks: list[Tensor | None], op: JoinOp) -> Tensor | None:
+    if len({mask.shape[op.rank :] for mask in masks if mask is not None}) < 2:
+        return nulls.join_rows(masks, op)
+    for mask in masks:
+        check_no_nested_nulls(mask)
+    return None
+
+
+def _join_column(column: list[Any], op: JoinOp, batch: Size) -> Stored:
     types = set(map(type, column))
     if len(types) == 1 and isinstance(column[0], Node) and column[0]._rank == op.rank:
-        return join_nodes(column, op)  # One class, so one rank.
+        nodes: list[Node] = column
+        return join_nodes(nodes, op)  # One class, so one rank.
     if all(issubclass(cls, Node) for cls in types):
         return join_nodes(_even_nodes(column, op, op.rank + len(batch) - len(op.batch)), op)
     return join_entries(column, op, batch)
@@ -146,13 +166,11 @@ def _even_nodes(nodes: Sequence[Node], op: JoinOp, rank: int) -> Sequence[Node]:
 
 
 def _holds_uneven(node: Node, rank: int) -> bool:
-    return any(
-        _holds_uneven(entry, rank) if isinstance(entry, Node) else kind(entry)._is_uneven(rank)
-        for entry in node._entries.values()
-    )
+    found = [as_described(entry).data for _, entry in leaves(node)]
+    return any(isinstance(data, Tensor) and is_point_set(data, rank) for data in found)
 
 
-def _different_keys(tables: Sequence[dict[str, Any]]) -> KeysDifferError:
+def _different_keys(tables: Sequence[dict[str, Stored]]) -> KeysDifferError:
     number, other = next(pair for pair in enumerate(tables) if pair[1].keys() != tables[0].keys())
     key = next(key for key in (*tables[0], *other) if (key in other) != (key in tables[0]))
     return KeysDifferError(

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
-import torch
 from torch import Size
 
-from tdinterop._entries.convert import to_entry
+from tdinterop._entries import nulls
+from tdinterop._entries.convert import as_rows, to_entry
 from tdinterop._entries.dense import kind
+from tdinterop._entries.flattening import is_opaque, shape_of
 from tdinterop._errors import BatchError, add_key_path, listing
 from tdinterop._plans.dims import NO_BATCH, Names, merge_names, shared_start, to_names
 from tdinterop._tree.node import (
     N,
     Node,
+    Stored,
     attach,
     check_unlocked,
     leaves,
@@ -27,11 +28,11 @@ from tdinterop._tree.node import (
 
 def resize(node: Node, batch: Size) -> None:
     """Give a node another batch size, if its entries and its parents allow it."""
-    changes: list[tuple[Node, dict[str, Any]]] = []
+    changes: list[tuple[Node, dict[str, Stored]]] = []
     _plan_resize(node, batch, None, changes)
     for changed, entries in changes:
         changed._entries.update(entries)
-        changed._notes = changed._notes and changed._notes._fit(batch)
+        changed._valid = nulls.fit_rows(changed._valid, batch)
         changed._names = pad_names(changed._names, len(batch))
         set_batch_size(changed, batch)
 
@@ -44,7 +45,7 @@ def resized(node: N, batch: Size) -> N:
 
 
 def _plan_resize(
-    node: Node, batch: Size, parent: Node | None, changes: list[tuple[Node, dict[str, Any]]]
+    node: Node, batch: Size, parent: Node | None, changes: list[tuple[Node, dict[str, Stored]]]
 ) -> None:
     check_unlocked(node)
     for holder in parents(node):
@@ -53,11 +54,11 @@ def _plan_resize(
                 f"expected a batch size that starts with its parent's, {list(holder._batch_size)}, "
                 f"got {list(batch)}. Change the parent's first, or change a copy()."
             )
-    entries = {}
+    entries: dict[str, Stored] = {}
     for key, entry in node._entries.items():
         try:
             if not isinstance(entry, Node):
-                rows = kind(entry)._as_rows(batch)
+                rows = as_rows(entry, batch)
                 entries[key] = to_entry(
                     entry if rows is None else node._prepare_value(key, rows, batch), batch
                 )
@@ -66,8 +67,7 @@ def _plan_resize(
         except Exception as error:
             add_key_path(error, key)
             raise
-    if node._notes is not None:
-        node._notes._fit(batch)
+    nulls.fit_rows(node._valid, batch)
     changes.append((node, entries))
 
 
@@ -106,12 +106,12 @@ def _plan_rename(
 
 def longest_batch(node: Node, limit: int | None) -> Size:
     """The longest batch size that the entries allow."""
-    shapes = [kind(entry)._shape() for _, entry in leaves(node)]
+    shapes = [shape_of(entry) for _, entry in leaves(node)]
     batch = shared_start([shape for shape in shapes if shape is not None], limit)
     return node._batch_size[:limit] if batch is None else batch
 
 
-def read_batch(entries: Mapping[str, Any], rank: int, *, strict: bool) -> Size | None:
+def read_batch(entries: Mapping[str, Stored], rank: int, *, strict: bool) -> Size | None:
     """The batch size for entries that a framework has changed; None if none of them has rows.
 
     It has `rank` dims, or fewer if an entry has. Sizes that conflict are an error, or with no
@@ -135,34 +135,28 @@ def read_batch(entries: Mapping[str, Any], rank: int, *, strict: bool) -> Size |
     return batch
 
 
-def _shape(entry: Any) -> Size | None:
+def _shape(entry: Stored) -> Size | None:
     if not isinstance(entry, Node):
-        return kind(entry)._shape()
+        return shape_of(entry)
     has_rows = any(_shape(inner) is not None for inner in entry._entries.values())
     return entry._batch_size if has_rows else None
 
 
-def _has_opaque_rows(entry: Any) -> bool:
+def _has_opaque_rows(entry: Stored) -> bool:
     if isinstance(entry, Node):
-        return any(map(_has_opaque_rows, [*entry._entries.values(), *filter(None, [entry._notes])]))
-    return kind(entry)._is_opaque()
+        return entry._valid is not None or any(map(_has_opaque_rows, entry._entries.values()))
+    return is_opaque(entry)
 
 
-def assemble(
-    cls: type[N],
-    entries: dict[str, Any],
-    before: Size,
-    names: Names,
-    device: torch.device | None,
-    notes: Any,
-    *,
-    strict: bool,
-) -> N:
-    """A node around stored entries whose tensors were replaced, in a batch of size `before`."""
+def assemble(like: N, entries: dict[str, Stored], *, strict: bool) -> N:
+    """A node like another, around stored entries whose tensors foreign code has replaced."""
+    before = like._batch_size
     batch = read_batch(entries, len(before), strict=strict)
     batch = before if batch is None else batch
-    node = cls._make({}, batch, names if len(batch) == len(before) else None, device)
-    node._notes = notes and notes._fit(batch)
+    names = like._names if len(batch) == len(before) else None
+    node = like._make(
+        {}, batch, names, like._device, like._spec, nulls.fit_rows(like._valid, batch)
+    )
     for key, entry in entries.items():
         try:
             if not isinstance(entry, Node):

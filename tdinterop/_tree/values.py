@@ -14,16 +14,15 @@ from torch import Size, Tensor
 from tdinterop._entries import nulls
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
-from tdinterop._entries.described import Described
+from tdinterop._entries.described import like_partners
 from tdinterop._errors import BatchError, EntryKeyError, add_key_path
-from tdinterop._foreign import adopt
 from tdinterop._keys import Path
 from tdinterop._plans.dims import broadcasts_to, carry_names, merge_names
-from tdinterop._plans.ops import ReduceOp, ValueOp
+from tdinterop._plans.ops import CLONE, ReduceOp, ValueOp
 from tdinterop._plans.shapes import plan_expand
 from tdinterop._torch_private import are_untracked
 from tdinterop._tree.insert import admit, fill
-from tdinterop._tree.node import ABSENT, N, Node, attach, find, is_plain, leaves
+from tdinterop._tree.node import ABSENT, N, Node, Stored, adopt, attach, find, is_plain, leaves
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.sizing import forget_wrong_device, resized
 
@@ -35,16 +34,12 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
     """
     batch, names = (node._batch_size, node._names) if op.batch is None else (op.batch, None)
     entries: dict[str, Any] = {}
-    out = node._make(entries, batch, names, op.device or node._device)
-    if node._notes is not None:
-        out._notes = (
-            node._notes._map_values(op.for_exact(), ())
-            if node._notes.rows is not None
-            else node._notes
-        )
+    out = node._make(entries, batch, names, op.device or node._device, node._spec)
+    if node._valid is not None:
+        out._valid = nulls.fit_rows(op.for_exact().fn(node._valid), batch)
     for operand in operands:
-        if getattr(operand, "_notes", None) is not None:
-            _take_null_rows(out, operand, op)
+        if isinstance(operand, Node) and operand._valid is not None:
+            _take_null_rows(out, operand._valid, op)
     if op.view:
         out._base = node._base or ref(node)
     fn, simple, trusted = op.fn, not operands and not op.named, op.elementwise
@@ -65,13 +60,15 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
             elif isinstance(entry, Node):
                 paired = operands and _pair(operands, key, entry, op)
                 entries[key] = child = map_values(entry, op, paired, (*path, key))
-                child._holders = (ref(out),)
+                child._holders = [(ref(out), key)]
                 continue
             else:
                 paired = operands and _pair(operands, key, entry, op)
-                for operand in paired:
-                    entry = entry if isinstance(operand, Tensor) else operand._partner(entry)
-                result = kind(entry)._map_values(_at(op, (*path, key)), paired)
+                own = like_partners(entry, paired) if paired else kind(entry)
+                result = own._map_values(_at(op, (*path, key)) if op.named else op, paired)
+                if trusted and result is not None:
+                    entries[key] = result
+                    continue
             if result is not None:
                 attach(out, key, result if trusted else _admit_result(out, result))
     except Exception as error:
@@ -85,12 +82,11 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
     return out
 
 
-def _take_null_rows(out: Node, operand: Node, op: ValueOp) -> None:
+def _take_null_rows(out: Node, valid: Tensor, op: ValueOp) -> None:
     """A row of a nested container is null where any operand's is, as an entry's would be."""
-    theirs, mine = operand._notes, out._notes
-    if theirs.rows is not None and not (op.on_objects or op.on_valid or op.batch is not None):
-        rows = nulls.both([mine and mine.rows, theirs.rows], len(out._batch_size))
-        out._notes = Described(theirs.data, mine and mine.spec, rows)._fit(out._batch_size)
+    if not (op.on_objects or op.on_valid or op.batch is not None):
+        both = nulls.both([out._valid, valid], len(out._batch_size))
+        out._valid = nulls.fit_rows(both, out._batch_size)
 
 
 def _map_all(node: Node, many: Any, operands: Sequence[Any], entries: dict[str, Any]) -> bool:
@@ -107,7 +103,7 @@ def _map_all(node: Node, many: Any, operands: Sequence[Any], entries: dict[str, 
 
 def plain_columns(node: Node, operands: Sequence[Any]) -> list[list[Tensor]] | None:
     """The entries of a node, then those of each operand, if all are plain and alike in shape."""
-    columns = [list(node._entries.values())]
+    columns: list[list[Any]] = [list(node._entries.values())]
     if torch.compiler.is_compiling() or not is_plain(columns[0]):
         return None
     for operand in operands:
@@ -121,7 +117,7 @@ def plain_columns(node: Node, operands: Sequence[Any]) -> list[list[Tensor]] | N
 
 
 def _at(op: ValueOp, path: Path) -> ValueOp:
-    return dataclasses.replace(op, fn=functools.partial(op.fn, path)) if op.named else op
+    return dataclasses.replace(op, fn=functools.partial(op.fn, path))
 
 
 def _admit_result(out: Node, result: Any) -> Any:
@@ -129,7 +125,7 @@ def _admit_result(out: Node, result: Any) -> Any:
     return admit(out._plain._make({}, out._batch_size, out._names, None), result)
 
 
-def _takes_part(entry: Any, op: ValueOp) -> bool:
+def _takes_part(entry: Stored, op: ValueOp) -> bool:
     if op.on_objects is not None:
         return True
     if isinstance(entry, Node):
@@ -137,7 +133,7 @@ def _takes_part(entry: Any, op: ValueOp) -> bool:
     return kind(entry)._numeric
 
 
-def _pair(operands: Sequence[Any], key: str, entry: Any, op: ValueOp) -> list[Any]:
+def _pair(operands: Sequence[Any], key: str, entry: Stored, op: ValueOp) -> list[Any]:
     paired = []
     for operand in operands:
         if isinstance(operand, Node):
@@ -161,7 +157,7 @@ def _take_extras(out: Node, node: Node, operand: Node, op: ValueOp) -> None:
                 raise _unpaired((key,))
             extras._entries[key] = entry
     if op.elementwise:
-        fill(out, map_values(extras, ValueOp(Tensor.clone)))
+        fill(out, map_values(extras, CLONE))
 
 
 def _unpaired(path: Path) -> EntryKeyError:
@@ -225,14 +221,16 @@ def reduce_values(node: N, op: ReduceOp) -> N:
     else:
         batch = op.batch + node._batch_size[op.rank :]
         out = node._make({}, batch, carry_names(node._names, op.sources, op.rank), node._device)
-    out._notes = node._notes and node._notes._reduce(op, out._batch_size)
+    out._spec = node._spec
+    if node._valid is not None and op.keeps_rows:
+        out._valid = node._valid.clone()
     for key, entry in node._entries.items():
         try:
             if type(entry) is Tensor:
                 out._entries[key] = op.fn(entry)
                 continue
             if isinstance(entry, Node):
-                result = reduce_values(entry, op)
+                result: Stored | None = reduce_values(entry, op)
             else:
                 result = kind(entry)._reduce(op, out._batch_size)
         except Exception as error:

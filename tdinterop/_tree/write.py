@@ -10,35 +10,30 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
+from tdinterop._entries import nulls
+from tdinterop._entries.casts import cast_exactly, scalar_like
+from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
+from tdinterop._entries.described import as_described, like_partners
 from tdinterop._entries.spec import check_own_dtype
-from tdinterop._entries.writes import (
-    FLOATS,
-    Writes,
-    are_writable,
-    cast_exactly,
-    is_lent,
-    overlap,
-    scalar_like,
-    storages,
-)
+from tdinterop._entries.writes import FLOATS, Writes, are_writable, is_lent, overlap, storages
 from tdinterop._errors import BatchError, EntryTypeError, add_key_path, missing_key, require_path
-from tdinterop._foreign import adopt
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
 from tdinterop._plans.ops import Region, ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank, plan_expand
-from tdinterop._tree.describing import notes_of
 from tdinterop._tree.insert import admit, pairs, put
 from tdinterop._tree.node import (
     ABSENT,
     Node,
+    adopt,
     attach,
     check_not_view,
     check_unlocked,
     depth_of,
     find,
+    home_of,
     leaves,
     shallow_copy,
     walk,
@@ -46,12 +41,12 @@ from tdinterop._tree.node import (
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.values import broadcast, is_repeated, map_values, plain_columns
 
-_ELSEWHERE = weakref.ref(Node)  # A base that never goes away.
+SHARED = weakref.ref(Node)  # The base of what a file or a process sees: it never goes away.
 
 
 def write(node: Node, region: Region, value: Any, *, create: bool) -> None:
     """Write a container, mapping, tensor or number over a region of `node`."""
-    source = _to_source(node, region, value)
+    source = to_source(node, region, value)
     unique = None if region.read.view else drop_repeats(region, node._batch_size)
     if unique is not None:
         region, source = unique[0], map_rows(source, unique[1])
@@ -75,7 +70,7 @@ def _write_all(node: Node, many_: Any, operands: Sequence[Any]) -> bool:
     if columns is None or not are_writable(*columns):
         return False
     for operand in operands:
-        if operand._notes is not None and operand._notes.rows is not None:
+        if operand._valid is not None:
             return False
     if not FLOATS.issuperset([tensor.dtype for tensor in columns[0]]):
         return False
@@ -99,7 +94,7 @@ def _leaf_columns(node: Node, operands: Sequence[Any]) -> list[list[Tensor]] | N
         return columns
     flat = []
     for each in (node, *operands):
-        if not isinstance(each, Node) or any(n._notes for n in (each, *_nested(each))):
+        if not isinstance(each, Node) or any(n._valid is not None for n in (each, *_nested(each))):
             return None
         flat.append(each._plain._make(dict(leaves(each)), each._batch_size, None, None))  # type: ignore[arg-type]
     return plain_columns(flat[0], flat[1:])
@@ -111,7 +106,7 @@ def _nested(node: Node) -> list[Node]:
 
 def mark_shared(node: Node) -> None:
     """Mark a node whose tensors others see too, so that writes they would miss are refused."""
-    node._base = _ELSEWHERE
+    node._base = SHARED
     for entry in node._entries.values():
         if isinstance(entry, Node):
             mark_shared(entry)
@@ -120,8 +115,10 @@ def mark_shared(node: Node) -> None:
 
 
 def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes) -> None:
-    if node._notes is not None or source._notes is not None:
-        _plan_notes(node, region, source, writes)
+    if node._spec is not source._spec:
+        check_own_dtype(node._spec, source._spec)
+    if node._valid is not None or source._valid is not None:
+        _plan_null_rows(node, region, source, writes)
     entries = node._entries
     targets, sources, others = [], [], []
     for key, new in source._entries.items():
@@ -140,9 +137,9 @@ def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes
             if old is ABSENT:
                 _plan_new_key(node, key, region, source, writes)
             elif not isinstance(old, Node):
-                replacement = kind(
-                    old if isinstance(new, Node) else kind(new)._partner(old)
-                )._write(region, new, writes)
+                if isinstance(new, Node):
+                    raise kind(as_described(old).data)._mismatch(new)
+                replacement = like_partners(old, [new])._write(region, new, writes)
                 if replacement is not None:
                     check_not_view(node, "replacing a whole-batch value, or writing a first null,")
                     writes.then(functools.partial(attach, node, key, replacement))
@@ -155,15 +152,13 @@ def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes
             raise
 
 
-def _plan_notes(node: Node, region: Region, source: Node, writes: Writes) -> None:
+def _plan_null_rows(node: Node, region: Region, source: Node, writes: Writes) -> None:
     """Whether each row of a nested container is null goes with the row."""
-    old, new = notes_of(node), notes_of(source)
-    check_own_dtype(old.spec, new.spec)
-    if old.rows is not None or new.rows is not None:
-        replacement = old._write(region, new, writes)
-        if replacement is not None:
-            check_not_view(node, "writing a first null")
-            writes.then(lambda: setattr(node, "_notes", replacement._fit(node._batch_size)))
+    valid = nulls.write_rows(node._valid, source._valid, region, writes, home_of(node))
+    if valid is not node._valid:
+        check_not_view(node, "writing a first null")
+        fitted = nulls.fit_rows(valid, node._batch_size)
+        writes.then(lambda: setattr(node, "_valid", fitted))
 
 
 def _plan_new_key(node: Node, key: str, region: Region, source: Node, writes: Writes) -> None:
@@ -176,14 +171,16 @@ def _plan_new_key(node: Node, key: str, region: Region, source: Node, writes: Wr
         room = map_rows(part, plan_blank(region.read.batch, region.batch))
     value = node._prepare_value(key, room._entries.pop(key), node._batch_size)
     entry = admit(node, value, depth_of(node), node)
-    if isinstance(entry, Node) and region.index is not None:
-        _plan(entry, region, part._entries[key], True, writes)
+    new: Any = part._entries[key]
+    if isinstance(entry, Node):
+        if region.index is not None:
+            _plan(entry, region, new, True, writes)
     elif region.index is not None:
-        kind(entry)._write(region, part._entries[key], writes)
+        kind(entry)._write(region, new, writes)
     writes.then(functools.partial(attach, node, key, entry))
 
 
-def _to_source(node: Node, region: Region, value: Any) -> Node:
+def to_source(node: Node, region: Region, value: Any) -> Node:
     """What is written, as a node whose batch size is the region's."""
     batch, rank = region.read.batch, region.read.rank
     if not isinstance(value, (Node, dict, Tensor)):
@@ -235,6 +232,7 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
             continue
         try:
             value = value if type(value) is Tensor else adopt(value)
+            value = value._stored() if isinstance(value, Column) else value
             if old is ABSENT:
                 holder = find(node, path[:-1], required=False)
                 value = (

@@ -12,6 +12,7 @@ import torch
 from torch import Size, Tensor, nn
 
 from tdinterop._collection import TensorCollection
+from tdinterop._entries.described import Described
 from tdinterop._entries.spec import Spec, check_own_dtype, from_fields, is_exact, null_of, to_fields
 from tdinterop._files.values import Values
 from tdinterop._keys import Path, to_key
@@ -137,7 +138,10 @@ class Layout:
         own = self.names[len(self.names) - len(self.shape) :]
         out = TensorDict(batch_size=(*batch, *self.shape), names=[*names, *own])
         for key, part in self.entries.items():
-            out.set(key, part._build(tensors, batch, names), spec=part.spec)
+            value = part._build(tensors, batch, names)
+            # Not set(spec=), whose check of the codes would wait for the device at each read.
+            is_described = part.entries is None and part.spec is not None
+            out[key] = Described(value, part.spec) if is_described else value
         if self.spec is not None:
             out.set_spec(self.spec)
         return out if self.cls is None else self.cls.from_tensordict(out)

@@ -13,16 +13,16 @@ import tdinterop
 ROOT = Path(tdinterop.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
 LAYERS = [
-    {"_keys", "_errors", "_torch_private", "_mmap", "_foreign"},
+    {"_keys", "_errors", "_torch_private", "_mmap", "_disguises"},
     {"_plans"},
     {"_entries"},
     {"_tree"},
     {"_pytree", "_join", "_fields"},
     {"_packing"},
     {"_files"},
-    {"_methods"},
+    {"_methods", "_disguises.protocol"},
     {"_collection", "_tensordict", "_tensorclass"},
-    {"_collate", "_vmap", "testing", "distributed", "nn", "record"},
+    {"_collate", "_search", "_vmap", "testing", "distributed", "nn", "record"},
     {"__init__", "adapters"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -33,7 +33,12 @@ each_file = pytest.mark.parametrize("file", FILES, ids=[str(f.relative_to(ROOT))
 
 
 def part_of(file):
-    return file.relative_to(ROOT).parts[0].removesuffix(".py")
+    return layer_of(file.relative_to(ROOT).with_suffix("").parts)
+
+
+def layer_of(parts):
+    """One module of the disguises needs the walks, and the walks need the others."""
+    return ".".join(parts[:2]) if ".".join(parts[:2]) in LEVEL else parts[0]
 
 
 def nodes(file):
@@ -50,7 +55,8 @@ def imports(file):
 
 @each_file
 def test_imports_go_one_way(file):
-    used = {name[1] for name in imports(file) if name[0] == "tdinterop" and name[1:]} & LEVEL.keys()
+    ours = [name[1:] for name in imports(file) if name[0] == "tdinterop" and name[1:]]
+    used = set(map(layer_of, ours)) & LEVEL.keys()
     assert {name for name in used if LEVEL[name] > LEVEL[part_of(file)]} == set()
 
 

@@ -222,6 +222,8 @@ def outcome(name, td, put):
 @each_side
 @pytest.mark.parametrize("name", MISTAKES)
 def test_what_the_cpu_refuses_is_refused_alike_and_changes_nothing(name, side):
+    if name.startswith("read") and torch.device(side).type == "cuda":
+        pytest.skip("CUDA refuses such a read by an assertion, which ends the process's use of it.")
     expected, td = outcome(name, table(), lambda value: value), table().to(DEVICE)
     assert expected is not None
     assert outcome(name, td, lambda value: value.to(side)) == expected

@@ -27,14 +27,14 @@ import torch
 from invariants import check_invariants
 
 from tdinterop import NonTensorData, NonTensorStack, Spec, TensorDict, load
-from tdinterop._entries.leaves import Placeholder
+from tdinterop._entries.described import as_described
+from tdinterop._entries.placeholder import Placeholder
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, FileError
 from tdinterop._files.header import read_header
 from tdinterop._files.loading import _FileDecoder
 from tdinterop._files.values import Values
 from tdinterop._mmap import MappedFile
 from tdinterop._packing.manifest import decode
-from tdinterop._tree.describing import notes_of
 from tdinterop._tree.node import leaves
 
 MEMORY, GROWTH, SECONDS = 512 << 20, 48 << 20, 20
@@ -174,7 +174,7 @@ def read_everything(td):
             except (ArgumentError, BatchError, EntryTypeError) as error:
                 if not re.search(NO_PYTHON_VALUE, str(error)):
                     raise
-    if not any(isinstance(notes_of(entry).data, Placeholder) for _, entry in leaves(td)):
+    if not any(isinstance(as_described(entry).data, Placeholder) for _, entry in leaves(td)):
         check_invariants(td.clone())
 
 

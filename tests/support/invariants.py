@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tdinterop import NonTensorData, NonTensorStack, RaggedTensor, Spec, UnbatchedTensor
 from tdinterop._entries.described import Described
-from tdinterop._entries.leaves import Placeholder
-from tdinterop._entries.pool import Stored
+from tdinterop._entries.placeholder import Placeholder
+from tdinterop._entries.pool import StoredObjects
 from tdinterop._tree.node import Node, parents
 
 
@@ -20,11 +20,10 @@ def check_invariants(node):
     assert type(node)._rank == len(batch)
     assert node._names is None or len(node._names) == len(batch)
     assert node._fields_by_name is None or node._entries.keys() <= node._fields_by_name.keys()
-    if node._notes is not None:
-        assert isinstance(node._notes.data, NonTensorData)
-        assert node._notes.data.data is None
-        assert node._notes.rows is None or starts_with(node._notes.rows.shape, batch)
-        check_described(node._notes, batch)
+    assert node._spec is None or type(node._spec) is Spec
+    if node._valid is not None:
+        assert (type(node._valid), node._valid.dtype) == (Tensor, torch.bool)
+        assert starts_with(node._valid.shape, batch)
     for key, entry in node._entries.items():
         assert type(key) is str
         if isinstance(entry, Node):
@@ -53,18 +52,19 @@ def check_bare(entry, batch):
     assert isinstance(entry, (Tensor, RaggedTensor, NonTensorStack))
     assert starts_with(shape_of(entry), batch)
     if isinstance(entry, RaggedTensor):
-        layout, buffer = entry._layout, entry._buffer
-        assert (layout.dtype, buffer.values.ndim) == (torch.int64, 1)
-        assert all(f is None or issubclass(f.cls, Tensor) for f in buffer.subclasses)
+        (_, values, layout), subclasses = entry._read(), entry._arena.subclasses
+        assert (layout.dtype, values.ndim) == (torch.int64, 1)
+        assert all(f is None or issubclass(f.cls, Tensor) for f in subclasses)
         for start, subclass, *sizes in layout.reshape(-1, layout.shape[-1]).tolist():
             assert min(start, subclass, *sizes) >= 0
-            assert subclass < len(buffer.subclasses)
-            assert start + math.prod(sizes) <= len(buffer.values)
+            assert subclass < len(subclasses)
+            assert start + math.prod(sizes) <= len(values)
     elif isinstance(entry, NonTensorStack):
-        objects = entry._pool.box.open()
-        assert entry._index.dtype == torch.int64
-        if not isinstance(objects, Stored):  # A file's are checked as they are read.
-            assert all(0 <= at < len(objects) for at in entry._index.flatten().tolist())
+        _, box, index = entry._read()
+        objects = box.open()
+        assert index.dtype == torch.int64
+        if not isinstance(objects, StoredObjects):  # A file's are checked as they are read.
+            assert all(0 <= at < len(objects) for at in index.flatten().tolist())
 
 
 def shape_of(entry):

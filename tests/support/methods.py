@@ -12,7 +12,7 @@ import torch
 from rows import KINDS, Everything, check, ids_of, make
 from subject import CPU, OBJECTS, UNEVEN
 
-from tdinterop import Spec, TensorDict
+from tdinterop import Spec, TensorCollection, TensorDict
 from tdinterop.testing import assert_close
 
 T = torch.tensor
@@ -429,6 +429,23 @@ def describing(s):
         assert td.valid(s.kind).device == s.device or (td.device is None and s.kind in OBJECTS)
         assert td.decode(s.kind)[0][1] == ([None] * 3 if s.kind == "nested" else None)
         assert td.decode()[1][2] == s.make().decode()[1][2]
+
+
+@row("column")
+def viewing_a_column(s):
+    td = s.make()  # The class has a field called "column", which hides the method.
+    if s.kind == "nested":
+        with pytest.raises(TypeError, match="not a leaf"):
+            TensorCollection.column(td, s.kind)
+        return
+    column = TensorCollection.column(td, s.kind)
+    assert column.tolist() == td.decode(s.kind)
+    assert column.follows_rows == (s.kind not in ("whole", "unbatched"))
+    assert (column.values is None) == (column.objects is not None) == (s.kind in OBJECTS)
+    assert column.valid_rows.shape == td.batch_size
+    assert column.valid_items.device == column.valid_rows.device == column.device
+    assert column.sizes.prod(-1).sum() == len(column.valid_items)
+    assert_close(td.exclude(s.kind).set(s.kind, column), td)
 
 
 @row("from_pandas", "to_pandas", "__arrow_c_stream__")

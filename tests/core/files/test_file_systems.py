@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from systems import in_fork, is_abstract, needs_linux, needs_posix
+from systems import in_fork, is_mapped, needs_linux, needs_posix
 
 from tdinterop import TensorDict, load, save_batches
 from tdinterop._files import saving
@@ -173,7 +173,7 @@ def test_nothing_is_renamed_or_deleted_while_open_or_mapped(writer, path, monkey
             held = {os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()}
             for name in (os.path.join(folder, name) for name in names):
                 touched.append(name)
-                assert not is_abstract(name)
+                assert not is_mapped(name)
                 assert name not in held
             call(*(os.path.join(folder, name) for name in names))
 

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from systems import cap_memory, count_descriptors, in_fork, is_abstract, needs_linux, set_limit
+from systems import cap_memory, count_descriptors, in_fork, is_mapped, needs_linux, set_limit
 
 from tdinterop import TensorDict, load
 
@@ -72,9 +72,9 @@ def test_running_out_of_addresses_names_the_limit(terabyte):
 
 def test_a_file_is_mapped_as_long_as_a_tensor_lies_in_it(path):
     tensor = load(path)["x"][1:]
-    assert (is_abstract(path), tensor.tolist()) == (True, [2])
+    assert (is_mapped(path), tensor.tolist()) == (True, [2])
     del tensor
-    assert not is_abstract(path)
+    assert not is_mapped(path)
 
 
 @pytest.mark.parametrize("mode", ["c", "r", "r+"])

@@ -8,8 +8,8 @@ from typing import Any, Self
 from tdinterop._tree.node import Node
 
 
-class TableMethods(Node):
-    """These need the `pandas` and `arrow` extras."""
+class ConvertingMethods(Node):
+    """These need the `pandas`, `arrow` and `tensordict` extras."""
 
     __slots__ = ()
 
@@ -17,6 +17,10 @@ class TableMethods(Node):
     def from_pandas(cls, df: Any, **options: Any) -> Self:
         """`tdinterop.adapters.pandas.from_pandas`, into this class."""
         return cls._root(_adapter("pandas").from_pandas(df, **options))  # type: ignore[no-any-return]
+
+    @staticmethod
+    def _convert_foreign(value: object) -> Any:
+        return _adapter("tensordict")._read_value(value)
 
     def to_pandas(self) -> Any:
         """`tdinterop.adapters.pandas.to_pandas`."""

@@ -1,58 +1,52 @@
-"""What training frameworks need of a batch. Each concession names the call that needs it.
-
-Three more are made elsewhere. Each rank has its own class (`Node`). Strings and ragged rows are
-opaque to code that searches for tensors (`Entry`). `default_collate` knows us (`_collate`).
-"""
+"""What training frameworks call on a batch. Each concession names the call that needs it."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Entry
-from tdinterop._entries.convert import is_array_like, is_mapping, to_entry
+from tdinterop._disguises.fields import ORIGINAL, STORED, HasTensors
+from tdinterop._entries.arrays import is_array_like
+from tdinterop._entries.base import Entry, Leaf
+from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
-from tdinterop._entries.leaves import Placeholder
+from tdinterop._entries.described import as_described, from_buffers
+from tdinterop._entries.flattening import is_opaque, shape_of, to_buffers
+from tdinterop._entries.placeholder import Placeholder
+from tdinterop._entries.subclasses import keep_subclass
 from tdinterop._errors import BatchError, add_key_path
 from tdinterop._packing.consolidating import deep_copy
 from tdinterop._plans.dims import NO_BATCH, to_names
 from tdinterop._plans.indexing import plan_index, to_index_tensor
-from tdinterop._tree.insert import fill, pairs, put, replace_entries
-from tdinterop._tree.node import N, Node, item, leaves, set_batch_size, shallow_copy
+from tdinterop._tree.insert import fill, pairs, put
+from tdinterop._tree.node import (
+    N,
+    Node,
+    Stored,
+    item,
+    leaves,
+    replace_entries,
+    set_batch_size,
+    shallow_copy,
+)
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.sizing import assemble, read_batch, resized
-
-STORED, ORIGINAL = "_stored_tensors", "_original"
 
 
 class _Tensors(list[Tensor]):
     """The value of the hidden dataclass field."""
 
 
-@dataclasses.dataclass(init=False, repr=False, eq=False)
-class _Fields:
-    _stored_tensors: list[Tensor]
-    # Not a field, but `dataclasses.replace` hands it to the constructor.
-    _original: dataclasses.InitVar[object] = None
-
-
-class HostMethods(Node):
+class FrameworkMethods(Node, HasTensors):
     """The part of the protocol that users have no other use for."""
 
     __slots__ = ()
 
-    if not TYPE_CHECKING:
-        # DDP and FSDP2 look for a model's output tensors only in lists, dicts and dataclasses.
-        # FSDP2 leaves the gradients unreduced if it finds none.
-        __dataclass_fields__ = _Fields.__dataclass_fields__
-        __dataclass_params__ = _Fields.__dataclass_params__
-
     @property
     def _stored_tensors(self) -> list[Tensor]:
-        return _Tensors(tensor for _, entry in leaves(self) for tensor in kind(entry)._exposed())
+        return _Tensors(_all_exposed(self))
 
     # Lightning's precision casts deep-copy a dataclass, then set each field.
     @_stored_tensors.setter
@@ -84,7 +78,7 @@ class HostMethods(Node):
 
 # Lightning's size inference, Accelerate's dispatcher, the Trainer and CutMix ask for a Mapping.
 # Registered and not inherited, since the inherited methods would take rows for keys.
-MutableMapping.register(HostMethods)
+MutableMapping.register(FrameworkMethods)
 
 
 def rebuild(node: Node, source: Any, names: Sequence[str | None] | None) -> None:
@@ -114,7 +108,7 @@ def rebuild(node: Node, source: Any, names: Sequence[str | None] | None) -> None
 def _check_first_entry(values: dict[Any, Any], batch: Size) -> None:
     """Accelerate's dispatcher takes the first entry's length for the batch size, and slices."""
     key, first = next(iter(values.items()), ("", None))
-    if not isinstance(first, Entry) or not first._is_whole() or not batch:
+    if not isinstance(first, Entry) or not first._whole or not batch:
         return
     data, before = item(first), getattr(first, "batch_size", batch)
     if isinstance(data, Tensor) and data.shape[:1] == batch[:1] < before[:1]:
@@ -159,10 +153,10 @@ def replaced(arguments: dict[str, Any]) -> Any:
 
 def refill(node: N, new: Sequence[Tensor]) -> N:
     """A container like `node` around new values for the hidden field."""
-    old = [tensor for _, entry in leaves(node) for tensor in kind(entry)._exposed()]
+    old = _all_exposed(node)
     same_dims = [tensor.ndim for tensor in old] == [tensor.ndim for tensor in new]
     for path, entry in () if same_dims else leaves(node):
-        if kind(entry)._is_opaque() or kind(entry)._is_whole():
+        if is_opaque(entry) or kind(entry)._whole:
             raise BatchError(
                 f"{kind(entry)._label} cannot follow tensors that gained or lost a dim, as in "
                 "Lightning's all_gather. Use exclude() first.",
@@ -171,12 +165,33 @@ def refill(node: N, new: Sequence[Tensor]) -> N:
     return _refill(node, iter(new), same_dims)
 
 
+def _exposed(leaf: Leaf) -> Tensor | None:
+    """The tensor that a framework may find, and replace, through the hidden field."""
+    if isinstance(leaf, Tensor):
+        return leaf
+    buffers = leaf._to_buffers()
+    if buffers.values is None or not leaf._numeric:
+        return None
+    # DDP and FSDP2 must see a model's ragged output. A collective on a buffer would mix up rows.
+    return buffers.values if buffers.index is None or buffers.values.requires_grad else None
+
+
+def _all_exposed(node: Node) -> list[Tensor]:
+    found = [_exposed(entry) for _, entry in leaves(node)]
+    return [tensor for tensor in found if tensor is not None]
+
+
 def _refill(node: N, new: Iterator[Tensor], same_dims: bool) -> N:
-    entries = {
-        key: _refill(e, new, same_dims) if isinstance(e, Node) else kind(e)._with_tensors(new)
-        for key, e in node._entries.items()
-    }
-    names = node._names if same_dims else None
-    return assemble(
-        type(node), entries, node._batch_size, names, node._device, node._notes, strict=True
-    )
+    entries: dict[str, Stored] = {}
+    for key, entry in node._entries.items():
+        if isinstance(entry, Node):
+            entry = _refill(entry, new, same_dims)
+        elif (old := _exposed(entry)) is not None:
+            buffers, before = to_buffers(entry), shape_of(entry)
+            buffers.values = keep_subclass(next(new), old)
+            entry = from_buffers(buffers)
+            as_described(entry).check_shape(before, entry)
+        entries[key] = entry
+    like = node._like({})
+    like._names = node._names if same_dims else None
+    return assemble(like, entries, strict=True)

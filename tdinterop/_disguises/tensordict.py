@@ -6,9 +6,6 @@ tensorclass would not follow the rows.
 
 from __future__ import annotations
 
-import importlib
-from typing import Any
-
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -17,16 +14,13 @@ _USUAL = (Tensor, Parameter, str, int, float, bool, list, tuple)  # A graph cann
 _WRAPPERS = ("NonTensorDataBase", "NonTensorStack")  # Entries, built on its container classes.
 
 
-def adopt(value: Any) -> Any:
-    """Our form of a container or an entry of tensordict's, or of a list of them; else `value`."""
-    first = value
+def holds_foreign(value: object) -> bool:
+    """Whether a value is a container or an entry of tensordict's, or a list of them."""
     for _ in range(64):  # Bounded, since a list may hold itself.
-        if type(first) is not list or not first:
+        if type(value) is not list or not value:
             break
-        first = first[0]
-    if not is_foreign(type(first)):
-        return value
-    return importlib.import_module("tdinterop.adapters.tensordict")._read_value(value)
+        value = value[0]
+    return is_foreign(type(value))
 
 
 def is_foreign(cls: type) -> bool:
