@@ -49,7 +49,9 @@ def to_steps(spec: Spec, value: object) -> Fraction | None:
     if value is None or value != value:  # NaN and NaT are not equal to themselves.
         return None
     if spec.logical == "decimal":
-        if not isinstance(value, (decimal.Decimal, int, float, np.integer, np.floating, str)):
+        if not isinstance(
+            value, (decimal.Decimal, Fraction, int, float, np.integer, np.floating, str)
+        ):
             raise _unexpected(spec, value, "a Decimal or a number")
         # A float means the digits that were typed for it.
         return Fraction(str(value)) * Fraction(10) ** (spec.scale or 0)
@@ -68,8 +70,10 @@ def _since_1970(spec: Spec, value: object) -> int:
     if isinstance(value, str):
         value = _parse(spec, value)
     if isinstance(value, np.datetime64):
-        is_even = np.datetime_data(value.dtype)[0] in _NUMPY_STEPS
-        count = _count(value if is_even else value.astype("M8[D]"))
+        unit = np.datetime_data(value.dtype)[0]
+        if unit not in (*_NUMPY_STEPS, "Y", "M"):
+            raise _unexpected(spec, value, "a time no finer than nanoseconds")
+        count = _count(value if unit in _NUMPY_STEPS else value.astype("M8[D]"))
         if spec.zone is None:
             return count
         value, extra = _EPOCH + dt.timedelta(microseconds=count // 1000), count % 1000

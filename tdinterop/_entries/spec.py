@@ -8,6 +8,7 @@ import uuid
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
 
@@ -153,6 +154,20 @@ class Spec:
         if steps is None or steps.denominator != 1 or not NAT < steps < -NAT:
             raise BatchError(f"{value!r:.60} cannot be stored exactly as {self!r:.200}.")
         return int(steps)
+
+    def position(self, value: object) -> Fraction | None:
+        """Where a time, duration or decimal lies among the stored integers; None for a null.
+
+        Unlike `encode`, it takes a value between two of them or beyond int64, such as a bound.
+
+        Args:
+            value: One value, as `encode` takes them.
+
+        Examples:
+            >>> Spec("datetime", unit="D").position("1970-01-02T12:00")
+            Fraction(3, 2)
+        """
+        return to_steps(self, value)
 
     def decode(self, numbers: Iterable[int] | Tensor) -> list[Any]:
         """The reverse of `encode`: labels, datetimes, timedeltas or Decimals, and None for nulls.
