@@ -2,41 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime as dt
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tdinterop import RaggedTensor
+from tdinterop import Column, TensorCollection, add_key_path
 
-NAT = -(2**63)
+Mask = NDArray[np.bool_]
 INT64_DIGITS = 18
 # A spec's calendars whose dates are Python's, Arrow's and pandas' too.
 CALENDARS = (None, "proleptic_gregorian")
 
 
-@contextlib.contextmanager
-def naming(operation: str, key: Any, what: str = "column") -> Iterator[None]:
-    """Say which column an error is about. The innermost block knows best."""
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
-        if hasattr(error, "column"):
-            raise
-        key = key[0] if type(key) is tuple and len(key) == 1 else key
-        text = str(error).removeprefix(f"{operation}: ").rstrip(".")
-        has_fix = type(error) in (TypeError, ValueError) or "tdinterop" in type(error).__module__
-        fix = "" if has_fix else " Cast the column, or leave it out."
-        kind = TypeError if isinstance(error, (TypeError, NotImplementedError)) else ValueError
-        named = kind(f"{operation}: {what} {key!r}: {text}.{fix}")
-        vars(named)["column"] = key
-        raise named from error
+class converting:
+    """A block that converts one entry. Its errors name the key, and are not of Arrow's own types.
+
+    It is no generator, since `add_key_path` looks for the operation in this package's frames alone.
+    """
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception):
+            return
+        is_ours = cls in (TypeError, ValueError) or "tdinterop" in type(error).__module__
+        is_type = isinstance(error, (TypeError, NotImplementedError))
+        if is_ours or not (is_type or isinstance(error, (ValueError, OverflowError))):
+            add_key_path(error, self._key)
+            return
+        text = f"{str(error).rstrip('.')}. Cast the column, or leave it out."
+        plain = TypeError(text) if is_type else ValueError(text)
+        add_key_path(plain, self._key)
+        raise plain from error
 
 
-def as_numpy(tensor: Tensor) -> Any:
+def as_numpy(tensor: Tensor) -> NDArray[Any]:
     """The numbers on the CPU, widened exactly if NumPy lacks their dtype. It may be a view."""
     if tensor.is_meta:
         raise ValueError("is on the meta device, so it has no values. Use exclude() first.")
@@ -49,21 +58,33 @@ def as_numpy(tensor: Tensor) -> Any:
     return tensor.numpy(force=True)
 
 
-def ragged_rows(ragged: RaggedTensor) -> list[Tensor]:
-    """Views of the rows under all batch dims, in order."""
-    rows: list[Any] = [ragged]
-    for _ in ragged.batch_size:
-        rows = [row for part in rows for row in part.unbind()]
-    return rows
+def entry_of(td: TensorCollection, key: str | tuple[str, ...]) -> Column | TensorCollection:
+    """A leaf as a Column, or a nested container as it is."""
+    entry = td.get(key)
+    if isinstance(entry, TensorCollection):
+        return entry
+    # A column of objects looks at all other entries for its device, which is slow in a wide table.
+    holder = td if isinstance(entry, Tensor) else TensorCollection.select(td, key)
+    return TensorCollection.column(holder, key)
 
 
-def flat_values(entry: Tensor | RaggedTensor) -> Tensor:
-    """All the numbers in one dim, in order."""
-    try:
-        return (entry if isinstance(entry, Tensor) else entry.values()).reshape(-1)
-    except RuntimeError:  # The rows differ in more than their first dim.
-        assert isinstance(entry, RaggedTensor)
-        return torch.cat([row.as_subclass(Tensor).reshape(-1) for row in ragged_rows(entry)])
+def for_each_row(column: Column) -> Column:
+    """A column with one batch dim, in which a value for the whole batch is repeated on each row."""
+    if column.follows_rows:
+        return column
+    if column.dtype is None:
+        return Column(objects=[column.tolist()] * len(column), spec=column.spec)
+    tensor = column.data.data.to_dense()
+    return Column(tensor.expand(len(column), *tensor.shape), spec=column.spec)
+
+
+def inner_shape(sizes: Tensor) -> list[int] | None:
+    """The shape after the first dim that ragged rows of these sizes share, empty rows aside."""
+    if sizes.shape[-1] == 1 or not sizes.numel():
+        return [0] * (sizes.shape[-1] - 1)
+    sizes = sizes.flatten(0, -2)
+    inner = sizes.amax(0)[1:]
+    return inner.tolist() if (sizes[sizes[:, 0] > 0, 1:] == inner).all() else None
 
 
 def for_arrow(values: Sequence[Any], kind: Any) -> Any:

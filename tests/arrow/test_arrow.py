@@ -5,6 +5,7 @@ import random
 from decimal import Decimal
 
 import duckdb
+import hiding
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -286,7 +287,7 @@ def ordered(labels):
 )
 def test_what_cannot_be_kept_names_its_column(column, message):
     table = pa.table({"bad": column, "good": [1] * len(column)})
-    with pytest.raises((TypeError, ValueError), match=f"from_arrow: column 'bad'.*{message}"):
+    with pytest.raises((TypeError, ValueError), match=f"from_arrow: entry 'bad'.*{message}"):
         from_arrow(table)
     for columns in ("good", ["good"], ["good", "good"]):
         assert list(from_arrow(table, columns=columns).keys()) == ["good"]
@@ -294,13 +295,13 @@ def test_what_cannot_be_kept_names_its_column(column, message):
 
 @pytest.mark.parametrize("values", [[1, "a"], ["a", b"b"], [["a"], [b"b"]], [object(), object()]])
 def test_objects_that_arrow_cannot_hold_name_their_entry(values):
-    with pytest.raises((TypeError, ValueError), match=r"to_arrow: column \('a', 'b'\)"):
+    with pytest.raises((TypeError, ValueError), match=r"to_arrow: entry \('a', 'b'\)"):
         to_arrow(TensorDict({"a": {"b": tdinterop.NonTensorStack(*values)}}, [2]))
 
 
 def test_bad_arguments():
     table = pa.table([[1], [2]], names=["a", "a"])
-    with pytest.raises(ValueError, match=r"column 'a'.*Rename"):
+    with pytest.raises(ValueError, match=r"entry 'a'.*Rename"):
         from_arrow(table)
     with pytest.raises(KeyError, match="column 'b' not found"):
         from_arrow(table, columns=["b"])
@@ -336,3 +337,9 @@ def test_meaning_and_role_come_back(spec):
     assert to_arrow(back).equals(table, check_metadata=True)
     back.set("x", keys, spec=Spec(source=back.spec("x").source))
     assert not to_arrow(back).field("x").metadata
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [[1, 2], [3, 4]]])
+def test_fields_may_hide_every_method(ids):
+    assert to_arrow(hiding.make(ids)).equals(to_arrow(hiding.plain(ids)))
+    assert to_arrow(hiding.make(ids)).num_columns == len(hiding.HIDDEN) + 1

@@ -5,6 +5,7 @@ import pickle
 import random
 
 import datasets
+import hiding
 import numpy as np
 import pandas as pd
 import PIL.Image
@@ -218,7 +219,7 @@ def test_a_stream_with_no_features_keeps_the_types_of_its_first_rows():
         return rows.map(lambda row: {"x": 1 if row["n"] < 256 else late})
 
     assert from_dataset(stream(None)).decode("x") == [1] * 256 + [None] * 44
-    with pytest.raises(TypeError, match=r"column 'x'.*features"):
+    with pytest.raises(TypeError, match=r"entry 'x'.*features"):
         from_dataset(stream(0.5))
 
 
@@ -252,15 +253,15 @@ def test_bad_input():
         wrap_dataset(ds, into=dict)
     with pytest.raises(ValueError, match="transform"):
         wrap_dataset(ds.with_transform(dict))
-    with pytest.raises(ValueError, match=r"column 'y'.*plain integers"):
+    with pytest.raises(ValueError, match=r"entry 'y'.*plain integers"):
         from_dataset(Dataset(pa.table({"y": [-100]}, Features(y=LABEL).arrow_schema)))
     deep = Dataset.from_dict({"image": [PIL.Image.new("F", (1, 1))]})
-    with pytest.raises(ValueError, match=r"column 'image'.*Image\(mode='F'\)"):
+    with pytest.raises(ValueError, match=r"entry 'image'.*Image\(mode='F'\)"):
         from_dataset(deep)
     pairs = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
-    with pytest.raises(TypeError, match=r"to_dataset: column 'm'.*exclude"):
+    with pytest.raises(TypeError, match=r"to_dataset: entry 'm'.*exclude"):
         to_dataset(from_arrow(pa.table({"m": pairs})))
-    with pytest.raises(TypeError, match=r"to_dataset: column 'o'.*one type"):
+    with pytest.raises(TypeError, match=r"to_dataset: entry 'o'.*one type"):
         to_dataset(TensorDict(batch_size=[2]).set("o", ["a", b"b"], spec=Spec()))
 
 
@@ -286,3 +287,13 @@ def test_categories_of_intervals_and_zoned_times_are_exported_as_values():
     ds = to_dataset(from_pandas(frame, index=False))
     assert ds[:] == {"cut": [[0, 4], None], "t": list(times)}
     assert ds.features["t"] == Value("timestamp[s, tz=Asia/Tokyo]")
+
+
+def test_fields_may_hide_every_method():
+    td = hiding.plain([1, 2, 3])
+    ds = to_dataset(hiding.hide(td))
+    assert ds.to_list() == td.decode()
+    for source in (ds, ds.to_iterable_dataset()):
+        (batch,) = DataLoader(wrap_dataset(source, into=hiding.Hiding), 3, collate_fn=Collator())
+        assert isinstance(batch, hiding.Hiding)
+        assert TensorDict(batch).decode() == td.decode()

@@ -3,6 +3,7 @@
 import datetime as dt
 from decimal import Decimal
 
+import hiding
 import numpy as np
 import pandas as pd
 import pytest
@@ -118,7 +119,7 @@ def test_categories_reuse_a_vocabulary(df, dtype):
     )
     assert test["kind"].tolist() == [1, -1, 1]
     assert test.spec("kind") == train.spec("kind")
-    with pytest.raises(ValueError, match=r"column 'kind'.*\['c', 'd'\].*has not seen"):
+    with pytest.raises(ValueError, match=r"entry 'kind'.*\['c', 'd'\].*has not seen"):
         from_pandas(df.assign(kind=pd.Series(list("cad"), df.index, dtype)), categories=train)
 
 
@@ -204,14 +205,14 @@ def test_a_null_container_is_null_in_each_column():
 @pytest.mark.parametrize(
     ("values", "options", "error", "text"),
     [
-        ([1, "a"], {}, TypeError, r"column 'c'.*\['int', 'str'\].*astype"),
-        ([np.ones(1), np.ones(1, "f4")], {}, TypeError, "column 'c'.*mixes arrays"),
-        (np.ones(2, np.longdouble), {}, TypeError, "column 'c'.*astype"),
+        ([1, "a"], {}, TypeError, r"entry 'c'.*\['int', 'str'\].*astype"),
+        ([np.ones(1), np.ones(1, "f4")], {}, TypeError, "entry 'c'.*mixes arrays"),
+        (np.ones(2, np.longdouble), {}, TypeError, "entry 'c'.*astype"),
         (pd.date_range("2020", periods=2, tz=ODD_ZONE), {}, TypeError, "'c'.*IANA"),
         ([2**53 + 1, 0], {"groups": {"x": ["c", "f"]}}, ValueError, "'c'.*9007199254740993"),
         ([2**63 - 1, 0], {"groups": {"x": ["c", "f"]}}, ValueError, "'c'.*exactly"),
-        (["a", "b"], {"groups": {"x": ["c"]}}, TypeError, "column 'c'.*takes numbers"),
-        (pd.Categorical([1, 2]), {"groups": {"x": ["c"]}}, TypeError, "column 'c'.*takes numbers"),
+        (["a", "b"], {"groups": {"x": ["c"]}}, TypeError, "entry 'c'.*takes numbers"),
+        (pd.Categorical([1, 2]), {"groups": {"x": ["c"]}}, TypeError, "entry 'c'.*takes numbers"),
         ([1, 2], {"groups": {"f": ["c"]}}, ValueError, "group 'f'.*Rename"),
         ([1, 2], {"groups": {"x": []}}, ValueError, "group 'x'"),
         ([1, 2], {"groups": {"x": ["c"], "y": ["c"]}}, ValueError, "another group"),
@@ -258,3 +259,18 @@ def test_categories_that_cannot_give_the_codes_are_refused(reference):
     train = from_pandas(pd.DataFrame(reference))
     with pytest.raises(ValueError, match="categories="):
         from_pandas(pd.DataFrame({"c": pd.Categorical(["b"])}), categories=train)
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [[1, 2], [3, 4]]])
+def test_fields_may_hide_every_method(ids):
+    df = to_pandas(hiding.make(ids))
+    pd.testing.assert_frame_equal(df, to_pandas(hiding.plain(ids)))
+    assert len(df.columns) == 2 * len(hiding.HIDDEN)
+    known = from_pandas(pd.DataFrame({"spec": pd.Categorical(["a", "b"])}), index=False)
+    assert from_pandas(pd.DataFrame({"spec": ["b"]}), categories=hiding.hide(known))["spec"] == 1
+
+
+def test_ragged_rows_with_more_dims_than_the_batch_become_lists():
+    rows = [[torch.tensor([1]), torch.tensor([2, 3])]]
+    td = TensorDict(r=RaggedTensor.from_list(rows, [1, 2]), batch_size=[1])
+    assert to_pandas(td)["r"].tolist() == [[[1], [2, 3]]]

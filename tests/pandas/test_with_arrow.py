@@ -76,5 +76,5 @@ def test_zoned_times_come_back_when_pyarrow_is_told_to_ignore_zones(wrap, monkey
 
 def test_an_error_names_the_operation_and_the_column_once():
     twice = pd.arrays.ArrowExtensionArray(pa.DictionaryArray.from_arrays([0], ["a", "a"]))
-    with pytest.raises(ValueError, match=r"^from_pandas: column 'x': expected labels that differ"):
+    with pytest.raises(ValueError, match=r"^from_pandas: entry 'x': expected labels that differ"):
         from_pandas(pd.DataFrame({"x": twice}))

@@ -5,7 +5,9 @@ import datetime as dt
 import pickle
 from decimal import Decimal
 
+import hiding
 import manual
+import numpy as np
 import pandera.tensordict as pa
 import pytest
 import torch
@@ -16,8 +18,8 @@ from pandera.errors import SchemaError, SchemaErrors, SchemaInitError, SchemaWar
 from torch import tensor
 from torch.utils.data import DataLoader
 
-from tdinterop import NonTensorData, Spec, TensorClass, TensorDict, UnbatchedTensor
-from tdinterop.adapters.pandera import Validated, invalid_rows, validate
+from tdinterop import NonTensorData, RaggedTensor, Spec, TensorClass, TensorDict, UnbatchedTensor
+from tdinterop.adapters.pandera import Validated, infer_schema, invalid_rows, validate
 from tdinterop.testing import assert_close
 
 NAN = float("nan")
@@ -359,3 +361,40 @@ def test_intervals_meet_labels_that_are_pairs_of_bounds():
     assert failing(td, checks=Check.gt(low)) == [0]
     with pytest.raises(SchemaErrors, match="closed='right'"):
         failing(td, checks=Check.eq(interval(0, 4, "left")))
+
+
+def test_fields_may_hide_every_method():
+    td = hiding.make([1, 2, 3])
+    schema = infer_schema(td)
+    assert len(schema.keys) == 2 * len(hiding.HIDDEN)
+    assert type(schema.validate(td)) is type(td)
+    first, inner = hiding.HIDDEN[0], ("inner", hiding.HIDDEN[0])
+    keys = {
+        first: pa.Tensor(checks=[Check.ge(2)]),
+        inner: pa.Tensor(dtype=torch.int64, coerce=True),
+        "inner": pa.Tensor(checks=[Check(lambda row: row[first] < 3, element_wise=True)]),
+    }
+    schema = pa.TensorDictSchema(keys=keys)
+    assert invalid_rows(td, schema).tolist() == [True, False, True]
+    for inplace in (False, True):
+        out = validate(td[1:2], schema, strict="filter", inplace=inplace)
+        assert set(out.keys(True, True)) == {first, inner}
+        assert out[inner].dtype == torch.int64
+
+
+def test_ragged_rows_with_more_dims_than_the_batch():
+    rows = [[tensor([2]), tensor([2, 3])], [tensor([4]), tensor([5, 0])]]
+    td = TensorDict(x=RaggedTensor.from_list(rows, [2, 2]), batch_size=[2])
+    schema = schema_of(x=pa.Tensor(checks=[Check.ge(1)]))
+    assert invalid_rows(td, schema).tolist() == [False, True]
+
+
+def test_a_bound_for_zoned_times_has_a_zone_or_is_numpys_and_in_utc():
+    td = TensorDict(batch_size=[2])
+    td.set("x", tensor([0, 60]), spec=Spec("datetime", unit="s", zone="+05:00"))
+    schema = schema_of(x=pa.Tensor(checks=[Check.ge(np.datetime64("1970-01-01T00:00:00.5"))]))
+    assert invalid_rows(td, schema).tolist() == [True, False]
+    with pytest.raises(SchemaError, match="time zone"):
+        validate(td, schema_of(x=pa.Tensor(checks=[Check.ge("1970-01-01")])))
+    with pytest.raises(SchemaError, match="no finer than nanoseconds"):
+        validate(td, schema_of(x=pa.Tensor(checks=[Check.ge(np.datetime64(1, "ps"))])))

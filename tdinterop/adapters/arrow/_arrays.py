@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tdinterop import Spec
+from tdinterop.adapters._tables import Mask
 
 MEANING = ("logical", "unit", "zone", "calendar", "impl")
 ENUM_KEY = b"_PL_ENUM_VALUES2"
@@ -18,12 +20,12 @@ _VIEWS = (pa.ListViewType, pa.LargeListViewType)
 LISTS = (pa.MapType, pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     """Whether a type is one of the lists. A map is not."""
     return isinstance(kind, LISTS) and not isinstance(kind, pa.MapType)
 
 
-def has_dictionary(kind: Any) -> bool:
+def has_dictionary(kind: pa.DataType) -> bool:
     """Whether there is a dictionary at any level of a type."""
     if isinstance(kind, pa.BaseExtensionType):
         return has_dictionary(kind.storage_type)
@@ -31,26 +33,26 @@ def has_dictionary(kind: Any) -> bool:
     return pa.types.is_dictionary(kind) or any(map(has_dictionary, inner))
 
 
-def bare_type(kind: Any) -> Any:
+def unwrap_type(kind: pa.DataType) -> pa.DataType:
     """The type of the values under extensions and run-end encoding."""
     if isinstance(kind, pa.BaseExtensionType):
-        return bare_type(kind.storage_type)
-    return bare_type(kind.value_type) if isinstance(kind, pa.RunEndEncodedType) else kind
+        return unwrap_type(kind.storage_type)
+    return unwrap_type(kind.value_type) if isinstance(kind, pa.RunEndEncodedType) else kind
 
 
-def bare(array: Any) -> Any:
-    """An array of the `bare_type`."""
+def unwrap(array: pa.Array) -> pa.Array:
+    """The array with its extension type and run-end encoding taken off."""
     if isinstance(array, pa.ExtensionArray):
-        return bare(array.storage)
+        return unwrap(array.storage)
     if isinstance(array, pa.RunEndEncodedArray):
-        return bare(_compute().run_end_decode(array))
+        return unwrap(_compute().run_end_decode(array))
     return array
 
 
-def dressed(array: Any, kind: Any) -> Any:
-    """The reverse of `bare`, if the array still has the type that lay under `kind`."""
+def wrap(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The reverse of `unwrap`, if the array still has the type that lay under `kind`."""
     if isinstance(kind, pa.BaseExtensionType):
-        storage = dressed(array, kind.storage_type)
+        storage = wrap(array, kind.storage_type)
         fits = storage.type == kind.storage_type
         return pa.ExtensionArray.from_storage(kind, storage) if fits else array
     if isinstance(kind, pa.RunEndEncodedType) and array.type == kind.value_type:
@@ -64,12 +66,12 @@ def _compute() -> Any:
     return pyarrow.compute
 
 
-def _bits(buffer: Any, start: int, count: int) -> Any:
+def _bits(buffer: pa.Buffer, start: int, count: int) -> Mask:
     data = np.frombuffer(buffer, np.uint8)[start // 8 : (start + count + 7) // 8]
     return np.unpackbits(data, bitorder="little")[start % 8 :][:count].view(bool)
 
 
-def validity(array: Any) -> Any:
+def validity(array: pa.Array) -> Mask | None:
     """A new bool for each slot, or None if none is null."""
     if not array.null_count:
         return None
@@ -78,7 +80,7 @@ def validity(array: Any) -> Any:
     return _bits(array.buffers()[0], array.offset, len(array))
 
 
-def numbers(array: Any) -> Any:
+def numbers(array: pa.Array) -> NDArray[Any]:
     """What a fixed-width array stores, as a view if possible. Null slots hold anything."""
     kind = array.type
     if pa.types.is_boolean(kind):
@@ -94,13 +96,13 @@ def numbers(array: Any) -> Any:
     return data[array.offset * step :: step]
 
 
-def _bitmap(valid: Any) -> Any:
+def _bitmap(valid: Mask | None) -> pa.Buffer | None:
     if valid is None or valid.all():
         return None
     return pa.py_buffer(np.packbits(valid, bitorder="little"))
 
 
-def from_numbers(values: Any, kind: Any, valid: Any = None) -> Any:
+def from_numbers(values: NDArray[Any], kind: pa.DataType, valid: Mask | None = None) -> pa.Array:
     """The reverse of `numbers`, as a copy."""
     if pa.types.is_boolean(kind):
         data = np.packbits(values, bitorder="little")
@@ -115,7 +117,7 @@ def from_numbers(values: Any, kind: Any, valid: Any = None) -> Any:
     return pa.Array.from_buffers(kind, len(values), [_bitmap(valid), pa.py_buffer(data)])
 
 
-def split_list(array: Any) -> tuple[Any, Any]:
+def split_list(array: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
     """Each list's length, and all their items in order. A null list of no fixed size has none."""
     if isinstance(array, pa.FixedSizeListArray):
         size = array.type.list_size
@@ -135,7 +137,9 @@ def split_list(array: Any) -> tuple[Any, Any]:
     return lengths if valid is None else lengths * valid, array.flatten()
 
 
-def join_list(items: Any, lengths: Any, kind: Any, valid: Any = None) -> Any:
+def join_list(
+    items: pa.Array, lengths: Any, kind: pa.DataType, valid: Mask | None = None
+) -> pa.Array:
     """The reverse of `split_list`."""
     buffers = [_bitmap(valid)]
     if not isinstance(kind, pa.FixedSizeListType):
@@ -147,13 +151,15 @@ def join_list(items: Any, lengths: Any, kind: Any, valid: Any = None) -> Any:
     return pa.Array.from_buffers(kind, len(lengths), buffers, children=[items])
 
 
-def join_struct(columns: Sequence[tuple[Any, Any]], count: int, valid: Any = None) -> Any:
+def join_struct(
+    columns: Sequence[tuple[pa.Field, pa.Array]], count: int, valid: Mask | None = None
+) -> pa.Array:
     """A struct array from fields and their arrays."""
     kind, children = pa.struct([field for field, _ in columns]), [array for _, array in columns]
     return pa.Array.from_buffers(kind, count, [_bitmap(valid)], children=children)
 
 
-def enum_labels(field: Any) -> list[str] | None:
+def enum_labels(field: pa.Field) -> list[str] | None:
     """The labels of a Polars Enum, each of which is stored as its size, ';' and its text."""
     text, labels, start = (field.metadata or {}).get(ENUM_KEY), [], 0
     while text is not None and start < len(text):
@@ -203,8 +209,8 @@ def index_columns(metadata: Mapping[bytes, bytes] | None) -> list[str]:
         return []
 
 
-def meaning_of(field: Any) -> dict[str, str]:
-    """What the export said of integers for which Arrow has no type."""
+def meaning_of(field: pa.Field) -> dict[str, str]:
+    """The spec's fields in the metadata of a column that Arrow has no type for, such as periods."""
     attrs = to_attrs(field.metadata)
     needs = {"period": {"unit"}, "datetime": {"unit", "calendar"}, "prng_key": set()}
     if attrs.get("logical") not in needs or not needs[attrs["logical"]] <= attrs.keys():
@@ -212,13 +218,13 @@ def meaning_of(field: Any) -> dict[str, str]:
     return {name: attrs[name] for name in MEANING if name in attrs}
 
 
-def note(field: Any) -> dict[str, Any]:
+def to_source(field: pa.Field) -> dict[str, Any]:
     """A spec's `source` for a field, in objects that a file holds. The key gives the name."""
     schema = pa.schema([field.with_name("")])
     return {"arrow": {"type": str(field.type), "field": schema.serialize().to_pybytes()}}
 
 
-def noted(spec: Spec | None) -> Any:
+def source_field(spec: Spec | None) -> pa.Field | None:
     """The field that an entry came from, or None."""
     data = None if spec is None else spec.source.get("arrow", {}).get("field")
     return None if data is None else pa.ipc.read_schema(pa.py_buffer(data)).field(0)

@@ -12,17 +12,17 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from tdinterop.adapters._tables import for_arrow
+from tdinterop.adapters._tables import Mask, for_arrow
 from tdinterop.adapters.arrow import _arrays as arrays
 
 
-def check_objects(field: Any) -> None:
+def check_objects(field: pa.Field) -> None:
     """Refuse a type that would lose something as objects."""
-    kind = arrays.bare_type(field.type)
+    kind = arrays.unwrap_type(field.type)
     if pa.types.is_union(kind):
         raise TypeError(f"{kind} mixes types. Split it into a column for each, or leave it out.")
     if pa.types.is_dictionary(kind) and kind.ordered and arrays.enum_labels(field) is None:
-        if arrays.bare_type(kind.value_type).num_fields:
+        if arrays.unwrap_type(kind.value_type).num_fields:
             raise TypeError(
                 f"an ordered dictionary of {kind.value_type} has values that cannot be labels. "
                 "Decode it with dictionary_decode(), or read a frame with from_pandas()."
@@ -35,9 +35,9 @@ def check_objects(field: Any) -> None:
         check_objects(kind.field(i))
 
 
-def to_objects(array: Any) -> list[Any]:
+def to_objects(array: pa.Array) -> list[Any]:
     """Like `to_pylist`, but exact, and the same whether or not pandas is installed."""
-    array = arrays.bare(array)
+    array = arrays.unwrap(array)
     kind = array.type
     values: list[Any]
     if isinstance(kind, arrays.LISTS):
@@ -69,16 +69,16 @@ def to_objects(array: Any) -> list[Any]:
     return values if valid is None else masked(values, valid)
 
 
-def masked(values: Sequence[Any], valid: Any) -> list[Any]:
+def masked(values: Sequence[Any], valid: Mask) -> list[Any]:
     """The values, with None where they are not valid."""
     return [value if ok else None for value, ok in zip(values, valid.tolist(), strict=True)]
 
 
-def _is_instant(kind: Any) -> bool:
+def _is_instant(kind: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(kind))
 
 
-def from_objects(values: Sequence[Any], field: Any) -> Any:
+def from_objects(values: Sequence[Any], field: pa.Field | None) -> pa.Array:
     """An array of the field's type if the objects still fit it, else of the type that they have."""
     if field is not None:
         try:
@@ -94,11 +94,11 @@ def from_objects(values: Sequence[Any], field: Any) -> Any:
     return _array(plain, _finer(array.type, plain))
 
 
-def _array(values: Sequence[Any], kind: Any) -> Any:
+def _array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     return pa.array(for_arrow(values, kind), kind)
 
 
-def _finer(kind: Any, values: Sequence[Any]) -> Any:
+def _finer(kind: pa.DataType, values: Sequence[Any]) -> pa.DataType:
     """The inferred type, in nanoseconds wherever a time has some."""
     present = [value for value in values if value is not None]
     if pa.types.is_list(kind):
@@ -144,8 +144,8 @@ def _check_alike(values: Sequence[Any]) -> None:
             _check_alike([value.get(name) for value in values if value])
 
 
-def _typed(values: Sequence[Any], field: Any) -> Any:
-    kind, present = arrays.bare_type(field.type), [value for value in values if value is not None]
+def _typed(values: Sequence[Any], field: pa.Field) -> pa.Array:
+    kind, present = arrays.unwrap_type(field.type), [value for value in values if value is not None]
     valid = np.array([v is not None for v in values]) if len(present) < len(values) else None
     if isinstance(kind, arrays.LISTS):
         size = getattr(kind, "list_size", None)
@@ -178,7 +178,7 @@ def _typed(values: Sequence[Any], field: Any) -> Any:
         if not (set(map(type, present)) <= {str} and "string" in str(kind)):
             pairs = zip(values, to_objects(array), strict=True)
             _expect(all(old == new or old != old for old, new in pairs))
-    return arrays.dressed(array, field.type)
+    return arrays.wrap(array, field.type)
 
 
 def _expect(fits: bool) -> None:

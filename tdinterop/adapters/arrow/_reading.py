@@ -1,4 +1,7 @@
-"""From Arrow to entries. A plan is made once from the schema, so the rows never decide a kind."""
+"""From Arrow to entries. Readers are chosen from the schema, so the rows never decide a kind.
+
+Pickled data sets hold these readers, so their classes and attributes keep their names.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,22 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tdinterop import NonTensorStack, RaggedTensor, Spec, TensorDict, cat
-from tdinterop.adapters._tables import INT64_DIGITS, NAT, naming
+from tdinterop import Column, RaggedTensor, Spec, TensorDict, cat
+from tdinterop.adapters._tables import INT64_DIGITS, Mask, converting
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import check_objects, to_objects
 
-Path = tuple[str, ...]
+_NAT = Spec("duration", unit="s").null
 
 
-class Column(Protocol):
-    """The plan for one field."""
+class Reader(Protocol):
+    """Converts the arrays of one field that is no struct."""
 
-    def read(self, array: Any, copy: bool) -> tuple[Any, Spec | None, Any]:
-        """An entry's value, spec and masks."""
+    def read(self, array: pa.Array, copy: bool) -> Column | Tensor | RaggedTensor:
+        """The entry. One with no spec and no nulls need not be a Column."""
 
 
 class Leaf:
@@ -32,7 +36,7 @@ class Leaf:
     def __init__(self, **meaning: Any) -> None:
         self.meaning = meaning
 
-    def read(self, array: Any) -> tuple[Any, Any]:
+    def read(self, array: pa.Array) -> tuple[NDArray[Any], Mask | None]:
         """The values, and their mask if they need one."""
         values, valid = arrays.numbers(array), arrays.validity(array)
         if not self.meaning or self.meaning["logical"] == "prng_key":
@@ -40,22 +44,22 @@ class Leaf:
         values = values.astype(np.int64, copy=False)
         if self.meaning["logical"] not in ("datetime", "duration", "period"):
             return values, valid
-        if ((values == NAT) & (True if valid is None else valid)).any():
+        if ((values == _NAT) & (True if valid is None else valid)).any():
             raise ValueError("holds the least int64, which stands for a null. Cast it to int64.")
-        return values if valid is None else np.where(valid, values, NAT), None
+        return values if valid is None else np.where(valid, values, np.array(_NAT)), None
 
 
 class Codes(Leaf):
     """A dictionary's codes. A label keeps its code from one chunk to the next."""
 
-    def __init__(self, field: Any) -> None:
-        enum, kind = arrays.enum_labels(field), arrays.bare_type(field.type)
+    def __init__(self, field: pa.Field) -> None:
+        enum, kind = arrays.enum_labels(field), arrays.unwrap_type(field.type)
         super().__init__(logical="categorical", labels=tuple(enum or ()), ordered=kind.ordered)
         self._codes = {label: code for code, label in enumerate(enum or ())}
         self._is_enum = enum is not None
         self._last: tuple[Any, Any] | None = None
 
-    def read(self, array: Any) -> tuple[Any, Any]:
+    def read(self, array: pa.Array) -> tuple[NDArray[Any], Mask | None]:
         """The codes, with -1 for a null index or label."""
         if self._last is None or not self._last[0].equals(array.dictionary):
             self._last = array.dictionary, self._table(to_objects(array.dictionary))
@@ -64,7 +68,7 @@ class Codes(Leaf):
             indices = np.where(valid, indices.astype(np.int64), -1)
         return self._last[1][indices], None
 
-    def _table(self, labels: list[Any]) -> Any:
+    def _table(self, labels: list[Any]) -> NDArray[np.int64]:
         codes, known = self._codes, len(self._codes)
         table = [-1 if label is None else codes.setdefault(label, len(codes)) for label in labels]
         order = [code for code in dict.fromkeys(table) if code >= 0]
@@ -79,8 +83,8 @@ class Codes(Leaf):
         return np.array([*table, -1], np.int64)
 
 
-def _leaf(field: Any, meaning: dict[str, str]) -> Leaf | None:
-    kind, types = arrays.bare_type(field.type), pa.types
+def _leaf(field: pa.Field, meaning: dict[str, str]) -> Leaf | None:
+    kind, types = arrays.unwrap_type(field.type), pa.types
     if meaning and types.is_integer(kind):
         return Leaf(**meaning)
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
@@ -93,7 +97,7 @@ def _leaf(field: Any, meaning: dict[str, str]) -> Leaf | None:
         return Leaf(logical="duration", unit=kind.unit)
     if types.is_decimal(kind) and kind.precision <= INT64_DIGITS:
         return Leaf(logical="decimal", precision=kind.precision, scale=kind.scale)
-    if types.is_dictionary(kind) and not arrays.bare_type(kind.value_type).num_fields:
+    if types.is_dictionary(kind) and not arrays.unwrap_type(kind.value_type).num_fields:
         return Codes(field)
     return None
 
@@ -101,22 +105,27 @@ def _leaf(field: Any, meaning: dict[str, str]) -> Leaf | None:
 class Numbers:
     """A dense or ragged tensor: `sizes` has each list level's size, and the first may be None."""
 
-    def __init__(self, field: Any, sizes: list[Any], leaf: Leaf) -> None:
+    def __init__(self, field: pa.Field, sizes: list[Any], leaf: Leaf) -> None:
         self.sizes, self.shape, self.leaf = sizes, sizes, leaf
-        self.notes: dict[str, Any] = {"source": arrays.note(field)}
+        self.spec_fields: dict[str, Any] = {"source": arrays.to_source(field)}
         if isinstance(field.type, pa.FixedShapeTensorType):
             self.shape = [*field.type.shape, *sizes[1:]]
-            self.notes["dims"] = None if sizes[1:] else field.type.dim_names or None
+            self.spec_fields["dims"] = None if sizes[1:] else field.type.dim_names or None
         if _is_usual(field):
-            self.notes = {}
+            self.spec_fields = {}
         self._spec: tuple[Any, Spec | None] = None, None
 
-    def read(self, array: Any, copy: bool) -> tuple[Any, Spec | None, Any]:
-        """The tensor, its spec, and masks for its rows and items where they have nulls."""
-        array, lengths = arrays.bare(array), None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "notes" in state:  # Its name in release 0.1.
+            self.spec_fields = vars(self).pop("notes")
+
+    def read(self, array: pa.Array, copy: bool) -> Column | Tensor | RaggedTensor:
+        """The numbers, with their spec and nulls if they have any."""
+        array, lengths = arrays.unwrap(array), None
         count = len(array)
         rows = arrays.validity(array) if self.sizes else None
-        shown = None  # Which slots of this level lie under no null row.
+        shown: Mask | None = None  # False on the slots of this level that are in a null row.
         for level, size in enumerate(self.sizes):
             valid = arrays.validity(array)
             if level and valid is not None and not (valid if shown is None else valid[shown]).all():
@@ -126,7 +135,7 @@ class Numbers:
                 )
             shown = shown if level else rows
             found, array = arrays.split_list(array)
-            array = arrays.bare(array)
+            array = arrays.unwrap(array)
             if size is None:
                 lengths, shown = found, None
                 continue
@@ -136,12 +145,17 @@ class Numbers:
         values, items = self.leaf.read(array)
         if items is not None and shown is not None:
             items |= ~shown
-        masks = [] if rows is None else [torch.from_numpy(rows)]
-        if items is not None and not items.all():
-            masks.append(self._shaped(items, count, lengths, False))
-        return self._shaped(values, count, lengths, copy), self._described(), tuple(masks) or None
+        items = None if items is None or items.all() else items
+        if not self.shape and items is not None:
+            rows, items = items if rows is None else rows & items, None
+        data, spec = self._shaped(values, count, lengths, copy), self._described()
+        if spec is None and rows is None and items is None:
+            return data
+        return Column(data, spec=spec, valid_rows=rows, valid_items=items)
 
-    def _shaped(self, values: Any, count: int, lengths: Any, copy: bool) -> Any:
+    def _shaped(
+        self, values: NDArray[Any], count: int, lengths: NDArray[np.int64] | None, copy: bool
+    ) -> Tensor | RaggedTensor:
         tensor = _tensor(values, copy)
         if lengths is None:
             return tensor.view(count, *self.shape) if self.shape else tensor
@@ -152,19 +166,22 @@ class Numbers:
     def _described(self) -> Spec | None:
         meaning = self.leaf.meaning
         if self._spec[0] is not meaning:
-            self._spec = meaning, Spec(**meaning, **self.notes) if meaning or self.notes else None
+            self._spec = (
+                meaning,
+                Spec(**meaning, **self.spec_fields) if meaning or self.spec_fields else None,
+            )
         return self._spec[1]
 
 
-def _spread(items: Any, lengths: Any, size: int, shown: Any) -> Any:
-    """Give the null rows of lists whose size only an extension fixes their share of items."""
+def _spread(items: pa.Array, lengths: NDArray[np.int64], size: int, shown: Mask | None) -> pa.Array:
+    """Pad null lists to `size` items, for an extension type that is stored as lists of any size."""
     if ((lengths != size) & (True if shown is None else shown)).any():
         raise ValueError(f"expected lists of {size} items, as its type says. Cast it to lists.")
     places = (np.cumsum(lengths) - lengths)[:, None] + np.arange(size)
     return items.take(pa.array(places.ravel(), mask=np.repeat(lengths != size, size)))
 
 
-def _is_usual(field: Any) -> bool:
+def _is_usual(field: pa.Field) -> bool:
     """Whether the tensor alone would be exported as this field, so that it needs no spec."""
     kind = field.type
     if not field.nullable or field.metadata:
@@ -177,7 +194,7 @@ def _is_usual(field: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
 
 
-def _tensor(values: Any, copy: bool) -> Tensor:
+def _tensor(values: NDArray[Any], copy: bool) -> Tensor:
     if values.flags.owndata:
         return torch.from_numpy(values)
     if copy or not (values.flags.c_contiguous and values.flags.aligned):
@@ -189,50 +206,44 @@ def _tensor(values: Any, copy: bool) -> Tensor:
 class Objects:
     """One Python object a row."""
 
-    def __init__(self, field: Any) -> None:
+    def __init__(self, field: pa.Field) -> None:
         check_objects(field)
-        self.spec = Spec(source=arrays.note(field))
+        self.spec = Spec(source=arrays.to_source(field))
 
-    def read(self, array: Any, copy: bool) -> tuple[Any, Spec | None, Any]:
+    def read(self, array: pa.Array, copy: bool) -> Column:
         """The column, in which a null is None and is masked as well."""
         values = to_objects(array)
-        has_nulls = arrays.bare(array).null_count
-        valid = torch.tensor([v is not None for v in values], device="cpu") if has_nulls else None
-        return NonTensorStack.from_list(values), self.spec, valid
-
-
-Planner = Callable[[Any, Path], Column]
+        has_nulls = arrays.unwrap(array).null_count
+        valid = [value is not None for value in values] if has_nulls else None
+        return Column(objects=values, spec=self.spec, valid_rows=valid)
 
 
 class Fields:
-    """A container: a table's columns, or a struct's fields."""
+    """A container: a table's columns, or a struct's fields. `plan` gives each field's reader."""
 
-    def __init__(self, fields: Sequence[Any], plan: Planner, operation: str, path: Path) -> None:
+    def __init__(self, fields: Sequence[pa.Field], plan: Planner) -> None:
         self.spec: Spec | None = None
-        self._operation, self._path = operation, path
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, Reader | Fields] = {}
         self.roles: dict[str, str] = {}
         self._has_dictionary = any(arrays.has_dictionary(field.type) for field in fields)
         for field in fields:
             if role := arrays.ROLES.get((field.metadata or {}).get(b"role", b"")):
                 self.roles[field.name] = role
-            with naming(operation, (*path, field.name)):
+            with converting(field.name):
                 if field.name in self._columns:
                     raise ValueError("there are two of that name. Rename one, or leave both out.")
-                self._columns[field.name] = plan(field, (*path, field.name))
+                self._columns[field.name] = plan(field)
 
-    def read(self, array: Any, copy: bool) -> tuple[Any, Spec | None, Any]:
+    def read(self, array: pa.Array, copy: bool) -> TensorDict:
         """A struct as a nested container. Under a null row, its nullable fields are null too."""
-        array = arrays.bare(array)
+        array = arrays.unwrap(array)
         children = [
             child if array.type.field(i).nullable else array.field(i)
             for i, child in enumerate(array.flatten())
         ]
-        valid = arrays.validity(array)
-        mask = None if valid is None else torch.from_numpy(valid)
-        return self._container(children, len(array), copy), self.spec, mask
+        return self._container(children, len(array), copy)
 
-    def read_table(self, table: Any, copy: bool = True) -> TensorDict:
+    def read_table(self, table: pa.Table, copy: bool = True) -> TensorDict:
         """A table with the planned columns, in their order."""
         if not table.num_rows or not table.num_columns:
             empty = [c.chunk(0) if c.num_chunks else pa.nulls(0, c.type) for c in table.columns]
@@ -247,41 +258,48 @@ class Fields:
 
     def _container(self, children: Sequence[Any], count: int, copy: bool) -> TensorDict:
         td = TensorDict(batch_size=[count])
-        for (name, column), child in zip(self._columns.items(), children, strict=True):
+        for (name, reader), child in zip(self._columns.items(), children, strict=True):
             try:
-                value, spec, valid = column.read(child, copy)
-            except Exception:
-                with naming(self._operation, (*self._path, name)):
+                entry = reader.read(child, copy)
+            except Exception:  # Entering the block for every column would slow small batches.
+                with converting(name):
                     raise
+            spec, valid = None, None
+            if isinstance(reader, Fields):
+                spec, valid = reader.spec, arrays.validity(arrays.unwrap(child))
             if name in self.roles:
-                spec = (spec or Spec()).replace(role=self.roles[name])
-            td.set(name, value, spec=spec, valid=valid)
+                own = entry.spec if isinstance(entry, Column) else spec
+                spec = (own or Spec()).replace(role=self.roles[name])
+            td.set(name, entry, spec=spec, valid=valid)
         return td
 
 
-def _combined(table: Any) -> Any:
+Planner = Callable[[pa.Field], Reader | Fields]
+
+
+def _combined(table: pa.Table) -> pa.Table:
     try:
         return table.combine_chunks()
     except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError):
         return table  # Such as lists with too many items for one array's offsets.
 
 
-def plan_struct(field: Any, path: Path, plan: Planner, operation: str) -> Fields:
-    """The plan for a struct. Its own spec leaves the fields to their entries."""
-    struct = Fields(list(arrays.bare_type(field.type)), plan, operation, path)
+def plan_struct(field: pa.Field, plan: Planner) -> Fields:
+    """The reader of a struct. Its spec omits the fields, which their own entries describe."""
+    struct = Fields(list(arrays.unwrap_type(field.type)), plan)
     if isinstance(field.type, pa.BaseExtensionType):
-        struct.spec = Spec(source=arrays.note(field))
+        struct.spec = Spec(source=arrays.to_source(field))
     elif field.metadata or not field.nullable:
-        struct.spec = Spec(source=arrays.note(field.with_type(pa.struct([]))))
+        struct.spec = Spec(source=arrays.to_source(field.with_type(pa.struct([]))))
     return struct
 
 
-def plan_column(field: Any, path: Path, operation: str) -> Column:
-    """The plan for any field."""
-    if pa.types.is_struct(arrays.bare_type(field.type)):
-        return plan_struct(field, path, lambda f, p: plan_column(f, p, operation), operation)
+def plan_column(field: pa.Field) -> Reader | Fields:
+    """The reader of any field."""
+    if pa.types.is_struct(arrays.unwrap_type(field.type)):
+        return plan_struct(field, plan_column)
     inner, sizes = field, []
-    while arrays.is_list(kind := arrays.bare_type(inner.type)):
+    while arrays.is_list(kind := arrays.unwrap_type(inner.type)):
         inner = kind.value_field
         sizes.append(getattr(kind, "list_size", None))
     # Hugging Face's arrays are plain lists, under an extension that has their shape.

@@ -32,7 +32,7 @@ def from_arrow(
     else:
         schema, batches = _open(source, columns, "from_arrow", 2**17)
         table = pa.Table.from_batches(list(batches), schema)
-    return _plan(schema, "from_arrow").read_table(table, copy)
+    return _plan(schema).read_table(table, copy)
 
 
 def iter_arrow(
@@ -45,14 +45,18 @@ def iter_arrow(
     if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
         raise ValueError(f"iter_arrow: expected a positive batch_size, got {batch_size!r}.")
     schema, batches = _open(source, columns, "iter_arrow", max(batch_size, 4096))
-    plan = _plan(schema, "iter_arrow")
-    return (
-        plan.read_table(pa.Table.from_batches(group, schema))
-        for group in _regrouped(batches, batch_size)
-    )
+    return _iter_arrow(_plan(schema), schema, _regrouped(batches, batch_size))
 
 
-def _regrouped(batches: Iterator[Any], size: int) -> Iterator[list[Any]]:
+def _iter_arrow(
+    plan: Fields, schema: pa.Schema, groups: Iterator[list[pa.RecordBatch]]
+) -> Iterator[TensorDict]:
+    """Apart from `iter_arrow`, so that a bad argument raises there and not at the first batch."""
+    for group in groups:
+        yield plan.read_table(pa.Table.from_batches(group, schema))
+
+
+def _regrouped(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[list[pa.RecordBatch]]:
     group, room = [], size
     for batch in batches:
         start = 0
@@ -69,7 +73,7 @@ def _regrouped(batches: Iterator[Any], size: int) -> Iterator[list[Any]]:
 
 def _open(
     source: Any, columns: Sequence[str] | None, operation: str, rows: int
-) -> tuple[Any, Iterator[Any]]:
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     paths = source if isinstance(source, list) and source else [source]
     if all(isinstance(path, (str, os.PathLike)) for path in paths):
         source = _parquet(source, columns, operation)
@@ -96,7 +100,7 @@ def _open(
     return schema, (batch if columns is None else batch.select(places) for batch in reader)
 
 
-def _parquet(source: Any, columns: Sequence[str] | None, operation: str) -> Any:
+def _parquet(source: Any, columns: Sequence[str] | None, operation: str) -> pads.Dataset:
     dataset = pads.dataset(source, format="parquet", partitioning="hive")
     # A data set has its first file's columns, and would skip the others' without a word.
     known = set(dataset.schema.names)
@@ -109,7 +113,7 @@ def _parquet(source: Any, columns: Sequence[str] | None, operation: str) -> Any:
     return dataset
 
 
-def _scan(dataset: Any, names: list[str] | None, rows: int) -> Iterator[Any]:
+def _scan(dataset: pads.Dataset, names: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
     options = {"columns": names, "batch_size": rows}
     try:
         fragments = dataset.get_fragments()
@@ -123,7 +127,9 @@ def _scan(dataset: Any, names: list[str] | None, rows: int) -> Iterator[Any]:
             yield from part.to_batches(schema=dataset.schema, **options)
 
 
-def _selected(schema: Any, columns: Sequence[str] | None, operation: str) -> tuple[Any, list[int]]:
+def _selected(
+    schema: pa.Schema, columns: Sequence[str] | None, operation: str
+) -> tuple[pa.Schema, list[int]]:
     names = chosen(schema.names, columns, operation)
     if names is None:
         return schema, []
@@ -131,8 +137,8 @@ def _selected(schema: Any, columns: Sequence[str] | None, operation: str) -> tup
     return pa.schema([schema.field(place) for place in places], schema.metadata), places
 
 
-def _plan(schema: Any, operation: str) -> Fields:
-    plan = Fields(list(schema), lambda f, path: plan_column(f, path, operation), operation, ())
+def _plan(schema: pa.Schema) -> Fields:
+    plan = Fields(list(schema), plan_column)
     if schema.metadata:
         plan.spec = Spec(attrs=to_attrs(schema.metadata))
         plan.roles |= dict.fromkeys(index_columns(schema.metadata), "index")

@@ -3,58 +3,64 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tdinterop import (
-    NonTensorData,
-    NonTensorStack,
-    RaggedTensor,
-    Spec,
-    TensorCollection,
-    UnbatchedTensor,
+from tdinterop import Column, Spec, TensorCollection, TensorDict
+from tdinterop.adapters._tables import (
+    CALENDARS,
+    Mask,
+    as_numpy,
+    converting,
+    entry_of,
+    for_each_row,
+    inner_shape,
 )
-from tdinterop.adapters._tables import CALENDARS, as_numpy, flat_values, naming, ragged_rows
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import from_objects, masked
 
+# For one level of lists: their lengths, and their size if it is a dim of the tensor.
+_Level = tuple[NDArray[Any], int | None]
 _NO_SPEC = Spec()
 _OF_THE_TYPE = (b"ARROW:extension:", b"_PL_")  # Metadata that is wrong once the type has changed.
 
 
-def to_arrow(td: TensorCollection) -> Any:
+def to_arrow(td: TensorCollection) -> pa.Table:
     """A `pyarrow.Table` that holds a copy of the container. Its batch dims are flattened."""
     rows = flat_rows(td, "to_arrow")
-    columns = [write_column(rows, key, "to_arrow") for key in rows.keys()]  # noqa: SIM118
+    columns = _fields(rows)
     metadata = arrays.to_metadata((TensorCollection.spec(td) or _NO_SPEC).attrs) or None
     marked = arrays.index_columns(metadata)
     columns = [(_unmarked(f) if f.name in marked else f, array) for f, array in columns]
     return to_table(columns, len(rows), metadata)
 
 
-def _unmarked(field: Any) -> Any:
+def _unmarked(field: pa.Field) -> pa.Field:
     """An index column as pandas wrote it, whose role the schema's metadata gives already."""
     kept = {k: v for k, v in (field.metadata or {}).items() if (k, v) != (b"role", b"index")}
     return field.with_metadata(kept) if kept else field.remove_metadata()
 
 
-def flat_rows(td: TensorCollection, operation: str) -> TensorCollection:
+def flat_rows(td: TensorCollection, operation: str) -> TensorDict:
     """The container with one batch dim."""
     if not isinstance(td, TensorCollection):
         raise TypeError(f"{operation}: expected a container, got {type(td).__name__}.")
-    # Called through the class here and below, since a TensorClass's field may hide a method.
-    rows = td if td.batch_dims == 1 else TensorCollection.reshape(td, td.batch_size.numel())
-    rows = TensorCollection.to_tensordict(rows)
-    if not rows.valid().all():
+    rows = TensorDict(td)  # A TensorClass may have fields in the place of methods.
+    rows = rows if td.batch_dims == 1 else rows.reshape(td.batch_size.numel())
+    if rows.has_nulls():
         raise ValueError(f"{operation}: a table has no null rows. Drop them: td[td.valid()].")
     return rows
 
 
-def to_table(columns: list[tuple[Any, Any]], count: int, metadata: Any = None) -> Any:
+def to_table(
+    columns: list[tuple[pa.Field, pa.Array]], count: int, metadata: dict[bytes, bytes] | None = None
+) -> pa.Table:
     """A table of fields and their arrays, which has its rows even with no column."""
     if not columns:
         return pa.table({"rows": pa.nulls(count)}, metadata=metadata).select([])
@@ -62,26 +68,32 @@ def to_table(columns: list[tuple[Any, Any]], count: int, metadata: Any = None) -
     return pa.Table.from_arrays([array for _, array in columns], schema=schema)
 
 
-def write_column(
-    td: TensorCollection, key: str, operation: str, path: tuple[str, ...] = (), shown: Any = None
-) -> tuple[Any, Any]:
-    """The field and array for an entry of a container with one batch dim.
+def write_array(
+    entry: Column | TensorCollection, hint: pa.Field | None, shown: Mask | None = None
+) -> pa.Array:
+    """The array for an entry of a container with one batch dim.
 
-    `shown` is false where the struct around the entry is null.
+    `hint` is the field that it came from. `shown` is false where the struct around it is null.
     """
-    with naming(operation, (*path, key)):
-        entry, spec = td.get(key), td.spec(key) or _NO_SPEC
-        hint = arrays.noted(spec)
-        if isinstance(entry, TensorCollection):
-            array = _struct(entry, hint, operation, (*path, key), shown)
-        elif isinstance(entry, (NonTensorStack, NonTensorData)):
-            array = _objects(td, key, hint)
-        else:
-            array = _tensors(td, key, spec, hint)
-        return _described(_field(key, array, spec, hint, shown), spec), array
+    if not isinstance(entry, Column):
+        return _struct(TensorDict(entry), hint, shown)
+    return _objects(entry, hint) if entry.dtype is None else _tensors(for_each_row(entry), hint)
 
 
-def _field(name: str, array: Any, spec: Spec, hint: Any, shown: Any = None) -> Any:
+def _fields(td: TensorDict, shown: Mask | None = None) -> list[tuple[pa.Field, pa.Array]]:
+    columns = []
+    for key in td.keys():  # noqa: SIM118
+        with converting(key):
+            spec = td.spec(key) or _NO_SPEC
+            hint = arrays.source_field(spec)
+            array = write_array(entry_of(td, key), hint, shown)
+            columns.append((_described(_field(key, array, spec, hint, shown), spec), array))
+    return columns
+
+
+def _field(
+    name: str, array: pa.Array, spec: Spec, hint: pa.Field | None, shown: Mask | None = None
+) -> pa.Field:
     metadata, nullable = {}, True
     if hint is not None:
         metadata = dict(hint.metadata or {})
@@ -95,8 +107,8 @@ def _field(name: str, array: Any, spec: Spec, hint: Any, shown: Any = None) -> A
     return pa.field(name, array.type, nullable, metadata or None)
 
 
-def _described(field: Any, spec: Spec) -> Any:
-    """The field with what its type cannot say. The spec overrules what an earlier export said."""
+def _described(field: pa.Field, spec: Spec) -> pa.Field:
+    """The field with the spec's role, meaning and attrs as metadata, in place of older ones."""
     stale = list(arrays.meaning_of(field))
     stale += ["role"] * ((field.metadata or {}).get(b"role") in arrays.ROLES)
     attrs = {k: v for k, v in arrays.to_attrs(field.metadata).items() if k not in stale}
@@ -107,19 +119,16 @@ def _described(field: Any, spec: Spec) -> Any:
     return pa.field(field.name, field.type, field.nullable, metadata or None)
 
 
-def _struct(
-    entry: TensorCollection, hint: Any, operation: str, path: tuple[str, ...], shown: Any
-) -> Any:
-    td, sizes = TensorCollection.to_tensordict(entry), entry.batch_size
+def _struct(td: TensorDict, hint: pa.Field | None, shown: Mask | None) -> pa.Array:
+    sizes = td.batch_size
     td = td.reshape(sizes.numel()) if sizes[1:] else td
     valid = _flat(td.valid())
     inner = valid if shown is None else valid & np.repeat(shown, sizes[1:].numel())
-    columns = [write_column(td, key, operation, path, inner) for key in td.keys()]  # noqa: SIM118
-    array = _nested(arrays.join_struct(columns, len(td), valid), sizes)
-    return array if hint is None else arrays.dressed(array, hint.type)
+    array = _nested(arrays.join_struct(_fields(td, inner), len(td), valid), sizes)
+    return array if hint is None else arrays.wrap(array, hint.type)
 
 
-def _nested(array: Any, sizes: torch.Size) -> Any:
+def _nested(array: pa.Array, sizes: torch.Size) -> pa.Array:
     """Lists of fixed sizes for the batch dims that an entry has beyond its container's."""
     for dim in range(len(sizes) - 1, 0, -1):
         lengths = np.full(sizes[:dim].numel(), sizes[dim])
@@ -127,56 +136,49 @@ def _nested(array: Any, sizes: torch.Size) -> Any:
     return array
 
 
-def _objects(td: TensorCollection, key: str, hint: Any) -> Any:
-    entry = td.get(key)
-    if isinstance(entry, NonTensorData):
-        return from_objects([entry.data], hint).take(pa.array(np.zeros(len(td), np.int64)))
-    valid = _flat(td.valid(key, per="row"))
-    return from_objects(entry.tolist() if valid.all() else masked(entry.tolist(), valid), hint)
+def _objects(column: Column, hint: pa.Field | None) -> pa.Array:
+    if column.follows_rows:
+        values = column.data.tolist()
+        valid = _flat(column.valid_rows) if column.has_nulls else None
+        return from_objects(values if valid is None else masked(values, valid), hint)
+    return from_objects([column.tolist()], hint).take(pa.array(np.zeros(len(column), np.int64)))
 
 
-def _tensors(td: TensorCollection, key: str, spec: Spec, hint: Any) -> Any:
-    entry, count = td.get(key), len(td)
-    items, rows = td.valid(key, per="item"), _flat(td.valid(key, per="row"))
-    if isinstance(entry, UnbatchedTensor):
-        entry, items = (t.expand(count, *t.shape) for t in (entry.data, items))
-    # For each level of lists, their lengths, and their size if it is the same by nature.
-    levels: list[tuple[Any, int | None]]
-    if isinstance(entry, RaggedTensor):
-        values, levels = _ragged(entry)
-        items, shape = flat_values(items), [*entry.batch_size[1:], None]
-        shape += [size for _, size in levels[1:]]
-        levels = _even(entry.batch_size) + levels
-    else:
-        values, shape, levels = entry, list(entry.shape[1:]), _even(entry.shape)
-    hints = [hint]
+def _tensors(column: Column, hint: pa.Field | None) -> pa.Array:
+    spec, count = column.spec or _NO_SPEC, len(column)
+    values = column.values if column.is_ragged else column.data
+    assert values is not None
+    rows = _flat(column.valid_rows)
+    levels = _ragged(column.sizes) if column.is_ragged else _even(values.shape)
+    shape = [size for _, size in levels]
+    hints: list[pa.Field] = [hint]
     if hint is not None:
         expected = getattr(hint.type, "shape", None)
         if expected is not None and count and not _fits(shape, expected):
             hints = [hint.with_type(hint.type.storage_type)]
         elif isinstance(hint.type, pa.FixedShapeTensorType) and _fits(shape, expected):
             levels = _even(torch.Size([count, math.prod(hint.type.shape)]))
-        while arrays.is_list(kind := arrays.bare_type(hints[-1].type)):
+        while arrays.is_list(kind := arrays.unwrap_type(hints[-1].type)):
             hints.append(kind.value_field)
     if len(hints) != len(levels) + 1:
         hints = [None] * len(levels) + hints[-1:]
-    valid = _flat(items)
+    valid = _flat(column.valid_items) if levels else rows
     if levels and not rows.all():
-        # The row says that it is null. Its items need not, and their field may forbid it.
+        # The items of a null list stay valid, since their field may not be nullable.
         hidden = ~rows
         for lengths, _ in levels:
             hidden = np.repeat(hidden, lengths)
         valid = valid | hidden if spec.logical != "categorical" or spec.labels else valid
     array = _leaf(values, valid, spec, hints[-1])
     for level in reversed(range(len(levels))):
-        model = None if hints[level] is None else arrays.bare_type(hints[level].type)
+        model = None if hints[level] is None else arrays.unwrap_type(hints[level].type)
         inner = "item" if model is None else model.value_field.name
         is_last = level == len(levels) - 1
         meaning = Spec("categorical", labels=spec.labels) if is_last and spec.labels else _NO_SPEC
         child = _field(inner, array, meaning, None if model is None else hints[level + 1])
         kind = _list_type(child, *levels[level], model, len(array))
         array = arrays.join_list(array, levels[level][0], kind, None if level else rows)
-        array = array if model is None else arrays.dressed(array, hints[level].type)
+        array = array if model is None else arrays.wrap(array, hints[level].type)
     return array
 
 
@@ -185,22 +187,22 @@ def _fits(shape: list[Any], expected: Any) -> bool:
     return len(shape) == len(expected) and all(size in (None, own) for own, size in pairs)
 
 
-def _even(sizes: torch.Size) -> list[tuple[Any, int | None]]:
+def _even(sizes: torch.Size) -> list[_Level]:
     return [(np.full(sizes[:d].numel(), sizes[d]), sizes[d]) for d in range(1, len(sizes))]
 
 
-def _ragged(entry: RaggedTensor) -> tuple[Tensor, list[tuple[Any, int | None]]]:
-    lengths = _flat(entry.lengths)
-    try:
-        values = entry.values()
-        return values, [(lengths, None), *_even(values.shape)]
-    except RuntimeError:  # The rows differ in more than their first dim.
-        sizes = np.array([row.shape for row in ragged_rows(entry)])
-    levels = [np.repeat(sizes[:, d], sizes[:, :d].prod(1)) for d in range(sizes.shape[1])]
-    return flat_values(entry), [(level, None) for level in levels]
+def _ragged(sizes: Tensor) -> list[_Level]:
+    outer, table = _even(sizes.shape[:-1]), sizes.flatten(0, -2).numpy()
+    if (inner := inner_shape(sizes)) is not None:
+        lengths = table[:, 0]
+        return [*outer, (lengths, None), *_even(torch.Size([lengths.sum(), *inner]))]
+    dims = range(table.shape[1])
+    return outer + [(np.repeat(table[:, d], table[:, :d].prod(1)), None) for d in dims]
 
 
-def _list_type(child: Any, lengths: Any, size: int | None, model: Any, items: int) -> Any:
+def _list_type(
+    child: pa.Field, lengths: NDArray[Any], size: int | None, model: pa.DataType | None, items: int
+) -> pa.DataType:
     if isinstance(model, pa.FixedSizeListType):
         if (lengths == model.list_size).all() and size in (None, 0, model.list_size):
             size = model.list_size
@@ -216,12 +218,12 @@ def _list_type(child: Any, lengths: Any, size: int | None, model: Any, items: in
     return pa.large_list(child) if is_large else pa.list_(child)
 
 
-def _flat(tensor: Tensor) -> Any:
+def _flat(tensor: Tensor) -> NDArray[Any]:
     return as_numpy(tensor).reshape(-1)
 
 
-def _leaf(tensor: Tensor, valid: Any, spec: Spec, hint: Any) -> Any:
-    values, model = _flat(tensor), pa.null() if hint is None else arrays.bare_type(hint.type)
+def _leaf(tensor: Tensor, valid: Mask, spec: Spec, hint: pa.Field | None) -> pa.Array:
+    values, model = _flat(tensor), pa.null() if hint is None else arrays.unwrap_type(hint.type)
     if spec.logical == "categorical":
         array = _dictionary(values, valid, spec, model)
     elif values.dtype.kind == "c":
@@ -232,10 +234,10 @@ def _leaf(tensor: Tensor, valid: Any, spec: Spec, hint: Any) -> Any:
         if spec.logical == "duration" and spec.unit == "D":
             values, spec = values * 86400, spec.replace(unit="s")
         array = arrays.from_numbers(values, _leaf_type(values, spec, model), valid)
-    return array if hint is None else arrays.dressed(array, hint.type)
+    return array if hint is None else arrays.wrap(array, hint.type)
 
 
-def _leaf_type(values: Any, spec: Spec, model: Any) -> Any:
+def _leaf_type(values: NDArray[Any], spec: Spec, model: pa.DataType) -> pa.DataType:
     if spec.logical == "datetime" and spec.calendar in CALENDARS:
         if spec.unit == "D":
             return pa.date32()
@@ -254,7 +256,7 @@ def _leaf_type(values: Any, spec: Spec, model: Any) -> Any:
     return pa.from_numpy_dtype(values.dtype)
 
 
-def _dictionary(codes: Any, valid: Any, spec: Spec, model: Any) -> Any:
+def _dictionary(codes: NDArray[Any], valid: Mask, spec: Spec, model: pa.DataType) -> pa.Array:
     index, hint = pa.int32(), None
     if isinstance(model, pa.DictionaryType):
         hint = pa.field("", model.value_type)
@@ -270,9 +272,9 @@ def _dictionary(codes: Any, valid: Any, spec: Spec, model: Any) -> Any:
     return pa.DictionaryArray.from_arrays(indices, labels, ordered=spec.ordered)
 
 
-def _labels(labels: Any, hint: Any, note: Any) -> Any:
-    """The labels' array. pandas' are plain values, and its `note` has the rest of their dtype."""
-    match note:
+def _labels(labels: Sequence[Any], hint: pa.Field | None, dtype: Sequence[Any] | None) -> pa.Array:
+    """The labels' array. `dtype` is what `from_pandas` recorded of its categories, if anything."""
+    match dtype:
         case ("zoned", unit, zone):
             counts = np.array(labels, f"M8[{unit}]").view(np.int64)
             return arrays.from_numbers(counts, pa.timestamp(unit, zone.removeprefix("dateutil/")))

@@ -11,32 +11,29 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from tdinterop import RaggedTensor, Spec, TensorCollection, TensorDict, UnbatchedTensor
-from tdinterop.adapters._tables import naming
+from tdinterop import Column, Spec, TensorCollection, TensorDict
+from tdinterop.adapters._tables import converting, entry_of
 from tdinterop.adapters.arrow import _arrays as arrays
-from tdinterop.adapters.arrow._reading import Path
-from tdinterop.adapters.arrow._writing import flat_rows, to_table, write_column
-from tdinterop.adapters.datasets._features import image_dtype, noted_feature
-
-_NAME = "to_dataset"
+from tdinterop.adapters.arrow._writing import flat_rows, to_table, write_array
+from tdinterop.adapters.datasets._features import image_dtype, source_feature
 
 
-def to_dataset(td: TensorCollection) -> Any:
+def to_dataset(td: TensorCollection) -> datasets.Dataset:
     """A Dataset in memory that holds a copy of the container. Its batch dims are flattened."""
-    rows = flat_rows(td, _NAME)
+    rows = flat_rows(td, "to_dataset")
     if not rows.keys():
-        raise ValueError(f"{_NAME}: a Dataset needs a column, but the container has no entries.")
-    columns, features = _columns(rows, ())
+        raise ValueError("to_dataset: a Dataset needs a column, but the container has no entries.")
+    columns, features = _columns(rows)
     info = datasets.DatasetInfo(features=datasets.Features(features))
     # With no fingerprint, the Dataset would hash all its data.
     return datasets.Dataset(to_table(columns, len(rows)), info, fingerprint=uuid.uuid4().hex[:16])
 
 
-def _columns(td: TensorCollection, path: Path) -> tuple[list[tuple[Any, Any]], dict[str, Any]]:
+def _columns(td: TensorDict) -> tuple[list[tuple[pa.Field, pa.Array]], dict[str, Any]]:
     columns, features = [], {}
     for key in td.keys():  # noqa: SIM118
-        with naming(_NAME, (*path, key)):
-            array, feature = _column(td, key, path)
+        with converting(key):
+            array, feature = _column(entry_of(td, key), td.spec(key) or Spec())
             kind = datasets.Features({key: feature}).arrow_schema.field(0).type
             array = array if array.type == kind else array.cast(kind)
         columns.append((pa.field(key, kind), array))
@@ -44,49 +41,33 @@ def _columns(td: TensorCollection, path: Path) -> tuple[list[tuple[Any, Any]], d
     return columns, features
 
 
-def _column(td: TensorCollection, key: str, path: Path) -> tuple[Any, Any]:
-    entry, spec = td.get(key), td.spec(key) or Spec()
-    noted, labels = noted_feature(spec), None
+def _column(entry: Column | TensorCollection, spec: Spec) -> tuple[pa.Array, Any]:
+    """An entry's array and its feature."""
+    original, labels = source_feature(spec), None
     if isinstance(entry, TensorCollection) and entry.batch_dims == 1:
-        inner = TensorCollection.to_tensordict(entry)
-        columns, features = _columns(inner, (*path, key))
-        array = arrays.join_struct(columns, len(td), inner.valid().numpy(force=True))
-        return array, noted if _fits(noted, array) else features
-    if isinstance(noted, datasets.Image) and (images := _images(td, key, noted)) is not None:
-        return images, noted
-    # Datasets has no such extension, so its dims become lists.
+        entry = TensorDict(entry)
+        columns, features = _columns(entry)
+        array = arrays.join_struct(columns, len(entry), entry.valid().numpy(force=True))
+        return array, original if _fits(original, array) else features
+    # Datasets lacks Arrow's tensor extension, so such a column is written as plain lists.
     is_tensor = "fixed_shape_tensor" in spec.source.get("arrow", {}).get("type", "")
-    if spec.logical == "categorical" and all(isinstance(name, str) for name in spec.labels):
-        # The codes as they are, so that -1 stays -1 and what is masked becomes None.
-        labels = datasets.ClassLabel(names=list(spec.labels))
-        td = _with_spec(td, key, Spec(source={} if is_tensor else spec.source))
-    elif is_tensor:
-        td = _with_spec(td, key, spec.replace(source={}))
-    array = write_column(td, key, _NAME, path)[1]
-    if _fits(noted, array):
-        return array, noted
-    return array, _feature(array.type, labels)
+    if isinstance(entry, Column):
+        if isinstance(original, datasets.Image) and _holds_images(entry, original):
+            rows = zip(entry.rows(), entry.valid_rows.tolist(), strict=True)
+            files = [{"bytes": _encoded(row, original.mode)} if ok else None for row, ok in rows]
+            return pa.array(files, original.pa_type), original
+        if spec.logical == "categorical" and all(isinstance(name, str) for name in spec.labels):
+            # The codes as plain integers, so that -1 stays -1 and what is masked becomes None.
+            labels, entry = datasets.ClassLabel(names=list(spec.labels)), entry.replace(spec=None)
+    array = write_array(entry, None if is_tensor else arrays.source_field(spec))
+    return array, original if _fits(original, array) else _feature(array.type, labels)
 
 
-def _with_spec(td: TensorCollection, key: str, spec: Spec) -> TensorCollection:
-    """The entry alone, with its masks and another spec."""
-    entry, alone = td.get(key), TensorDict(batch_size=td.batch_size)
-    if isinstance(entry, UnbatchedTensor) or not td.has_nulls(key):
-        return alone.set(key, entry, spec=spec)
-    # `valid` counts the null code as well. With the codes cleared, only the masks are left.
-    probe = td.select(key).clone()
-    TensorDict(codes=probe.get(key), batch_size=td.batch_size).zero_()
-    rows, items = probe.valid(key, per="row"), probe.valid(key, per="item")
-    is_flat = isinstance(entry, Tensor) and entry.ndim == 1
-    codes = td.select(key).clone().get(key)
-    return alone.set(key, codes, spec=spec, valid=rows if is_flat else (rows, items))
-
-
-def _fits(feature: Any, array: Any) -> bool:
+def _fits(feature: Any, array: pa.Array) -> bool:
     return feature is not None and datasets.Features(x=feature).type[0].type == array.type
 
 
-def _feature(kind: Any, leaf: Any = None) -> Any:
+def _feature(kind: pa.DataType, leaf: Any = None) -> Any:
     if pa.types.is_struct(kind):
         return {field.name: _feature(field.type) for field in kind}
     if pa.types.is_large_list(kind):
@@ -105,22 +86,13 @@ def _feature(kind: Any, leaf: Any = None) -> Any:
         ) from error
 
 
-def _images(td: TensorCollection, key: str, feature: Any) -> Any:
-    """The pixels in files that lose nothing, or None if they are no longer images."""
-    entry = td.get(key)
-    if not isinstance(entry, (Tensor, RaggedTensor)) or entry.dtype != image_dtype(feature):
-        return None
-    rows = list(zip(entry.unbind(), td.valid(key, per="row").tolist(), strict=True))
-    if not all(_is_image(row) for row, valid in rows if valid):
-        return None
-    files = [{"bytes": _encoded(row, feature.mode)} if valid else None for row, valid in rows]
-    return pa.array(files, feature.pa_type)
-
-
-def _is_image(row: Any) -> bool:
-    if not isinstance(row, Tensor) or row.ndim != 3 or not row.numel():
+def _holds_images(column: Column, feature: datasets.Image) -> bool:
+    """Whether the rows that are not null are still pixels that a file can hold exactly."""
+    if not column.follows_rows or column.dtype != image_dtype(feature):
         return False
-    return len(row) <= (4 if row.dtype == torch.uint8 else 1)
+    sizes = column.sizes[column.valid_rows.cpu()]
+    channels = 4 if column.dtype == torch.uint8 else 1
+    return all(len(row) == 3 and 0 not in row and row[0] <= channels for row in sizes.tolist())
 
 
 def _encoded(row: Tensor, mode: str | None) -> bytes:

@@ -1,4 +1,4 @@
-"""The plan for each feature. Arrow's types say most of it; labels and images need more."""
+"""The reader for each feature. Arrow's types say most of it; labels and images need more."""
 
 from __future__ import annotations
 
@@ -7,19 +7,21 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tdinterop import RaggedTensor, Spec
+from tdinterop import Column, RaggedTensor, Spec
+from tdinterop.adapters._tables import Mask
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import to_objects
 from tdinterop.adapters.arrow._reading import (
-    Column,
     Fields,
     Leaf,
     Numbers,
     Objects,
-    Path,
+    Reader,
     plan_column,
     plan_struct,
 )
@@ -30,37 +32,30 @@ _WIDE_MODES = {"I": "int32", "I;16": "uint16", "F": "float32"}
 _BYTE_MODES = ("L", "P", "LA", "RGB", "RGBA")
 
 
-def plan_features(features: Any, operation: str) -> Fields:
-    """The plan for tables that have these features."""
-
-    def plan(field: Any, path: Path) -> Column:
-        feature = features
-        for key in path:
-            feature = feature[key]
-        if isinstance(feature, dict):
-            return plan_struct(field, path, plan, operation)
-        if isinstance(feature, datasets.Image) and feature.decode:
-            return _Images(feature)
-        return _column(field, feature, path, operation)
-
-    return Fields(list(features.arrow_schema), plan, operation, ())
+def plan_features(features: datasets.Features) -> Fields:
+    """The reader of tables that have these features."""
+    return Fields(list(features.arrow_schema), lambda field: _plan(field, features[field.name]))
 
 
-def _column(field: Any, feature: Any, path: Path, operation: str) -> Column:
-    column = plan_column(field, path, operation)
+def _plan(field: pa.Field, feature: Any) -> Reader | Fields:
+    if isinstance(feature, dict):
+        return plan_struct(field, lambda child: _plan(child, feature[child.name]))
+    if isinstance(feature, datasets.Image) and feature.decode:
+        return _Images(feature)
+    reader = plan_column(field)
     inner = _innermost(feature)
     if isinstance(inner, datasets.Value):
-        return column
-    source = arrays.note(field) | _note(feature)
-    if isinstance(column, Numbers):
+        return reader
+    source = arrays.to_source(field) | _to_source(feature)
+    if isinstance(reader, Numbers):
         if isinstance(inner, datasets.ClassLabel):
             # The names are the spec's labels alone, or a join could not unite them.
-            column.leaf = _Labels(inner.names)
+            reader.leaf = _Labels(inner.names)
         else:
-            column.notes = column.notes | {"source": source}
-    elif isinstance(column, (Objects, Fields)):
-        column.spec = Spec(source=source)
-    return column
+            reader.spec_fields = reader.spec_fields | {"source": source}
+    elif isinstance(reader, (Objects, Fields)):
+        reader.spec = Spec(source=source)
+    return reader
 
 
 def _innermost(feature: Any) -> Any:
@@ -75,14 +70,14 @@ def is_compact(feature: Any) -> bool:
         return True
     if not isinstance(_innermost(feature), (datasets.Value, datasets.ClassLabel, *_ARRAYS)):
         return False
-    return isinstance(plan_column(datasets.Features(x=feature).type[0], ("x",), ""), Numbers)
+    return isinstance(plan_column(datasets.Features(x=feature).type[0]), Numbers)
 
 
-def _note(feature: Any) -> dict[str, str]:
+def _to_source(feature: Any) -> dict[str, str]:
     return {"datasets": json.dumps(datasets.Features(feature=feature).to_dict())}
 
 
-def noted_feature(spec: Spec | None) -> Any:
+def source_feature(spec: Spec | None) -> Any:
     """The feature that an entry came from, if its Arrow type does not tell."""
     text = None if spec is None else spec.source.get("datasets")
     return None if text is None else datasets.Features.from_dict(json.loads(text))["feature"]
@@ -95,7 +90,7 @@ class _Labels(Leaf):
         super().__init__(logical="categorical", labels=tuple(names))
         Spec(**self.meaning)  # Names that repeat are refused now, while the column is known.
 
-    def read(self, array: Any) -> tuple[Any, Any]:
+    def read(self, array: pa.Array) -> tuple[NDArray[Any], Mask | None]:
         codes, valid = arrays.numbers(array), arrays.validity(array)
         codes = codes if valid is None else np.where(valid, codes, -1)
         count = len(self.meaning["labels"])
@@ -107,7 +102,7 @@ class _Labels(Leaf):
         return codes, valid
 
 
-def image_dtype(feature: Any) -> torch.dtype:
+def image_dtype(feature: datasets.Image) -> torch.dtype:
     """The dtype of the feature's pixels."""
     return getattr(torch, _WIDE_MODES.get(feature.mode, "uint8"))  # type: ignore[no-any-return]
 
@@ -115,15 +110,14 @@ def image_dtype(feature: Any) -> torch.dtype:
 class _Images:
     """Pixels with the channels first. They are ragged, since no feature fixes their size."""
 
-    def __init__(self, feature: Any) -> None:
-        self._feature, self._spec = feature, Spec(source=_note(feature))
+    def __init__(self, feature: datasets.Image) -> None:
+        self._feature, self._spec = feature, Spec(source=_to_source(feature))
 
-    def read(self, array: Any, copy: bool) -> tuple[Any, Spec | None, Any]:
+    def read(self, array: pa.Array, copy: bool) -> Column:
         blank = torch.empty(0, 0, 0, dtype=image_dtype(self._feature), device="cpu")
         rows = [blank if file is None else self._pixels(file) for file in to_objects(array)]
-        valid = arrays.validity(array)
         images = RaggedTensor.from_list(rows) if rows else RaggedTensor.from_list([blank])[:0]
-        return images, self._spec, None if valid is None else torch.from_numpy(valid)
+        return Column(images, spec=self._spec, valid_rows=arrays.validity(array))
 
     def _pixels(self, file: dict[str, Any]) -> Tensor:
         try:

@@ -14,7 +14,7 @@ import torch.utils.data
 from datasets.features.features import cast_to_python_objects
 
 from tdinterop import TensorClass, TensorCollection, TensorDict, cat
-from tdinterop.adapters._tables import naming
+from tdinterop.adapters._tables import converting
 from tdinterop.adapters.arrow._reading import chosen
 from tdinterop.adapters.datasets._features import is_compact, plan_features
 
@@ -70,7 +70,7 @@ class _Converter:
 
     def __init__(
         self,
-        features: Any,
+        features: datasets.Features,
         columns: Sequence[str] | None,
         into: type[TensorClass] | None,
         operation: str,
@@ -79,11 +79,14 @@ class _Converter:
         self.names = list(features if names is None else names)
         features = datasets.Features({name: features[name] for name in self.names})
         self.schema = features.arrow_schema
-        self._plan, self._into = plan_features(features, operation), into
+        self._plan, self._into = plan_features(features), into
 
-    def __call__(self, table: Any) -> TensorCollection:
+    def __call__(self, table: pa.Table) -> TensorCollection:
         td = self._plan.read_table(table.select(self.names))
-        return td if self._into is None else self._into.from_tensordict(td)
+        if self._into is None:
+            return td
+        make = self._into.from_tensordict  # It is no method if a field has that name.
+        return make(td) if callable(make) else self._into(td)
 
     def empty(self) -> TensorCollection:
         return self(pa.Table.from_batches([], self.schema))
@@ -200,12 +203,12 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
                 return
             ds = ds.shard(count, worker.id, contiguous=False) if count > 1 else ds
         for block in self._blocks(ds, self._batch_size or _BLOCK):
-            yield from [block] if self._batch_size else block.unbind(0)
+            yield from [block] if self._batch_size else TensorCollection.unbind(block, 0)
 
     def _blocks(self, ds: Any, size: int) -> Iterator[TensorCollection]:
         return (self._convert(self._conformed(table)) for table in self._tables(ds, size))
 
-    def _tables(self, ds: Any, size: int) -> Iterator[Any]:
+    def _tables(self, ds: Any, size: int) -> Iterator[pa.Table]:
         ds = ds.with_format(self._format)
         ds.set_epoch(self._ds.epoch)  # A derived stream starts from 0 again.
         try:
@@ -219,28 +222,28 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
                 f"types for its rows. Give it some, as with map(..., features=...). {error}"
             ) from error
 
-    def _table(self, batch: dict[str, Any]) -> Any:
+    def _table(self, batch: dict[str, Any]) -> pa.Table:
         columns = {}
         for name, values in batch.items():
-            with naming(self._operation, name):
+            with converting(name):
                 columns[name] = pa.array(cast_to_python_objects(values, only_1d_for_numpy=True))
         return pa.table(columns)
 
-    def _conformed(self, table: Any) -> Any:
+    def _conformed(self, table: pa.Table) -> pa.Table:
         """The table with the planned types. A stream with no features infers them each time."""
         schema, columns = self._convert.schema, []
         for name in set(table.column_names) - set(schema.names) if self._takes_all else ():
-            with naming(self._operation, name):
+            with converting(name):
                 raise ValueError("was not in the first rows. Give the stream features.")
         for field in schema:
-            with naming(self._operation, field.name):
+            with converting(field.name):
                 is_there = field.name in table.column_names
                 column = table[field.name] if is_there else pa.nulls(table.num_rows)
                 columns.append(column if column.type == field.type else _widened(column, field))
         return pa.Table.from_arrays(columns, schema=schema) if columns else table
 
 
-def _widened(column: Any, field: Any) -> Any:
+def _widened(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
     schemas = [pa.schema([field]), pa.schema([field.with_type(column.type)])]
     try:
         if pa.unify_schemas(schemas, promote_options="permissive") == schemas[0]:

@@ -13,12 +13,10 @@ import pandas as pd
 import torch
 from pandas.tseries.frequencies import to_offset
 
-from tdinterop import Spec, TensorCollection, TensorDict
-from tdinterop.adapters._tables import naming
-from tdinterop.adapters.pandas._notes import noted, to_plain, type_note
-from tdinterop.adapters.pandas._reading import Column, read, recode, rows_of
-
-_NAME = "from_pandas"
+from tdinterop import Column, Spec, TensorCollection, TensorDict
+from tdinterop.adapters._tables import converting
+from tdinterop.adapters.pandas._metadata import encode_dtype, to_plain, with_metadata
+from tdinterop.adapters.pandas._reading import read, recode, rows_of
 
 
 def from_pandas(
@@ -47,7 +45,9 @@ def from_pandas(
             f"expected a container for categories=, got {type(categories).__name__}. "
             "Pass what from_pandas gave for the other table."
         )
-    found: list[Any] = [(df.name, df)] if isinstance(df, pd.Series) else list(df.items())
+    found: list[tuple[Any, Any]] = (
+        [(df.name, df)] if isinstance(df, pd.Series) else list(df.items())
+    )
     labels = [label for label, _ in found]
     members = {key: _find(labels, part, f"groups[{key!r}]") for key, part in (groups or {}).items()}
     group_of = {place: key for key, places in members.items() for place in places}
@@ -59,10 +59,10 @@ def from_pandas(
 
     matched: list[str] = []
 
-    def put(key: str, label: Any, column: Column) -> None:
+    def put(key: str, label: Hashable, column: Column, spec: Spec | None) -> None:
         if not (isinstance(label, str) and label == key):
-            column.spec = noted(column.spec, key=key).replace(label=to_plain(label))
-        td.set(key, column.data, spec=column.spec, valid=column.valid)
+            spec = with_metadata(spec, {"key": key}, label=to_plain(label))
+        td[key] = column if spec is column.spec else column.replace(spec=spec)
 
     def convert(key: str, values: Any) -> Column:
         if categories is not None and key in categories:
@@ -81,19 +81,20 @@ def from_pandas(
         label, values = found[place]
         if place not in group_of:
             key = keys.for_column(label)
-            with naming(_NAME, (label,)):
-                put(key, label, convert(key, values))
+            with converting(key):
+                column = convert(key, values)
+                put(key, label, column, column.spec)
         elif (key := group_of[place]) not in td:
-            put(key, key, _pack(key, [(chosen.index(p), *found[p]) for p in members[key]]))
+            td[key] = _pack(key, [(chosen.index(p), *found[p]) for p in members[key]])
     for level, name in enumerate(df.index.names if index else []):
         key = keys.free(name, "index" if df.index.nlevels == 1 else f"index_{level}")
-        with naming(_NAME, key, "index"):
+        with converting(key):
             values, rows = _level(df.index, level)
-            # An index is shared between frames, and cached on the promise that it never changes.
+            # pandas shares and caches an index, so a write to its memory would corrupt frames.
             column = convert(key, values if copy else values.copy(deep=True))
-            column.rows = column.rows if rows is None else rows
-            column.spec = noted(column.spec, level=level).replace(role="index")
-            put(key, name, column)
+            if rows is not None:
+                column = Column(column.data, spec=column.spec, valid_rows=rows)
+            put(key, name, column, with_metadata(column.spec, {"level": level}, role="index"))
     if categories is not None and not matched:
         own_codes = [key for key in td.keys() if getattr(td.spec(key), "labels", ())]  # noqa: SIM118
         if own_codes:
@@ -101,8 +102,10 @@ def from_pandas(
                 f"categories= has no categorical entry for any of {own_codes}, only the keys "
                 f"{list(categories.keys())}. Pass the container that holds them at its top level."
             )
-    with naming(_NAME, "columns or attrs", "the frame's"):
+    try:
         return td.set_spec(_frame_spec(df, index))
+    except TypeError as error:
+        raise TypeError(f"from_pandas: the frame's column labels or attrs: {error}") from error
 
 
 class _Keys:
@@ -111,13 +114,13 @@ class _Keys:
     def __init__(self, claimed: set[str], used: set[str]) -> None:
         self.claimed, self.used = claimed, used
 
-    def for_column(self, label: Any) -> str:
+    def for_column(self, label: Hashable) -> str:
         if isinstance(label, str) and label not in self.used:
             self.used.add(label)
             return str(label)
         return self.free(label, "values")
 
-    def free(self, label: Any, unnamed: str) -> str:
+    def free(self, label: Hashable, unnamed: str) -> str:
         parts = label if isinstance(label, tuple) else (label,)
         stem = unnamed if label is None else ".".join(map(str, parts))
         options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1)))
@@ -150,13 +153,13 @@ def _check_groups(members: dict[str, list[int]], labels: list[Any], own: set[str
         seen.update(places)
 
 
-def _pack(key: str, members: list[tuple[Any, ...]]) -> Column:
+def _pack(key: str, members: list[tuple[int, Hashable, pd.Series[Any]]]) -> Column:
     """Columns as one matrix, of the dtype that NumPy promotes them to."""
     parts = []
     for _, label, values in members:
-        with naming(_NAME, (label,)):
+        with converting(str(label)):
             part = read(values, False)
-            is_flat = isinstance(part.data, torch.Tensor) and part.data.ndim == 1
+            is_flat = part.dtype is not None and len(part.shape) == 1
             if not is_flat or (part.spec is not None and part.spec.logical is not None):
                 raise TypeError(
                     f"the group {key!r} takes numbers, not {values.dtype}. Convert it with "
@@ -165,7 +168,7 @@ def _pack(key: str, members: list[tuple[Any, ...]]) -> Column:
         parts.append(part)
     arrays = [part.data.numpy() for part in parts]
     matrix = np.empty((len(arrays[0]), len(arrays)), np.result_type(*{a.dtype for a in arrays}))
-    notes = []
+    packed = []
     for i, (array, (place, label, values)) in enumerate(zip(arrays, members, strict=True)):
         matrix[:, i] = array
         if array.dtype.kind in "iu" and matrix.dtype.kind in "fc":
@@ -179,17 +182,12 @@ def _pack(key: str, members: list[tuple[Any, ...]]) -> Column:
                     f"column {label!r}: the group {key!r} is {matrix.dtype}, which cannot hold "
                     f"{array[lost][0]} exactly. Leave it out of the group, or use astype()."
                 )
-        notes.append((place, to_plain(label), str(array.dtype), type_note(values.dtype)))
-    spec = noted(
-        Spec(dims=["column"], columns=[note[1] for note in notes]),
-        group=tuple(notes),
-        packed=str(matrix.dtype),
-    )
-    column = Column(torch.from_numpy(matrix), spec)
-    if any(part.rows is not None for part in parts):
-        full = torch.ones(len(matrix), dtype=torch.bool, device="cpu")
-        column.items = torch.stack([full if p.rows is None else p.rows for p in parts], 1)
-    return column
+        packed.append((place, to_plain(label), str(array.dtype), encode_dtype(values.dtype)))
+    source = {"pandas": {"group": tuple(packed), "packed": str(matrix.dtype)}}
+    spec = Spec(dims=["column"], columns=[each[1] for each in packed], source=source)
+    has_nulls = any(part.has_nulls for part in parts)
+    valid = torch.stack([part.valid_rows for part in parts], 1) if has_nulls else None
+    return Column(matrix, spec=spec, valid_items=valid)
 
 
 def _level(index: Any, level: int) -> tuple[Any, torch.Tensor | None]:
@@ -201,26 +199,26 @@ def _level(index: Any, level: int) -> tuple[Any, torch.Tensor | None]:
     return index.get_level_values(level), None
 
 
-def _frame_spec(df: Any, index: bool) -> Spec | None:
+def _frame_spec(df: pd.DataFrame | pd.Series[Any], index: bool) -> Spec | None:
     """None for an ordinary frame, which then joins with any other."""
-    notes: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
     if isinstance(df, pd.Series):
-        notes["series"] = True
+        metadata["series"] = True
     else:
         labels = df.columns
         is_multi = isinstance(labels, pd.MultiIndex)
         if is_multi or labels.name is not None or labels.dtype != pd.Index(["a"]).dtype:
-            types = [type_note(level.dtype) for level in (labels.levels if is_multi else [labels])]
-            notes["columns"] = (is_multi, to_plain(list(labels.names)), types)
+            types = [encode_dtype(level.dtype) for level in getattr(labels, "levels", [labels])]
+            metadata["columns"] = (is_multi, to_plain(list(labels.names)), types)
     if index and isinstance(df.index, pd.MultiIndex) and df.index.nlevels == 1:
-        notes["multi_index"] = True
+        metadata["multi_index"] = True
     if index and isinstance(df.index, (pd.DatetimeIndex, pd.TimedeltaIndex)):
         with contextlib.suppress(ValueError):  # Not every offset has a name.
             if df.index.freq is not None and to_offset(df.index.freq.freqstr) == df.index.freq:
-                notes["freq"] = df.index.freq.freqstr
+                metadata["freq"] = df.index.freq.freqstr
     if not df.flags.allows_duplicate_labels:
-        notes["unique"] = True
-    if not (notes or df.attrs):
+        metadata["unique"] = True
+    if not (metadata or df.attrs):
         return None
     attrs = to_plain(copying.deepcopy(dict(df.attrs)))
-    return Spec(attrs=attrs, source={"pandas": notes} if notes else {})
+    return Spec(attrs=attrs, source={"pandas": metadata} if metadata else {})

@@ -6,92 +6,81 @@ A spec follows from the dtype alone, so that the parts of one table can be joine
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tdinterop import NonTensorStack, RaggedTensor, Spec
-from tdinterop.adapters._tables import INT64_DIGITS, NAT, for_arrow
-from tdinterop.adapters.pandas._notes import (
+from tdinterop import Column, RaggedTensor, Spec
+from tdinterop.adapters._tables import INT64_DIGITS, Mask, for_arrow
+from tdinterop.adapters.pandas._metadata import (
+    decode_dtype,
+    encode_dtype,
     from_labels,
-    noted,
-    notes_of,
+    metadata_of,
     pyarrow,
-    to_dtype,
     to_labels,
     to_plain,
-    type_note,
     zone_name,
 )
 
 
-@dataclass
-class Column:
-    """The arguments of `set`."""
-
-    data: Any
-    spec: Spec | None = None
-    rows: Tensor | None = None
-    items: Any = None
-
-    @property
-    def valid(self) -> Any:
-        """The masks that there are."""
-        return tuple(mask for mask in (self.rows, self.items) if mask is not None) or None
-
-
-def read(values: Any, copy: bool) -> Column:
+def read(values: pd.Series[Any] | pd.Index[Any], copy: bool) -> Column:
     """The entry for a Series or an Index."""
-    dtype, array = values.dtype, values.array
+    dtype: Any = values.dtype
+    array: Any = values.array
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufc":
+        spec = None if dtype.isnative else _with_dtype(dtype)
+        return Column(_tensor(np.asarray(array), copy), spec=spec)
     if isinstance(dtype, pd.CategoricalDtype):
-        categories = dtype.categories
-        spec = Spec("categorical", labels=to_labels(categories), ordered=bool(dtype.ordered))
-        codes = torch.from_numpy(array.codes.astype("int64"))
-        return Column(codes, noted(spec, categories=type_note(categories.dtype)))
-    note = type_note(dtype)
-    match note[0]:
-        case "numpy" if dtype.kind in "biufc":
-            column = Column(_tensor(np.asarray(array), copy))
-            if dtype.isnative:
-                return column
+        labels, ordered = to_labels(dtype.categories), bool(dtype.ordered)
+        source = {"pandas": {"categories": encode_dtype(dtype.categories.dtype)}}
+        spec = Spec("categorical", labels=labels, ordered=ordered, source=source)
+        return Column(array.codes.astype("int64"), spec=spec)
+    encoded = encode_dtype(dtype)
+    match encoded[0]:
         case "numpy" | "zoned" if dtype.kind in "mM":
-            zone = zone_name(dtype.tz) if note[0] == "zoned" else None
-            logical = "datetime" if dtype.kind == "M" else "duration"
-            column = Column(_tensor(array.asi8, copy), Spec(logical, unit=array.unit, zone=zone))
-            if zone is None or zone == note[2]:
-                return column
+            zone = zone_name(dtype.tz) if encoded[0] == "zoned" else None
+            spec = Spec("datetime" if dtype.kind == "M" else "duration", unit=array.unit, zone=zone)
+            spec = spec if zone is None or zone == encoded[2] else _with_dtype(dtype, spec)
+            return Column(_tensor(array.asi8, copy), spec=spec)
         case "period":
             unit = dtype.name.removeprefix("period[").removesuffix("]")
-            return Column(_tensor(array.asi8, copy), Spec("period", unit=unit))
+            return Column(_tensor(array.asi8, copy), spec=Spec("period", unit=unit))
         case "numpy":
-            column = _objects(np.asarray(array, dtype=object))
+            return _objects(np.asarray(array, dtype=object), dtype)
         case "string":
-            strings = array.to_numpy(object, na_value=None).tolist()
-            column = Column(NonTensorStack.from_list(strings), None, rows_of(array.isna()))
+            strings, rows = array.to_numpy(object, na_value=None).tolist(), rows_of(array.isna())
+            return Column(objects=strings, spec=_with_dtype(dtype), valid_rows=rows)
         case "masked":
-            numbers = array.to_numpy(dtype.numpy_dtype, na_value=dtype.type(0))
-            column = Column(_tensor(numbers, copy), None, rows_of(array.isna()))
+            numbers = _tensor(array.to_numpy(dtype.numpy_dtype, na_value=dtype.type(0)), copy)
+            return Column(numbers, spec=_with_dtype(dtype), valid_rows=rows_of(array.isna()))
         case "interval":
             left, right = read(array.left, False), read(array.right, False)
-            spec = (left.spec or Spec()).replace(dims=["bound"])
-            column = Column(torch.stack([left.data, right.data], 1), spec)
+            spec = _with_dtype(dtype, (left.spec or Spec()).replace(dims=["bound"]))
+            return Column(torch.stack([left.data, right.data], 1), spec=spec)
         case "sparse":
             dense = np.asarray(array, dtype=dtype.subtype)
             column = read(pd.Series(dense, dtype=dense.dtype), True)
-        case _:
-            column = _arrow(pyarrow().chunked_array(array.__arrow_array__()).combine_chunks())
-    column.spec = noted(column.spec, type=note).replace(dtype=str(dtype))
-    return column
+            return column.replace(spec=_with_dtype(dtype, column.spec))
+    return _arrow(pyarrow().chunked_array(array.__arrow_array__()).combine_chunks(), dtype)
+
+
+def _with_dtype(dtype: object, spec: Spec | None = None, **metadata: str) -> Spec:
+    """A spec that records a dtype which the entry's own does not give back."""
+    source = {"pandas": metadata_of(spec) | metadata | {"type": encode_dtype(dtype)}}
+    if spec is None:
+        return Spec(dtype=str(dtype), source=source)
+    return spec.replace(dtype=str(dtype), source=source)
 
 
 def recode(values: Any, model: Spec) -> Column:
     """A column as codes for the labels of another container's entry."""
-    note = notes_of(model).get("categories")
-    known = from_labels(model.labels, note and to_dtype(note))
+    encoded = metadata_of(model).get("categories")
+    known = from_labels(model.labels, encoded and decode_dtype(encoded))
     codes, found = values.array.factorize()
     # As objects, so that an interval does not take in the numbers that it spans.
     found = pd.Index(found.astype(object), dtype=object, tupleize_cols=False)
@@ -103,11 +92,11 @@ def recode(values: Any, model: Spec) -> Column:
             f"has the labels {unseen[:20]}{more}, which categories= has not seen. Drop those "
             "rows, make them null, or add the labels to the other table's categories."
         )
-    notes = notes_of(model)
-    kept = {name: notes[name] for name in ("categories", "type") if name in notes}
+    metadata = metadata_of(model)
+    kept = {name: metadata[name] for name in ("categories", "type") if name in metadata}
     spec = model.replace(role="data", label=None, source={**model.source, "pandas": kept})
-    spec = spec if notes else model.replace(role="data")
-    return Column(torch.from_numpy(np.append(table, -1)[codes].astype("int64")), spec)
+    spec = spec if metadata else model.replace(role="data")
+    return Column(np.append(table, -1)[codes].astype("int64"), spec=spec)
 
 
 def rows_of(missing: Any) -> Tensor | None:
@@ -116,7 +105,7 @@ def rows_of(missing: Any) -> Tensor | None:
     return torch.from_numpy(~missing) if missing.any() else None
 
 
-def _tensor(array: Any, copy: bool) -> Tensor:
+def _tensor(array: NDArray[Any], copy: bool) -> Tensor:
     if array.dtype.type in (np.longdouble, np.clongdouble):
         raise TypeError(f"torch has no {array.dtype}. Round it with astype() first.")
     even = all(stride > 0 and not stride % array.itemsize for stride in array.strides)
@@ -131,8 +120,8 @@ def _tensor(array: Any, copy: bool) -> Tensor:
     return torch.from_numpy(array.astype(native, order="C"))
 
 
-def _objects(array: Any) -> Column:
-    """The dtype says nothing here, so the type of the cells stands for it."""
+def _objects(array: NDArray[np.object_], dtype: object) -> Column:
+    """A column of dtype object. The type of its cells decides what kind of entry it becomes."""
     missing, cells = pd.isna(array), array.tolist()
     rows = rows_of(missing)
     present = cells if rows is None else array[~missing].tolist()
@@ -142,19 +131,19 @@ def _objects(array: Any) -> Column:
             f"mixes objects of the types {sorted(cls.__name__ for cls in families)}. Give it one "
             "type with astype(), such as str or 'category', or leave it out (columns=, index=)."
         )
-    if families == {list} and (column := _lists(present, missing)):
+    if families == {list} and (column := _lists(present, missing, dtype)) is not None:
         return column
-    spec = None
+    spec = _with_dtype(dtype)
     if families == {np.ndarray}:
         if {(cell.dtype.kind, cell.ndim) for cell in present} == {("O", 1)}:
             # Parquet's lists of strings. A file holds lists, but no arrays of objects.
             cells = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
-            spec = noted(None, cells="array")
+            spec = _with_dtype(dtype, cells="array")
         elif all(cell.dtype.kind in "biufc" and cell.ndim for cell in present):
-            return Column(_arrays(present, missing), None, rows)
+            return Column(_arrays(present, missing), spec=spec, valid_rows=rows)
     for row in np.flatnonzero(missing).tolist():
         cells[row] = to_plain(cells[row])
-    return Column(NonTensorStack.from_list(cells), spec, rows)
+    return Column(objects=cells, spec=spec, valid_rows=rows)
 
 
 def _family(cls: type) -> type:
@@ -164,7 +153,7 @@ def _family(cls: type) -> type:
     return cls
 
 
-def _lists(present: list[Any], missing: Any) -> Column | None:
+def _lists(present: list[list[Any]], missing: Mask, dtype: object) -> Column | None:
     """Flat lists of numbers as ragged rows; None if a tensor cannot hold them exactly."""
     items = list(itertools.chain.from_iterable(present))
     types = set(map(type, items))
@@ -172,28 +161,29 @@ def _lists(present: list[Any], missing: Any) -> Column | None:
     if not (families <= {int, float} or families == {bool}):
         return None
     numbers = [0 if item is None else item for item in items] if type(None) in types else items
-    dtype = "float64" if float in families else "bool" if bool in families else "int64"
+    kind = "float64" if float in families else "bool" if bool in families else "int64"
     if families == {int, float} and any(_is_wide(item) for item in numbers):
         return None
     try:
-        values = torch.from_numpy(np.array(numbers, dtype))
+        values = np.array(numbers, kind)
     except OverflowError:
         return None
     counts = np.zeros(len(missing), "int64")
     counts[~missing] = list(map(len, present))
-    lengths, spec = torch.from_numpy(counts), noted(None, cells="list")
-    column = Column(RaggedTensor.from_values(values, lengths), spec, rows_of(missing))
-    if type(None) in types:
-        valid = torch.tensor([item is not None for item in items], device="cpu")
-        column.items = RaggedTensor.from_values(valid, lengths)
-    return column
+    return Column(
+        values,
+        sizes=counts[:, None],
+        spec=_with_dtype(dtype, cells="list"),
+        valid_rows=rows_of(missing),
+        valid_items=[item is not None for item in items] if type(None) in types else None,
+    )
 
 
-def _is_wide(number: Any) -> bool:
+def _is_wide(number: object) -> bool:
     return isinstance(number, (int, np.integer)) and abs(int(number)) > 2**53
 
 
-def _arrays(present: list[Any], missing: Any) -> RaggedTensor:
+def _arrays(present: list[NDArray[Any]], missing: Mask) -> RaggedTensor:
     forms = {(cell.dtype, cell.ndim) for cell in present}
     if len(forms) > 1:
         raise TypeError(
@@ -212,42 +202,47 @@ def _arrays(present: list[Any], missing: Any) -> RaggedTensor:
     )
 
 
-def _arrow(array: Any) -> Column:
+def _arrow(array: Any, dtype: object) -> Column:
     pa = pyarrow()
     types, kind = pa.types, array.type
     rows = rows_of(array.is_null()) if array.null_count else None
     if _is_number(getattr(kind, "storage_type", kind)):
-        return Column(_arrow_numbers(getattr(array, "storage", array)), None, rows)
+        numbers = _arrow_numbers(getattr(array, "storage", array))
+        return Column(numbers, spec=_with_dtype(dtype), valid_rows=rows)
     if types.is_timestamp(kind) or types.is_duration(kind) or types.is_date32(kind):
         counts = array.view(pa.int32() if types.is_date32(kind) else pa.int64()).cast(pa.int64())
         logical = "duration" if types.is_duration(kind) else "datetime"
         spec = Spec(logical, unit=getattr(kind, "unit", "D"), zone=getattr(kind, "tz", None))
-        return Column(_arrow_numbers(counts.fill_null(NAT)), spec)
+        return Column(_arrow_numbers(counts.fill_null(spec.null)), spec=_with_dtype(dtype, spec))
     if types.is_dictionary(kind) and not array.dictionary.null_count:
-        spec = Spec("categorical", labels=to_plain(array.dictionary.to_pylist()))
-        codes = _arrow_numbers(array.indices.cast(pa.int64()).fill_null(-1))
-        return Column(codes, spec.replace(ordered=kind.ordered))
+        labels = to_plain(array.dictionary.to_pylist())
+        spec = Spec("categorical", labels=labels, ordered=kind.ordered)
+        codes = _arrow_numbers(array.indices.cast(pa.int64()).fill_null(spec.null))
+        return Column(codes, spec=_with_dtype(dtype, spec))
     if types.is_decimal(kind) and kind.precision <= INT64_DIGITS:
         digits = array.cast(pa.decimal128(kind.precision, kind.scale))
         digits = digits.view(pa.decimal128(kind.precision, 0)).cast(pa.int64())
         spec = Spec("decimal", precision=kind.precision, scale=kind.scale)
-        return Column(_arrow_numbers(digits), spec, rows)
+        return Column(_arrow_numbers(digits), spec=_with_dtype(dtype, spec), valid_rows=rows)
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     if is_list and _is_number(kind.value_type):
         flat, lengths = array.flatten(), _arrow_numbers(array.value_lengths())
-        column = Column(RaggedTensor.from_values(_arrow_numbers(flat), lengths), None, rows)
-        if flat.null_count:
-            column.items = RaggedTensor.from_values(_arrow_numbers(flat.is_valid()), lengths)
-        return column
+        return Column(
+            _arrow_numbers(flat),
+            sizes=lengths[:, None],
+            spec=_with_dtype(dtype),
+            valid_rows=rows,
+            valid_items=_arrow_numbers(flat.is_valid()) if flat.null_count else None,
+        )
     cells = array.to_pylist()
-    # Tables compare NaN as unequal, so the text of the values is the second opinion.
+    # Arrow's `equals` is false for NaN, so arrays that differ are also compared as text.
     if types.is_nested(kind) or types.is_temporal(kind):
         again = pa.array(for_arrow(cells, kind), kind)
         if not again.equals(array) and _arrow_text(again) != _arrow_text(array):
             raise TypeError(
                 f"Python's objects cannot hold these {kind} exactly. Use tdinterop.adapters.arrow."
             )
-    return Column(NonTensorStack.from_list(cells), None, rows)
+    return Column(objects=cells, spec=_with_dtype(dtype), valid_rows=rows)
 
 
 def _arrow_text(array: Any) -> str:

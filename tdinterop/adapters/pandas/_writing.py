@@ -1,7 +1,7 @@
 """One entry as a column.
 
-The data decides. A note on the source's dtype is followed only as far as the data still fits it,
-since the entry may have been cast, or be a prediction that took its spec from `like`.
+The dtype that the import recorded is restored only if the data still fits it, since the entry may
+have been cast, or be a prediction that took its spec from `like`.
 """
 
 from __future__ import annotations
@@ -14,68 +14,65 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tdinterop import NonTensorData, NonTensorStack, RaggedTensor, Spec, TensorDict, UnbatchedTensor
-from tdinterop.adapters._tables import CALENDARS, NAT, as_numpy, flat_values, for_arrow
-from tdinterop.adapters.pandas._notes import (
+from tdinterop import Column, Spec
+from tdinterop.adapters._tables import CALENDARS, Mask, as_numpy, for_arrow, for_each_row
+from tdinterop.adapters.pandas._metadata import (
     MASKED,
+    decode_dtype,
     from_labels,
     from_plain,
-    notes_of,
+    metadata_of,
     pyarrow,
-    to_dtype,
 )
 
 
-def write(td: TensorDict, key: tuple[str, ...], above: Any) -> Any:
+def write(column: Column, above: Mask) -> Any:
     """An array with a value for each row. `above` is false where a container around it is null."""
-    entry, spec, size = td.get(key), td.spec(key), len(td)
-    notes = notes_of(spec)
-    dtype = to_dtype(notes["type"]) if "type" in notes else None
-    if isinstance(entry, NonTensorData):
-        return _objects([entry.data] * size, above, dtype, notes)
-    if isinstance(entry, UnbatchedTensor):
-        whole = TensorDict(batch_size=[size])
-        whole.set(key[-1], entry.data.expand(size, *entry.data.shape), spec=spec)
-        return write(whole, key[-1:], above)
-    own = to_numpy(td.valid(key, per="row"))
-    valid = above & own if own.ndim == 1 else above
-    if isinstance(entry, NonTensorStack):
-        return _objects(entry.tolist() if own.ndim == 1 else td.decode(key), valid, dtype, notes)
+    column = for_each_row(column)
+    spec, shape, metadata = column.spec, column.shape, metadata_of(column.spec)
+    dtype = decode_dtype(metadata["type"]) if "type" in metadata else None
+    own = as_numpy(column.valid_rows)
+    has_inner_rows = own.ndim > 1  # It is of a nested container that has more batch dims.
+    valid = above if has_inner_rows else above & own
+    if column.dtype is None:
+        cells = column.tolist() if has_inner_rows else column.data.tolist()
+        return _objects(cells, valid, dtype, metadata)
     logical = None if spec is None or spec.logical == "prng_key" else spec.logical
-    if isinstance(entry, Tensor) and entry.ndim == 1:
+    if len(shape) == 1:
         if spec is None or logical is None:
-            return numbers(to_numpy(entry), valid, dtype)
+            return numbers(to_numpy(column.data), valid, dtype)
         if logical == "decimal":
-            return _objects(td.decode(key), valid, dtype, notes)
-        return _sparse(_logical(to_numpy(entry), valid, spec, dtype), dtype)
-    items = td.valid(key, per="item")
-    if isinstance(dtype, pd.IntervalDtype) and isinstance(entry, Tensor):
-        if entry.shape[1:] == (2,):
-            return _intervals(to_numpy(entry), valid & to_numpy(items).all(1), spec, dtype)
-        dtype = None
-    if logical or not _is_full(items, own) or (isinstance(entry, RaggedTensor) and own.ndim > 1):
-        cells = td.decode(key)
-    elif notes.get("cells") == "list" or isinstance(dtype, pd.ArrowDtype):
-        cells = [cell.tolist() for cell in _arrays(entry)]
+            return _objects(column.tolist(), valid, dtype, metadata)
+        return _sparse(_logical(to_numpy(column.data), valid, spec, dtype), dtype)
+    if isinstance(dtype, pd.IntervalDtype) and shape[1:] == (2,):
+        valid = valid & as_numpy(column.valid_items).reshape(-1, 2).all(1)
+        return _intervals(to_numpy(column.data), valid, spec, dtype)
+    # An array in a cell can show neither labels, nor nulls, nor uneven inner rows.
+    needs_lists = column.sizes.ndim > 2 if column.is_ragged else has_inner_rows and column.has_nulls
+    if logical or needs_lists or column.has_null_items:
+        cells = column.tolist()
     else:
-        cells = _arrays(entry)
+        cells = list(map(to_numpy, column.rows()) if column.is_ragged else to_numpy(column.data))
+        if metadata.get("cells") == "list" or isinstance(dtype, pd.ArrowDtype):
+            cells = [cell.tolist() for cell in cells]
     cells = _cells(cells, valid)
     if isinstance(dtype, pd.ArrowDtype) and hasattr(dtype.pyarrow_dtype, "value_field"):
         pa, kind = pyarrow(), dtype.pyarrow_dtype
-        item = pa.from_numpy_dtype(to_numpy(torch.empty(0, dtype=entry.dtype, device="cpu")).dtype)
+        item = pa.from_numpy_dtype(to_numpy(torch.empty(0, dtype=column.dtype, device="cpu")).dtype)
         kind = kind if kind.value_type == item else pa.list_(item)
         return pd.arrays.ArrowExtensionArray(pa.array(cells.tolist(), kind))
     return cells
 
 
-def to_numpy(tensor: Tensor) -> Any:
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
     """A copy, which a frame may own."""
     return as_numpy(tensor).copy()
 
 
-def numbers(values: Any, valid: Any, dtype: Any) -> Any:
+def numbers(values: NDArray[Any], valid: Mask, dtype: Any) -> Any:
     """Numbers in the family of arrays that they came from. Nulls make integers nullable."""
     kind, has_nulls = values.dtype.kind, not valid.all()
     if isinstance(dtype, pd.ArrowDtype) and kind != "c":
@@ -103,16 +100,16 @@ def _sparse(values: Any, dtype: Any) -> Any:
     return pd.arrays.SparseArray(values, dtype=dtype)
 
 
-def _logical(values: Any, valid: Any, spec: Spec, dtype: Any) -> Any:
+def _logical(values: NDArray[np.int64], valid: Mask, spec: Spec, dtype: Any) -> Any:
     if isinstance(dtype, pd.ArrowDtype):
         return pd.arrays.ArrowExtensionArray(_arrow(values, valid, spec, dtype.pyarrow_dtype))
-    values[~valid] = -1 if spec.logical == "categorical" else NAT
+    values[~valid] = np.array(spec.null)
     if spec.logical == "categorical":
-        note = notes_of(spec).get("categories")
-        categories = from_labels(spec.labels, note and to_dtype(note))
+        encoded = metadata_of(spec).get("categories")
+        categories = from_labels(spec.labels, encoded and decode_dtype(encoded))
         # The labels of an Arrow dictionary are in UTC, and its type has their zone.
         kind = spec.source.get("arrow", {}).get("type", "")
-        if not note and (found := re.search(r"values=timestamp\[(\w+), tz=([^]]+)]", kind)):
+        if not encoded and (found := re.search(r"values=timestamp\[(\w+), tz=([^]]+)]", kind)):
             categories = pd.to_datetime(categories, utc=True).astype(
                 pd.DatetimeTZDtype(found[1], found[2])  # type: ignore[arg-type]
             )
@@ -130,7 +127,7 @@ def _logical(values: Any, valid: Any, spec: Spec, dtype: Any) -> Any:
     return pd.DatetimeIndex(times).tz_localize("UTC").tz_convert(zone).array
 
 
-def _arrow(values: Any, valid: Any, spec: Spec, kind: Any) -> Any:
+def _arrow(values: NDArray[np.int64], valid: Mask, spec: Spec, kind: Any) -> Any:
     pa = pyarrow()
     counts = pa.array(values, mask=~valid)
     if spec.logical != "categorical":
@@ -140,7 +137,7 @@ def _arrow(values: Any, valid: Any, spec: Spec, kind: Any) -> Any:
     return pa.DictionaryArray.from_arrays(codes, labels, ordered=spec.ordered)
 
 
-def _intervals(bounds: Any, valid: Any, spec: Spec | None, dtype: Any) -> Any:
+def _intervals(bounds: NDArray[Any], valid: Mask, spec: Spec | None, dtype: Any) -> Any:
     if spec is not None and spec.logical is not None:
         left, right = (_logical(bounds[:, i], valid, spec, dtype.subtype) for i in (0, 1))
     else:
@@ -152,27 +149,14 @@ def _intervals(bounds: Any, valid: Any, spec: Spec | None, dtype: Any) -> Any:
     )
 
 
-def _is_full(items: Any, rows: Any) -> bool:
-    """Whether no row that is valid itself holds a null."""
-    if rows.ndim == 1 and not rows.all():
-        items = items[torch.from_numpy(np.flatnonzero(rows))]
-    return bool(flat_values(items).all())
-
-
-def _arrays(entry: Tensor | RaggedTensor) -> list[Any]:
-    if isinstance(entry, Tensor):
-        return list(to_numpy(entry))
-    return [to_numpy(row) for row in entry.unbind()]
-
-
-def _cells(cells: Sequence[Any], valid: Any) -> Any:
+def _cells(cells: Sequence[Any], valid: Mask) -> NDArray[np.object_]:
     array = np.fromiter(cells, object, len(cells))
     array[~valid] = None
     return array
 
 
-def _objects(cells: list[Any], valid: Any, dtype: Any, notes: dict[str, Any]) -> Any:
-    array = _cells(cells, valid)
+def _objects(cells: list[Any], valid: Mask, dtype: Any, metadata: dict[str, Any]) -> Any:
+    array: Any = _cells(cells, valid)
     if isinstance(dtype, pd.ArrowDtype):
         pa = pyarrow()
         try:
@@ -185,11 +169,11 @@ def _objects(cells: list[Any], valid: Any, dtype: Any, notes: dict[str, Any]) ->
         if found == "string" or (dtype is not None and pd.isna(array).all()):
             return pd.array(array, dtype=dtype or pd.Index(["a"]).dtype, copy=False)
         return array
-    # An object column has several ways to spell a null, and the import kept each.
+    # A null in an object column may be None, NaN, NA or NaT, and the import kept which.
     for row in np.flatnonzero(~valid).tolist():
         null = from_plain(cells[row])
         array[row] = null if pd.isna(null) is True else None
-    if notes.get("cells") == "array":
+    if metadata.get("cells") == "array":
         for row, cell in enumerate(cells):
             if isinstance(cell, list) and valid[row]:
                 array[row] = np.fromiter(cell, object, len(cell))

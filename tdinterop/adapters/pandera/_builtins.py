@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop.adapters.pandera._column import Column
+from tdinterop import Spec
+from tdinterop.adapters.pandera._target import Target
 
 Compare = Callable[[Any, Any], Any]
 _COMPARISONS: dict[str, tuple[Compare, str]] = {
@@ -28,43 +29,43 @@ _COMPARISONS: dict[str, tuple[Compare, str]] = {
     "less_than_or_equal_to": (operator.le, "max_value"),
 }
 _SCALARS = (int, float, np.number, Decimal, Fraction)
-_NANOSECONDS = {"D": 86400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
-def run_builtin(column: Column, name: str, given: Mapping[str, Any]) -> Tensor | bool:
+def run_builtin(target: Target, name: str, given: Mapping[str, Any]) -> Tensor | bool:
     """Which values pass, or one answer for them all."""
-    if column.numbers is None and column.objects is None:
+    if target.numbers is None and target.objects is None:
         raise TypeError("it is a nested container. Put the check on one of its keys")
-    if column.spec is not None and (note := column.spec.source.get("pandas", {}).get("categories")):
+    source = {} if target.spec is None else target.spec.source
+    if dtype := source.get("pandas", {}).get("categories"):
         given = {
-            key: [_as_label(note, item) for item in value]
+            key: [_as_label(dtype, item) for item in value]
             if key.endswith("values")
-            else _as_label(note, value)
+            else _as_label(dtype, value)
             for key, value in given.items()
         }
     if name == "in_range":
         low = operator.ge if given["include_min"] else operator.gt
         high = operator.le if given["include_max"] else operator.lt
-        return _compare(column, [(low, given["min_value"]), (high, given["max_value"])])
+        return _compare(target, [(low, given["min_value"]), (high, given["max_value"])])
     if name in _COMPARISONS:
         compare, argument = _COMPARISONS[name]
-        return _compare(column, [(compare, given[argument])])
+        return _compare(target, [(compare, given[argument])])
     if name == "isin":
-        return _spans(column, given["allowed_values"]) or _among(column, given["allowed_values"])
+        return _spans(target, given["allowed_values"]) or _among(target, given["allowed_values"])
     if name == "notin":
-        return ~_among(column, given["forbidden_values"])
+        return ~_among(target, given["forbidden_values"])
     if name == "unique_values_eq":
-        return set(present(column)) == set(given["values"])
+        return set(present(target)) == set(given["values"])
     if name.startswith("str_"):
-        if not _holds_objects(column):
+        if not _holds_objects(target):
             raise TypeError("it holds no strings. Use a check for numbers")
-        return _each(column, _string_test(name, given))
+        return _each(target, _string_test(name, given))
     raise TypeError(f"{name} has no meaning for a container. Use shape= or a function")
 
 
-def _as_label(note: Any, value: Any) -> Any:
-    """An operand in the plain form in which categories of pandas' dtype `note` are stored."""
-    match note:
+def _as_label(dtype: Any, value: Any) -> Any:
+    """An operand as `from_pandas` stores labels, for the `dtype` that it recorded of them."""
+    match dtype:
         case ("interval", inner, closed) if hasattr(value, "closed"):
             if value.closed != closed:
                 raise ValueError(f"its intervals have closed={closed!r}. Give one that does too")
@@ -74,38 +75,39 @@ def _as_label(note: Any, value: Any) -> Any:
                 raise ValueError(f"its labels are of {name}. Give a period of that frequency")
             return value.ordinal
         case ("zoned", unit, zone) if isinstance(value, dt.datetime):
-            ticks = _ticks(value, "datetime", zone)
-            unit = "ns" if ticks % _NANOSECONDS[unit] else unit
-            return np.array(ticks // _NANOSECONDS[unit], f"M8[{unit}]")[()]
+            for step in (unit, "ns"):
+                count = _position(Spec("datetime", unit=step, zone=zone), value)
+                if count == int(count):
+                    return np.array(int(count), f"M8[{step}]")[()]
     return value
 
 
-def present(column: Column) -> list[Any]:
+def present(target: Target) -> list[Any]:
     """The Python values that are not null."""
-    if column.nulls is None:
-        return column.python
-    pairs = zip(column.python, column.nulls.reshape(-1).tolist(), strict=True)
+    if target.nulls is None:
+        return target.python
+    pairs = zip(target.python, target.nulls.reshape(-1).tolist(), strict=True)
     return [value for value, is_null in pairs if not is_null]
 
 
-def over_present(column: Column, results: Any) -> Tensor:
+def over_present(target: Target, results: Any) -> Tensor:
     """One result for each value that is not null, put in the entry's shape."""
     passed = torch.from_numpy(np.array(results, dtype=bool))
-    if column.nulls is None:
-        return passed.reshape(column.shape)
-    return torch.zeros(column.shape, dtype=torch.bool).masked_scatter(~column.nulls.cpu(), passed)
+    if target.nulls is None:
+        return passed.reshape(target.shape)
+    return torch.zeros(target.shape, dtype=torch.bool).masked_scatter(~target.nulls.cpu(), passed)
 
 
-def _holds_objects(column: Column) -> bool:
-    return column.numbers is None or column.logical == "categorical"
+def _holds_objects(target: Target) -> bool:
+    return target.numbers is None or target.logical == "categorical"
 
 
-def _each(column: Column, test: Callable[[Any], Any]) -> Tensor:
-    if column.numbers is None or column.spec is None:
-        return over_present(column, [bool(test(value)) for value in present(column)])
+def _each(target: Target, test: Callable[[Any], Any]) -> Tensor:
+    if target.numbers is None or target.spec is None:
+        return over_present(target, [bool(test(value)) for value in present(target)])
     # Once for each label. The extra item is the one that the null code, -1, finds.
-    table = [*(bool(test(label)) for label in column.spec.labels), False]
-    return torch.tensor(table, device=column.numbers.device)[column.numbers]
+    table = [*(bool(test(label)) for label in target.spec.labels), False]
+    return torch.tensor(table, device=target.numbers.device)[target.numbers]
 
 
 def _string_test(name: str, given: Mapping[str, Any]) -> Callable[[Any], Any]:
@@ -122,24 +124,24 @@ def _string_test(name: str, given: Mapping[str, Any]) -> Callable[[Any], Any]:
     return lambda value: isinstance(value, str) and test(value)
 
 
-def _compare(column: Column, bounds: list[tuple[Compare, Any]]) -> Tensor | bool:
+def _compare(target: Target, bounds: list[tuple[Compare, Any]]) -> Tensor | bool:
     is_range = bounds[0][0] not in (operator.eq, operator.ne)
-    if _holds_objects(column):
-        if is_range and column.spec is not None and column.spec.ordered:
-            ranks = {label: rank for rank, label in enumerate(column.spec.labels)}
+    if _holds_objects(target):
+        if is_range and target.spec is not None and target.spec.ordered:
+            ranks = {label: rank for rank, label in enumerate(target.spec.labels)}
             if all(bound in ranks for _, bound in bounds):
-                return _each(column, lambda x: all(f(ranks[x], ranks[b]) for f, b in bounds))
+                return _each(target, lambda x: all(f(ranks[x], ranks[b]) for f, b in bounds))
             if any(isinstance(bound, str) for _, bound in bounds):
                 raise ValueError(f"its order is {list(ranks)}. Use one of those as the bound")
-        return _each(column, lambda value: all(f(value, bound) for f, bound in bounds))
-    numbers = column.comparable
+        return _each(target, lambda value: all(f(value, bound) for f, bound in bounds))
+    numbers = target.comparable
     passed: Any = True
     for compare, bound in bounds:
         if numbers.dtype.is_floating_point:
             bound = _rounded(bound, numbers.dtype) if isinstance(bound, _SCALARS) else bound
         elif not numbers.dtype.is_complex:
-            bound = _stored(column, bound)
-        ends = column.extremes if is_range and isinstance(bound, _SCALARS) else None
+            bound = _stored(target, bound)
+        ends = target.extremes if is_range and isinstance(bound, _SCALARS) else None
         if not (ends and compare(ends[0], bound) and compare(ends[1], bound)):
             mask = _compare_numbers(numbers, compare, bound)
             passed = mask if passed is True else passed & mask
@@ -173,34 +175,34 @@ def _compare_numbers(numbers: Tensor, compare: Compare, bound: Any) -> Any:
     return compare(numbers, whole)
 
 
-def _spans(column: Column, allowed: Any) -> bool:
+def _spans(target: Target, allowed: Any) -> bool:
     """Whether every integer between the extremes is allowed, as class ids usually are."""
-    if column.logical is not None or column.numbers is None or column.numbers.dtype != torch.int64:
+    if target.logical is not None or target.numbers is None or target.numbers.dtype != torch.int64:
         return False
-    low, high = column.extremes or (0, -1)
+    low, high = target.extremes or (0, -1)
     return all(map(allowed.__contains__, range(low, high + 1)))
 
 
-def _among(column: Column, values: Any) -> Tensor:
-    if _holds_objects(column):
-        return _each(column, values.__contains__)
-    numbers = column.comparable
+def _among(target: Target, values: Any) -> Tensor:
+    if _holds_objects(target):
+        return _each(target, values.__contains__)
+    numbers = target.comparable
     if numbers.is_complex():
-        return over_present(column, [value in values for value in present(column)])
+        return over_present(target, [value in values for value in present(target)])
     kept = [value.item() if isinstance(value, Tensor) else value for value in values]
     kept = [value for value in kept if value is not None]
     if not numbers.is_floating_point():
-        limits, stored = torch.iinfo(numbers.dtype), [_stored(column, value) for value in kept]
+        limits, stored = torch.iinfo(numbers.dtype), [_stored(target, value) for value in kept]
         kept = [int(x) for x in stored if limits.min <= x <= limits.max and x == int(x)]
     return torch.isin(numbers, numbers.new_tensor(kept))
 
 
-def _stored(column: Column, value: Any) -> Any:
+def _stored(target: Target, value: Any) -> Any:
     """Where a value lies among the entry's integers, exactly."""
-    spec = column.spec
-    if spec is not None and spec.logical in ("datetime", "duration") and column.is_readable:
-        return _ticks(value, spec.logical, spec.zone) / _NANOSECONDS[spec.unit or "ns"]
-    if isinstance(value, Tensor) and value.ndim and column.logical is None:
+    spec = target.spec
+    if spec is not None and spec.logical in ("datetime", "duration") and target.is_readable:
+        return _position(spec, value)
+    if isinstance(value, Tensor) and value.ndim and target.logical is None:
         return value
     value = value.item() if isinstance(value, Tensor | np.generic) else value
     if isinstance(value, str):
@@ -208,32 +210,19 @@ def _stored(column: Column, value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return value
     if spec is not None and spec.logical == "decimal":
-        return Fraction(str(value)) * Fraction(10) ** (spec.scale or 0)
-    if column.numbers is not None and column.numbers.dtype == torch.uint64:
+        return _position(spec, value)
+    if target.numbers is not None and target.numbers.dtype == torch.uint64:
         return Fraction(value) - 2**63
     return value
 
 
-def _ticks(value: Any, logical: str, zone: str | None) -> Fraction:
-    """A time or duration in nanoseconds."""
-    if logical == "datetime" and isinstance(value, str):
+def _position(spec: Spec, value: object) -> Fraction | float:
+    """`spec.position` for a bound, which must have a zone if the entry has. NumPy's are in UTC."""
+    if spec.logical == "datetime" and isinstance(value, str):
         value = dt.datetime.fromisoformat(value)
-    if logical == "datetime" and isinstance(value, dt.date):
-        if not isinstance(value, dt.datetime):
-            value = dt.datetime.combine(value, dt.time())
-        if (value.tzinfo is None) != (zone is None):
-            raise TypeError(f"its time zone is {zone}. Give a bound that has one only if it does")
-        extra = getattr(value, "nanosecond", 0)
-        value = dt.datetime.__sub__(value, dt.datetime(1970, 1, 1, tzinfo=dt.UTC if zone else None))
-    elif logical == "duration" and isinstance(value, dt.timedelta):
-        extra = getattr(value, "nanoseconds", 0)
-    elif isinstance(value, np.datetime64 if logical == "datetime" else np.timedelta64):
-        unit, step = np.datetime_data(value.dtype)
-        if unit not in _NANOSECONDS or step != 1:
-            value, unit = value.astype(f"{value.dtype.char}8[s]"), "s"
-        return Fraction(int(value.astype(np.int64)) * _NANOSECONDS[unit])
-    else:
-        raise TypeError(f"it holds {logical}s, and {value!r} is none")
-    return Fraction(
-        ((value.days * 86400 + value.seconds) * 10**6 + value.microseconds) * 1000 + extra
-    )
+    if spec.zone is not None and isinstance(value, np.datetime64):
+        spec = spec.replace(zone=None)
+    elif spec.zone is not None and getattr(value, "tzinfo", None) is None:
+        raise TypeError(f"its time zone is {spec.zone}. Give a bound that has one too")
+    position = spec.position(value)
+    return math.nan if position is None else position

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tdinterop import RaggedTensor, TensorCollection, TensorDict
 from tdinterop.adapters.pandera._builtins import over_present, present, run_builtin
-from tdinterop.adapters.pandera._column import Column, Methods, any_within, leaves, spread
+from tdinterop.adapters.pandera._target import Target, any_within, leaves, spread
 
 
 def function_of(check: Check) -> Any:
@@ -29,27 +29,27 @@ def is_builtin(check: Check) -> bool:
     return check.groupby is None and isinstance(function_of(check).func, Dispatcher)
 
 
-def bad_values(column: Column, check: Check) -> Tensor | None:
+def bad_values(target: Target, check: Check) -> Tensor | None:
     """A mask over the first dims of the entry that is true on failures; None if there are none."""
-    function, nulls = function_of(check), column.nulls
+    function, nulls = function_of(check), target.nulls
     if isinstance(function.func, Dispatcher):
-        passed = run_builtin(column, function.func.__name__, function.keywords)
-    elif check.element_wise and check.name in ("no_nan", "no_inf") and column.numbers is not None:
+        passed = run_builtin(target, function.func.__name__, function.keywords)
+    elif check.element_wise and check.name in ("no_nan", "no_inf") and target.numbers is not None:
         # Field's two flags are marked element-wise, yet their functions take only tensors.
-        passed, nulls = function(column.comparable), None
-    elif check.element_wise and isinstance(column.entry, TensorCollection):
-        passed = _each_row(column.entry, function)
+        passed, nulls = function(target.comparable), None
+    elif check.element_wise and isinstance(target.entry, TensorCollection):
+        passed = _each_row(target.entry, function)
     elif check.element_wise:
-        passed = over_present(column, [bool(function(value)) for value in present(column)])
+        passed = over_present(target, [bool(function(value)) for value in present(target)])
     else:
-        passed = _run_custom(column, function)
+        passed = _run_custom(target, function)
     if nulls is not None and not check.ignore_na:
-        passed = _to_mask(passed, column.shape).to(nulls.device)
-        return ~spread(passed, column.shape) | nulls if passed.ndim or passed else ~passed
+        passed = _to_mask(passed, target.shape).to(nulls.device)
+        return ~spread(passed, target.shape) | nulls if passed.ndim or passed else ~passed
     if passed is True:
         return None
-    bad = ~_to_mask(passed, column.shape)
-    if nulls is not None and (bad.ndim or not column.shape):
+    bad = ~_to_mask(passed, target.shape)
+    if nulls is not None and (bad.ndim or not target.shape):
         bad = bad & any_within(~nulls, bad.ndim).to(bad.device)
     return bad if bad.any() else None
 
@@ -62,25 +62,25 @@ def bad_rows(td: TensorCollection, check: Check) -> Tensor | None:
     return bad.cpu() if bad.any() else None
 
 
-def _run_custom(column: Column, function: Callable[[Any], Any]) -> Any:
-    if isinstance(column.entry, TensorCollection):
-        return _row_mask(function(column.entry), column.entry.batch_size)
-    if column.numbers is None and not column.has_rows:
-        return function(column.python[0]) if column.nulls is None else True
+def _run_custom(target: Target, function: Callable[[Any], Any]) -> Any:
+    if isinstance(target.entry, TensorCollection):
+        return _row_mask(function(target.entry), target.entry.batch_size)
+    if target.numbers is None and not target.has_rows:
+        return function(target.python[0]) if target.nulls is None else True
     argument: Any
-    if column.numbers is None or column.is_readable:
-        values = present(column)
+    if target.numbers is None or target.is_readable:
+        values = present(target)
         argument = np.fromiter(values, dtype=object, count=len(values))
-    elif column.nulls is not None and len(column.shape) == 1:
-        argument = column.numbers[~column.nulls]
+    elif target.nulls is not None and len(target.shape) == 1:
+        argument = target.numbers[~target.nulls]
     else:
-        return function(column.entry if isinstance(column.entry, Tensor) else column.numbers)
+        return function(target.entry if isinstance(target.entry, Tensor) else target.numbers)
     passed = _to_mask(function(argument), (len(argument),))
-    return over_present(column, passed.cpu().numpy()) if passed.ndim else passed
+    return over_present(target, passed.cpu().numpy()) if passed.ndim else passed
 
 
 def _each_row(td: TensorCollection, function: Callable[[Any], Any]) -> Tensor:
-    rows = Methods.unbind(Methods.reshape(td, td.batch_size.numel()), 0)
+    rows = TensorCollection.unbind(TensorCollection.reshape(td, td.batch_size.numel()), 0)
     passed = [bool(function(row)) for row in rows]
     return torch.tensor(passed, dtype=torch.bool).reshape(td.batch_size)
 
@@ -90,12 +90,12 @@ def _row_mask(passed: Any, batch: torch.Size) -> Tensor:
         passed = TensorDict(passed=passed, batch_size=batch)
     if isinstance(passed, TensorCollection) and passed.batch_size == batch:
         rows = torch.ones(batch, dtype=torch.bool)
-        for column in leaves(passed):
-            values = column.objects if column.numbers is None else column.numbers
-            bad = ~_to_mask(values, None).reshape(column.shape)
-            bad = bad if column.nulls is None else bad & ~column.nulls
+        for target in leaves(passed):
+            values = target.objects if target.numbers is None else target.numbers
+            bad = ~_to_mask(values, None).reshape(target.shape)
+            bad = bad if target.nulls is None else bad & ~target.nulls
             if bad.any():
-                found = column.locate(bad)[0]
+                found = target.locate(bad)[0]
                 if found is None:
                     return torch.tensor(False)
                 rows &= ~found

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from tdinterop import RaggedTensor, TensorDict
-from tdinterop.adapters.pandera._column import Column, Methods
+from tdinterop import Column
+from tdinterop.adapters.pandera._target import Target
 
 
-def lost_values(column: Column, dtype: torch.dtype) -> Tensor | None:
+def lost_values(target: Target, dtype: torch.dtype) -> Tensor | None:
     """Which values a cast would change; None if none. Nulls stay nulls."""
-    assert column.numbers is not None
+    assert target.numbers is not None
     # On the CPU, since not every device has float64.
-    lost = _lost(column.numbers.cpu(), dtype).to(column.numbers.device)
-    lost = lost if column.nulls is None else lost & ~column.nulls
+    lost = _lost(target.numbers.cpu(), dtype).to(target.numbers.device)
+    lost = lost if target.nulls is None else lost & ~target.nulls
     return lost if lost.any() else None
 
 
@@ -46,23 +44,19 @@ def _outside(wide: Tensor, dtype: torch.dtype) -> Tensor:
     return ~((wide >= float(limits.min)) & (wide < float(limits.max + 1)))
 
 
-def cast_entry(column: Column, dtype: torch.dtype) -> dict[str, Any]:
-    """The arguments of `set` for the entry in another dtype, with its spec and masks."""
-    td, key, entry = column.td, column.key, column.entry
-    masks: list[Any] = []
-    if column.has_rows:
-        rows, usual = Methods.valid(td, key, per="row"), Methods.valid(td, key)
-        masks = [] if rows.all() else [rows]
-        is_ragged = isinstance(entry, RaggedTensor)
-        if column.nulls is not None:
-            items = Methods.valid(td, key, per="item")
-            # An integer cannot be NaN, so a mask takes over.
-            loses_nan = not (dtype.is_floating_point or dtype.is_complex) and bool(
-                column.comparable.isnan().any()
-            )
-            if loses_nan:
-                nan = TensorDict(mask=entry, batch_size=column.batch).isnan()
-                items = (TensorDict(mask=items, batch_size=column.batch) & ~nan)["mask"]
-            if is_ragged or loses_nan or usual.shape != rows.shape:
-                masks = [*masks, items] if is_ragged or items.shape != rows.shape else [items]
-    return {"item": entry.to(dtype), "spec": column.spec, "valid": tuple(masks) or None}
+def cast_entry(target: Target, dtype: torch.dtype) -> Column:
+    """The entry in another dtype, with its spec and nulls."""
+    column = target.column
+    assert column is not None
+    if not column.follows_rows:
+        return column.replace(column.data.data.to(dtype))
+    cast, holds_nan = column.data.to(dtype), dtype.is_floating_point or dtype.is_complex
+    if holds_nan or target.nulls is None or not (nan := target.comparable.isnan()).any():
+        return column.replace(cast)
+    # An integer cannot be NaN, so a mask takes over.
+    rows, items = column.valid_rows, column.valid_items & ~nan.reshape(-1)
+    batch, spec = column.batch_size, column.spec
+    if column.shape == rows.shape:
+        return Column(cast, batch_size=batch, spec=spec, valid_rows=items.view(rows.shape))
+    mask = None if rows.all() else rows
+    return Column(cast, batch_size=batch, spec=spec, valid_rows=mask, valid_items=items)

@@ -9,7 +9,7 @@ from pandera.api.checks import Check
 from pandera.tensordict import Tensor, TensorDictSchema
 
 from tdinterop import TensorCollection
-from tdinterop.adapters.pandera._column import Column, leaves, required
+from tdinterop.adapters.pandera._target import Target, leaves, required
 
 
 def infer_schema(td: TensorCollection) -> TensorDictSchema:
@@ -19,39 +19,39 @@ def infer_schema(td: TensorCollection) -> TensorDictSchema:
     its labels. The sizes of batch dims and the lengths of ragged rows are left open.
     """
     keys = {
-        column.key: Tensor(
-            dtype=None if column.numbers is None else column.numbers.dtype,
-            shape=_shape(column),
-            checks=_checks(column),
-            nullable=column.nulls is not None or column.null_rows is not None,
+        target.key: Tensor(
+            dtype=None if target.numbers is None else target.numbers.dtype,
+            shape=_shape(target),
+            checks=_checks(target),
+            nullable=target.nulls is not None or target.null_rows is not None,
         )
-        for column in leaves(required(td))
+        for target in leaves(required(td))
     }
     return TensorDictSchema(keys=keys, batch_size=(None,) * td.ndim)
 
 
-def _shape(column: Column) -> tuple[int | None, ...]:
+def _shape(target: Target) -> tuple[int | None, ...]:
     shape: list[int | None] = []
-    for dim, size in enumerate(column.sizes()):
+    for dim, size in enumerate(target.sizes()):
         if isinstance(size, torch.Tensor):
             seen = list(set(size[size >= 0].tolist()))
-            shape.append(seen[0] if len(seen) == 1 and dim > len(column.batch) else None)
+            shape.append(seen[0] if len(seen) == 1 and dim > len(target.batch) else None)
         else:
-            shape.append(None if column.has_rows and dim < column.td.ndim else size)
+            shape.append(None if target.has_rows and dim < target.td.ndim else size)
     return tuple(shape)
 
 
-def _checks(column: Column) -> list[Check]:
-    if column.spec is not None and column.logical == "categorical":
-        return [Check.isin(list(column.spec.labels))]
-    if not column.is_plain or column.numbers is None:
+def _checks(target: Target) -> list[Check]:
+    if target.spec is not None and target.logical == "categorical":
+        return [Check.isin(list(target.spec.labels))]
+    if not target.is_plain or target.numbers is None:
         return []
-    if column.numbers.is_complex() or column.numbers.dtype == torch.bool:
+    if target.numbers.is_complex() or target.numbers.dtype == torch.bool:
         return []
-    numbers = column.comparable if column.nulls is None else column.comparable[~column.nulls]
+    numbers = target.comparable if target.nulls is None else target.comparable[~target.nulls]
     if not numbers.numel():
         return []
-    offset = 2**63 if column.numbers.dtype == torch.uint64 else 0
+    offset = 2**63 if target.numbers.dtype == torch.uint64 else 0
     low, high = (end.item() + offset for end in torch.aminmax(numbers))
     checks = [Check.ge(low)] if math.isfinite(low) else []
     return [*checks, Check.le(high)] if math.isfinite(high) else checks

@@ -15,14 +15,13 @@ from pandera.errors import SchemaErrorReason as Reason
 from pandera.tensordict import TensorDictSchema
 from torch import Tensor
 
-from tdinterop import TensorCollection
+from tdinterop import Column, TensorCollection
 from tdinterop.adapters.pandera._builtins import over_present, present
 from tdinterop.adapters.pandera._checks import bad_rows, bad_values, is_builtin
 from tdinterop.adapters.pandera._coercion import cast_entry, lost_values
-from tdinterop.adapters.pandera._column import (
-    Column,
-    Methods,
+from tdinterop.adapters.pandera._target import (
     Path,
+    Target,
     any_within,
     either,
     leaves,
@@ -35,7 +34,7 @@ _SHOWN = 10
 
 
 class Run:
-    """An error's `check_output` is true on the rows that pass, or None if no rows are to blame."""
+    """An error's `check_output` is true on the rows that pass, or None if the entry fails whole."""
 
     def __init__(self, td: TensorCollection, schema: TensorDictSchema, strict: Any) -> None:
         self.source, self.td, self.schema = td, td, schema
@@ -44,20 +43,20 @@ class Run:
         if self.strict not in (True, False, "filter"):
             raise ValueError(f"expected strict=True, False or 'filter', got {self.strict!r}.")
         shared: dict[Path, Tensor | None] = {}
-        self.columns: dict[Any, Column] = {}
+        self.targets: dict[Any, Target] = {}
         self.dtypes: dict[Any, torch.dtype] = {}
         for key, part in schema.keys.items():
             # `get` is the quicker, but a single row may hold None.
             if td.get(key) is not None or key in td:
-                self.columns[key] = Column(td, key, shared)
+                self.targets[key] = Target(td, key, shared)
                 if part.dtype is not None:
                     self.dtypes[key] = part.dtype.type  # type: ignore[attr-defined,unused-ignore]
         if schema.dtype is not None:
             dtype = Engine.dtype(schema.dtype).type  # type: ignore[attr-defined,unused-ignore]
-            for column in leaves(td):
-                if column.is_plain:
-                    self.columns[column.key], self.dtypes[column.key] = column, dtype
-        self.casts: dict[Any, dict[str, Any]] = {}
+            for target in leaves(td):
+                if target.is_plain:
+                    self.targets[target.key], self.dtypes[target.key] = target, dtype
+        self.casts: dict[Any, Column] = {}
         self.dropped: list[Any] = []
         self.sizes: dict[str, list[tuple[Any, int | Tensor]]] = {}
 
@@ -65,8 +64,8 @@ class Run:
         """Make the schema's changes to `td`."""
         for key in self.dropped:
             del td[key]
-        for key, arguments in self.casts.items():
-            Methods.set(td, key, **arguments)
+        for key, column in self.casts.items():
+            td[key] = column
         return td
 
     def parse(self) -> Errors:
@@ -74,26 +73,26 @@ class Run:
         if self.strict == "filter":
             self.dropped = self._extra_keys()
         for key, dtype in list(self.dtypes.items()):
-            column, part = self.columns[key], self.schema.keys.get(key)
+            target, part = self.targets[key], self.schema.keys.get(key)
             wanted = self.schema.coerce or (part is not None and part.coerce)
-            if not wanted or column.numbers is None or column.numbers.dtype == dtype:
+            if not wanted or target.numbers is None or target.numbers.dtype == dtype:
                 continue
             del self.dtypes[key]
             name, problem = f"coerce_dtype('{dtype}')", f"cannot become {dtype}"
-            if column.logical is not None or (not column.has_rows and column.nulls is not None):
-                what = f"is a {column.logical}" if column.logical else "has NaN and no rows"
-                if column.logical is not None or not dtype.is_floating_point:
-                    text = f"{what}, and {problem}. Ask for {column.numbers.dtype}."
+            if target.logical is not None or (not target.has_rows and target.nulls is not None):
+                what = f"is a {target.logical}" if target.logical else "has NaN and no rows"
+                if target.logical is not None or not dtype.is_floating_point:
+                    text = f"{what}, and {problem}. Ask for {target.numbers.dtype}."
                     yield self._error(Reason.DATATYPE_COERCION, name, key, text)
                     continue
-            if (lost := lost_values(column, dtype)) is not None:
+            if (lost := lost_values(target, dtype)) is not None:
                 text = f"{problem} without loss"
-                yield self._located(Reason.DATATYPE_COERCION, name, column, text, lost)
+                yield self._located(Reason.DATATYPE_COERCION, name, target, text, lost)
             elif key not in self.dropped:
-                self.casts[key] = cast_entry(column, dtype)
+                self.casts[key] = cast_entry(target, dtype)
         if self.casts or self.dropped:
             self.td = self.apply(self.td.copy())
-            self.columns.update({key: Column(self.td, key) for key in self.casts})
+            self.targets.update({key: Target(self.td, key) for key in self.casts})
 
     def structure(self) -> Errors:
         """Keys, dtypes, shapes and nulls: what Pandera counts as the schema's own level."""
@@ -101,34 +100,34 @@ class Run:
         if schema.batch_size is not None and not _matches(self.td.batch_size, schema.batch_size):
             yield from self._shape(None, list(self.td.batch_size), schema.batch_size)
         for key, part in schema.keys.items():
-            if part.required and key not in self.columns:
+            if part.required and key not in self.targets:
                 keys = list(self.td.keys(include_nested=True, leaves_only=True))
                 text = f"is missing from {keys!r:.300}. Add it, or pass required=False."
                 yield self._error(Reason.COLUMN_NOT_IN_DATAFRAME, "key_in_container", key, text)
         for key in self._extra_keys() if self.strict is True else ():
             text = "is not in the schema, which is strict. Declare it, or use strict='filter'."
             yield self._error(Reason.COLUMN_NOT_IN_SCHEMA, "key_in_schema", key, text)
-        for key, column in self.columns.items():
+        for key, target in self.targets.items():
             dtype = self.dtypes.get(key)
-            actual = type(column.entry).__name__ if column.numbers is None else column.numbers.dtype
+            actual = type(target.entry).__name__ if target.numbers is None else target.numbers.dtype
             if dtype is not None and actual != dtype:
-                fix = "Leave out the dtype" if column.numbers is None else "Cast it, or coerce"
+                fix = "Leave out the dtype" if target.numbers is None else "Cast it, or coerce"
                 text = f"expected dtype {dtype}, got {actual}. {fix}."
                 yield self._error(Reason.WRONG_DATATYPE, f"dtype('{dtype}')", key, text)
             if key not in schema.keys:
                 continue
-            part, is_dense = schema.keys[key], column.counts is None
-            if part.shape is not None and not (is_dense and _matches(column.shape, part.shape)):
-                yield from self._shape(key, column.sizes(), part.shape)
-            if not part.nullable and (column.nulls is not None or column.null_rows is not None):
-                yield self._has_nulls(column)
+            part, is_dense = schema.keys[key], target.counts is None
+            if part.shape is not None and not (is_dense and _matches(target.shape, part.shape)):
+                yield from self._shape(key, target.sizes(), part.shape)
+            if not part.nullable and (target.nulls is not None or target.null_rows is not None):
+                yield self._has_nulls(target)
 
-    def _has_nulls(self, column: Column) -> SchemaError:
-        rows = None if column.nulls is None else column.locate(column.nulls)[0]
-        if column.null_rows is not None:  # A null list has no values to be found by.
-            rows = either(rows, any_within(column.null_rows, self.td.ndim))
+    def _has_nulls(self, target: Target) -> SchemaError:
+        rows = None if target.nulls is None else target.locate(target.nulls)[0]
+        if target.null_rows is not None:  # A null list has no values to be found by.
+            rows = either(rows, any_within(target.null_rows, self.td.ndim))
         text = "is not nullable, and has nulls"
-        return self._error(Reason.SERIES_CONTAINS_NULLS, "not_nullable", column.key, text, rows)
+        return self._error(Reason.SERIES_CONTAINS_NULLS, "not_nullable", target.key, text, rows)
 
     def _shape(self, key: Any, sizes: list[int | Tensor], expected: Any) -> Errors:
         if len(sizes) == len(expected):
@@ -167,34 +166,34 @@ class Run:
     def values(self) -> Errors:
         """Every Check."""
         for key, part in self.schema.keys.items():
-            if key in self.columns:
+            if key in self.targets:
                 if key in self.options.get("unique", ()):
-                    yield from self._unique(self.columns[key])
+                    yield from self._unique(self.targets[key])
                 for index, check in enumerate(part.checks):
-                    if error := self._check(self.columns[key], check, index):
+                    if error := self._check(self.targets[key], check, index):
                         yield error
         checks = self.schema.checks or []
         for index, check in enumerate([checks] if isinstance(checks, Check) else checks):
-            targets = [c for c in leaves(self.td) if c.is_plain] if is_builtin(check) else [None]
+            targets = [t for t in leaves(self.td) if t.is_plain] if is_builtin(check) else [None]
             if not targets:
                 text = f"has no plain numbers for {check.name}. Put the check on a key."
                 yield self._error(Reason.CHECK_ERROR, check, None, text)
-            for column in targets:
-                if error := self._check(column, check, index):
+            for target in targets:
+                if error := self._check(target, check, index):
                     yield error
 
-    def _unique(self, column: Column) -> Errors:
-        values = present(column)
+    def _unique(self, target: Target) -> Errors:
+        values = present(target)
         counts = collections.Counter(values)
         if len(counts) < len(values):
-            bad = over_present(column, [counts[value] > 1 for value in values])
+            bad = over_present(target, [counts[value] > 1 for value in values])
             reason = Reason.SERIES_CONTAINS_DUPLICATES
-            yield self._located(reason, "field_uniqueness", column, "has duplicates", bad)
+            yield self._located(reason, "field_uniqueness", target, "has duplicates", bad)
 
-    def _check(self, column: Column | None, check: Check, index: int) -> SchemaError | None:
-        key = None if column is None else column.key
+    def _check(self, target: Target | None, check: Check, index: int) -> SchemaError | None:
+        key = None if target is None else target.key
         try:
-            bad = bad_rows(self.td, check) if column is None else bad_values(column, check)
+            bad = bad_rows(self.td, check) if target is None else bad_values(target, check)
         except Exception as cause:
             text = f"could not be checked by {check.name}: {type(cause).__name__}: {cause}."
             error = self._error(Reason.CHECK_ERROR, check, key, text)
@@ -203,11 +202,11 @@ class Run:
             if bad is None:
                 return None
             text = f"failed {check.error or check.name}"
-            if column is None:
+            if target is None:
                 rows = bad if bad.ndim == self.td.ndim else None
                 error = self._error(Reason.DATAFRAME_CHECK, check, key, text, rows)
             else:
-                error = self._located(Reason.DATAFRAME_CHECK, check, column, text, bad)
+                error = self._located(Reason.DATAFRAME_CHECK, check, target, text, bad)
             if check.raise_warning:
                 warnings.warn(str(error), SchemaWarning, stacklevel=2)
                 return None
@@ -219,7 +218,7 @@ class Run:
         parents = {path[:depth] for path in declared for depth in range(1, len(path))}
         extra = []
         for key in self.td.keys(include_nested=True):
-            path, spec = to_path(key), Methods.spec(self.td, key)
+            path, spec = to_path(key), TensorCollection.spec(self.td, key)
             is_index = spec is not None and spec.role == "index"
             is_listed = path in declared or path in parents
             if not is_listed and not is_index and (len(path) == 1 or path[:-1] in parents):
@@ -227,9 +226,9 @@ class Run:
         return extra
 
     def _located(
-        self, reason: Reason, check: Any, column: Column, text: str, bad: Tensor
+        self, reason: Reason, check: Any, target: Target, text: str, bad: Tensor
     ) -> SchemaError:
-        return self._error(reason, check, column.key, text, *column.locate(bad))
+        return self._error(reason, check, target.key, text, *target.locate(bad))
 
     def _error(
         self,

@@ -15,9 +15,9 @@ from pandera.tensordict import TensorDictModel, TensorDictSchema
 from torch.utils.data import get_worker_info
 
 from tdinterop import TensorCollection, collate
-from tdinterop.adapters.pandera._column import Methods, required
 from tdinterop.adapters.pandera._models import to_schema
 from tdinterop.adapters.pandera._run import Run
+from tdinterop.adapters.pandera._target import required
 
 C = TypeVar("C", bound=TensorCollection)
 Schema = TensorDictSchema | type[TensorDictModel]
@@ -57,13 +57,13 @@ def validate(
         _raise_all(run, list(errors))
     elif (first := next(errors, None)) is not None:
         raise first
-    return run.apply(td) if inplace else Methods.clone(run.td)  # type: ignore[return-value]
+    return run.apply(td) if inplace else TensorCollection.clone(run.td)  # type: ignore[return-value]
 
 
 def invalid_rows(td: TensorCollection, schema: Schema) -> torch.Tensor:
     """A bool tensor of the batch's shape that is true on the rows that fail.
 
-    A failure that no row is to blame for, such as a missing key, raises SchemaErrors. This is a
+    A failure that is not of certain rows, such as a missing key, raises SchemaErrors. This is a
     question about the data, so it is answered even while validation is turned off.
     """
     run = _start(td, schema, None)

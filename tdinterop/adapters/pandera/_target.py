@@ -1,4 +1,7 @@
-"""One view of every entry kind: its values, its nulls, and the row that each belongs to."""
+"""What a check runs on: an entry's values, which are null, and the row that each belongs to.
+
+Methods are called through TensorCollection, since a TensorClass's field may hide one.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +12,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from tdinterop import (
-    NonTensorData,
-    NonTensorStack,
-    RaggedTensor,
-    TensorCollection,
-    TensorDict,
-    UnbatchedTensor,
-)
-from tdinterop.adapters._tables import CALENDARS, flat_values, ragged_rows
+from tdinterop import Column, TensorCollection
+from tdinterop.adapters._tables import CALENDARS, entry_of, inner_shape
 
 T = TypeVar("T")
 Path = tuple[str, ...]
-# Called through the class, since a TensorClass's field may hide a method.
-Methods = TensorCollection
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -40,10 +34,10 @@ def required(td: Any) -> TensorCollection:
     return td
 
 
-def leaves(td: TensorCollection) -> Iterator[Column]:
+def leaves(td: TensorCollection) -> Iterator[Target]:
     """Every entry but the nested containers."""
     keys = td.keys(include_nested=True, leaves_only=True)
-    return (Column(td, key) for key in keys)
+    return (Target(td, key) for key in keys)
 
 
 def any_within(mask: Tensor, rank: int) -> Tensor:
@@ -92,57 +86,67 @@ class _Lazy(Generic[T]):
     def __init__(self, find: Callable[[Any], T]) -> None:
         self._find = find
 
-    def __get__(self, column: Any, owner: type) -> T:
-        found = self._find(column)
-        setattr(column, self._find.__name__, found)
+    def __get__(self, target: Any, owner: type) -> T:
+        found = self._find(target)
+        setattr(target, self._find.__name__, found)
         return found
 
 
-class Column:
-    """An entry as checks see it. It holds `numbers`, or `objects`, or is a nested container."""
+class Target:
+    """An entry as checks see it. It holds `numbers`, or `objects`, or is a nested container.
+
+    As in Pandera, NaN and None count as nulls, and so does all that is in a container's null row.
+    """
 
     def __init__(
         self, td: TensorCollection, key: Any, shared: dict[Path, Tensor | None] | None = None
     ) -> None:
         self.td, self.key, self.path = td, key, to_path(key)
-        parent, name = td, self.path[-1]
-        for step in self.path[:-1]:
-            parent = parent.get(step)
-        self.entry = entry = parent.get(name)
-        self.spec = Methods.spec(parent, name)
-        self.logical = None if self.spec is None else self.spec.logical
-        self.batch = parent.batch_size
-        self.has_rows = True
+        self.column: Column | None = None
         self.numbers: Tensor | None = None
         self.objects: list[Any] | None = None
         # For ragged data, how much of the first dim of `numbers` each row takes.
         self.counts: Tensor | None = None
-        self.is_flat = False
         self.shape: tuple[int, ...]
-        if isinstance(entry, Tensor):
-            self.numbers = entry
-        elif isinstance(entry, RaggedTensor):
-            try:
-                self.numbers, self.counts = entry.values(), entry.lengths.flatten()
-            except RuntimeError:  # The rows differ in a later dim too.
-                self.is_flat, self.numbers = True, flat_values(entry)
-                self.counts = torch.tensor([row.numel() for row in ragged_rows(entry)])
-        elif isinstance(entry, UnbatchedTensor):
-            self.numbers, self.has_rows = entry.data, False
-        elif isinstance(entry, TensorCollection):
-            self.shape = self.batch = entry.batch_size
-        elif isinstance(entry, NonTensorStack):
-            self.objects, self.shape = unnest(entry.tolist(), len(self.batch)), self.batch
+        self.entry: Any
+        if isinstance(found := entry_of(td, key), Column):
+            self.column, self.entry, self.spec = found, found.data, found.spec
+            self.batch, self.has_rows = found.batch_size, found.follows_rows
+            self._is_masked = found.has_nulls
+            if found.dtype is None:
+                self._read_objects(found)
+            else:
+                self._read_numbers(found)
         else:
-            self.objects = [entry.data if isinstance(entry, NonTensorData) else entry]
-            self.shape, self.has_rows = (), not self.batch
-        if self.numbers is not None:
-            if type(self.numbers) is not Tensor or self.numbers.requires_grad:
-                self.numbers = self.numbers.detach().as_subclass(Tensor)
-            self.shape = self.numbers.shape
-            self.comparable = _comparable(self.numbers)
-        self._is_masked = Methods.has_nulls(parent, name)
+            self.entry, self.spec, self.has_rows = found, TensorCollection.spec(found), True
+            self.shape = self.batch = found.batch_size
+            self._is_masked = TensorCollection.has_nulls(found)
+        self.logical = None if self.spec is None else self.spec.logical
         self.null_rows = self._null_rows({} if shared is None else shared)
+
+    def _read_objects(self, column: Column) -> None:
+        self.shape = self.batch if self.has_rows else ()
+        self.has_rows = self.has_rows or not self.batch
+        # Dims beyond the batch's make each row's object a list.
+        is_nested = len(column.shape) > len(self.batch)
+        self.objects = unnest(self.entry.tolist(), len(self.batch)) if is_nested else column.objects
+
+    def _read_numbers(self, column: Column) -> None:
+        numbers = self.entry
+        if not self.has_rows:
+            numbers = numbers.data
+        elif column.is_ragged and (sizes := column.sizes).ndim > 1:
+            self.batch, sizes, numbers = sizes.shape[:-1], sizes.flatten(0, -2), column.values
+            assert numbers is not None
+            # Rows are joined along their first dim if their other dims allow it, or else flat.
+            if (inner := inner_shape(sizes)) is None:
+                self.counts = sizes.prod(1)
+            else:
+                self.counts = sizes[:, 0].contiguous()
+                numbers = numbers.view(int(self.counts.sum()), *inner)
+        if type(numbers) is not Tensor or numbers.requires_grad:
+            numbers = numbers.detach().as_subclass(Tensor)
+        self.numbers, self.shape, self.comparable = numbers, numbers.shape, _comparable(numbers)
 
     @property
     def is_plain(self) -> bool:
@@ -161,15 +165,17 @@ class Column:
     def _null_rows(self, known: dict[Path, Tensor | None]) -> Tensor | None:
         """The rows that a mask makes null, its own or that of a container around it.
 
-        `known` has them for each path. The columns of one container share what they find.
+        `known` has them for each path. The targets of one container share what they find.
         """
         found, td = None, self.td
         for depth in range(len(self.path) + self._is_masked) if self.has_rows else ():
             path = self.path[:depth]
             if path not in known:
                 known[path] = None
-                if Methods.has_nulls(td, path or None):
-                    known[path] = _false(Methods.valid(td, path or None, per="row"))
+                if path == self.path and self.column is not None:
+                    known[path] = _false(self.column.valid_rows)
+                elif TensorCollection.has_nulls(td, path or None):
+                    known[path] = _false(TensorCollection.valid(td, path or None))
             if (null := known[path]) is not None:
                 found = either(found, spread(null.cpu(), self.batch))
         return found
@@ -179,7 +185,9 @@ class Column:
         """Which values are null, by a mask, NaN or None. None if there are none."""
         found, numbers = None, self.numbers
         if numbers is not None:
-            found = self._masked_items() if self._is_masked else None
+            column = self.column
+            if self._is_masked and column is not None and (self.logical or column.has_null_items):
+                found = _false(column.valid_items.reshape(self.shape))
             ends = self.extremes if numbers.dtype.is_floating_point else None
             if numbers.dtype.is_complex or (ends and math.isnan(ends[0])):
                 found = either(found, self.comparable.isnan())
@@ -193,25 +201,11 @@ class Column:
             return None
         return found if numbers is None else found.to(numbers.device)
 
-    def _masked_items(self) -> Tensor | None:
-        # Asking for items costs a tensor of the entry's size, which plain dense data can avoid.
-        is_simple = self.counts is None and self.logical is None
-        valid = Methods.valid(self.td, self.key, per=None if is_simple else "item")
-        if isinstance(valid, RaggedTensor):
-            valid = flat_values(valid) if self.is_flat else valid.values()
-        null = _false(valid)
-        return None if null is None else spread(null, self.shape)
-
     def sizes(self) -> list[int | Tensor]:
         """The size of each dim. A ragged dim has one a row, or -1 where a row has no say."""
-        if self.counts is None:
+        if self.counts is None or self.column is None:
             return list(self.shape)
-        lengths = self.entry.lengths
-        if self.is_flat:
-            shapes = torch.tensor([row.shape for row in ragged_rows(self.entry)])
-            dims = list(shapes.reshape(*self.batch, -1).unbind(-1))[1:]
-        else:
-            dims = [torch.full_like(lengths, size) for size in self.shape[1:]]
+        lengths, *dims = self.column.sizes.unbind(-1)
         dims = [lengths, *[dim.masked_fill(lengths == 0, -1) for dim in dims]]
         if self.null_rows is not None:
             dims = [dim.masked_fill(self.null_rows, -1) for dim in dims]
@@ -223,14 +217,7 @@ class Column:
         if self.numbers is None:
             return self.objects or []
         flat = self.numbers.reshape(-1)
-        if self.logical is None:
-            return flat.tolist()
-        return self.decoded(flat)
-
-    def decoded(self, flat: Tensor) -> list[Any]:
-        """What some of the numbers stand for."""
-        from_spec = TensorDict(batch_size=[len(flat)]).set("values", flat, spec=self.spec)
-        return list(from_spec.decode("values"))
+        return flat.tolist() if self.spec is None or not self.logical else self.spec.decode(flat)
 
     def locate(self, bad: Tensor) -> tuple[Tensor | None, list[Any]]:
         """The root's rows that hold a bad value, and the first such value in each.
@@ -260,7 +247,7 @@ class Column:
         found = signed.reshape(-1)[places.to(signed.device)]
         if self.numbers.dtype == torch.uint64:
             return rows, [number + 2**63 for number in found.tolist()]
-        return rows, self.decoded(found) if self.is_readable else found.tolist()
+        return rows, self.spec.decode(found) if self.spec and self.is_readable else found.tolist()
 
     @property
     def is_readable(self) -> bool:

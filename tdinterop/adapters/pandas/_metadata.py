@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import re
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,20 @@ from tdinterop import Spec
 _TAG = "pandas scalar"
 
 
-def notes_of(spec: Spec | None) -> dict[str, Any]:
-    """What the import left for the export."""
+def metadata_of(spec: Spec | None) -> dict[str, Any]:
+    """What the import stored under `source["pandas"]`, for the export to read."""
     return {} if spec is None else spec.source.get("pandas", {})
 
 
-def noted(spec: Spec | None, **notes: Any) -> Spec:
-    """A spec with more notes."""
-    spec = spec or Spec()
-    return spec.replace(source={**spec.source, "pandas": notes_of(spec) | notes})
+def with_metadata(spec: Spec | None, metadata: dict[str, Any], **changes: Any) -> Spec:
+    """A spec with more under `source["pandas"]`, and with some fields changed."""
+    if spec is None:
+        return Spec(source={"pandas": metadata}, **changes)
+    return spec.replace(source={**spec.source, "pandas": metadata_of(spec) | metadata}, **changes)
 
 
-def pyarrow() -> Any:
-    """pandas does not require it, but has it wherever a column is backed by it."""
+def pyarrow() -> ModuleType:
+    """Imported on use: pandas does not require it, and only Arrow-backed columns need it."""
     return importlib.import_module("pyarrow")
 
 
@@ -43,7 +45,7 @@ def to_plain(value: Any) -> Any:
         return (_TAG, str(value))
     if isinstance(value, (pd.Timestamp, pd.Timedelta, pd.Period, pd.Interval)):
         index = pd.Index([value])
-        return (_TAG, type_note(index.dtype), to_labels(index)[0])
+        return (_TAG, encode_dtype(index.dtype), to_labels(index)[0])
     return value
 
 
@@ -52,7 +54,7 @@ def from_plain(value: Any) -> Any:
     if type(value) is tuple and value and type(value[0]) is str and value[0] == _TAG:
         if len(value) == 2:
             return pd.NaT if value[1] == "NaT" else pd.NA
-        return from_labels(value[2:], to_dtype(value[1]))[0]
+        return from_labels(value[2:], decode_dtype(value[1]))[0]
     if type(value) in (tuple, list):
         return type(value)(map(from_plain, value))
     if type(value) is dict:
@@ -103,8 +105,8 @@ def zone_name(zone: Any) -> str:
     return str(dt.timezone(offset)).replace("UTC+", "+").replace("UTC-", "-")
 
 
-def type_note(dtype: Any) -> tuple[Any, ...]:
-    """A dtype's family, and whatever else makes it."""
+def encode_dtype(dtype: Any) -> tuple[Any, ...]:
+    """A dtype as a tuple of plain values: the name of its family, then its parameters."""
     if isinstance(dtype, np.dtype):
         return ("numpy", str(dtype))
     if isinstance(dtype, pd.StringDtype):
@@ -116,14 +118,14 @@ def type_note(dtype: Any) -> tuple[Any, ...]:
     if isinstance(dtype, pd.PeriodDtype):
         return ("period", dtype.name)
     if isinstance(dtype, pd.IntervalDtype):
-        return ("interval", type_note(dtype.subtype), dtype.closed)
+        return ("interval", encode_dtype(dtype.subtype), dtype.closed)
     if isinstance(dtype, pd.SparseDtype):
         fill = dtype.fill_value
         fill = fill.item() if isinstance(fill, (np.number, np.bool_)) else fill
-        return ("sparse", type_note(dtype.subtype), to_plain(fill))
+        return ("sparse", encode_dtype(dtype.subtype), to_plain(fill))
     if isinstance(dtype, pd.CategoricalDtype):
         categories = dtype.categories
-        return ("category", type_note(categories.dtype), to_labels(categories), dtype.ordered)
+        return ("category", encode_dtype(categories.dtype), to_labels(categories), dtype.ordered)
     if isinstance(dtype, pd.ArrowDtype):
         schema = pyarrow().schema([("", dtype.pyarrow_dtype)])
         return ("arrow", schema.serialize().to_pybytes())
@@ -135,9 +137,9 @@ def type_note(dtype: Any) -> tuple[Any, ...]:
     )
 
 
-def to_dtype(note: Sequence[Any]) -> Any:
-    """The reverse of `type_note`."""
-    match note:
+def decode_dtype(encoded: Sequence[Any]) -> Any:
+    """The reverse of `encode_dtype`."""
+    match encoded:
         case ("string", storage, is_nullable):
             storage = storage if importlib.util.find_spec("pyarrow") else "python"
             if is_nullable or storage == "pyarrow_numpy":
@@ -149,15 +151,15 @@ def to_dtype(note: Sequence[Any]) -> Any:
         case ("zoned", unit, zone):
             return pd.DatetimeTZDtype(unit, zone)
         case ("interval", inner, closed):
-            return pd.IntervalDtype(to_dtype(inner), closed)
+            return pd.IntervalDtype(decode_dtype(inner), closed)
         case ("sparse", inner, fill):
-            return pd.SparseDtype(to_dtype(inner), from_plain(fill))
+            return pd.SparseDtype(decode_dtype(inner), from_plain(fill))
         case ("category", inner, labels, ordered):
-            return pd.CategoricalDtype(from_labels(labels, to_dtype(inner)), ordered)
+            return pd.CategoricalDtype(from_labels(labels, decode_dtype(inner)), ordered)
         case ("arrow", data):
             pa = pyarrow()
             return pd.ArrowDtype(pa.ipc.read_schema(pa.py_buffer(data)).types[0])
-    return pd.api.types.pandas_dtype(note[1])
+    return pd.api.types.pandas_dtype(encoded[1])
 
 
 # The nullable array for each kind of NumPy number.
