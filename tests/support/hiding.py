@@ -19,7 +19,7 @@ _BODY = {"__module__": __name__, "__annotations__": dict.fromkeys(_FIELDS, Any)}
 Hiding = type(TensorClass)("Hiding", (TensorClass,), _BODY | dict.fromkeys(_FIELDS))
 
 
-def plain(ids, **entries):
+def plain(ids, /, **entries):
     """A TensorDict with `entries`, and with floats under each hidden name, in "inner" too."""
     ids = torch.as_tensor(ids)
     numbers = [{name: ids.float() + i for i, name in enumerate(HIDDEN)} for _ in range(2)]
@@ -32,6 +32,6 @@ def hide(td):
     return Hiding(TensorDict(td).exclude(*nested)).update(nested)
 
 
-def make(ids, **entries):
+def make(ids, /, **entries):
     """`plain` as a `Hiding`."""
     return hide(plain(ids, **entries))
