@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
 from typing import Any
 
 from tdinterop._entries.subclasses import Subclass
@@ -34,4 +36,13 @@ def to_vision(name: str, attributes: dict[str, Any]) -> Subclass:
         ) from error
     if name == "BoundingBoxes":
         attributes = {**attributes, "format": module.BoundingBoxFormat[attributes["format"]]}
+        for key, default in _box_defaults(module.BoundingBoxes).items():
+            attributes.setdefault(key, default)
     return Subclass(getattr(module, name), attributes)
+
+
+@functools.cache
+def _box_defaults(cls: type) -> dict[str, Any]:
+    """What boxes that were stored before torchvision 0.23 lack, if this version needs it."""
+    mode = inspect.signature(cls.__new__).parameters.get("clamping_mode")
+    return {} if mode is None else {mode.name: mode.default}

@@ -73,6 +73,17 @@ def test_its_boxes_keep_their_meaning(stem, form):
     assert targets[0]["boxes"].tolist() == [[0, 0, 2, 2], [1, 1, 4, 3]]
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_boxes_from_before_clamping_modes_transform_and_join(form):
+    old, fresh = stored("torchvision21_samples", form), samples()
+    assert_close(tdinterop.cat([old, fresh]), tdinterop.cat([fresh, fresh]))
+    crops = []
+    for batch in (old, fresh):
+        torch.manual_seed(0)
+        crops.append(PerSample(v2.RandomCrop(2))(batch))
+    assert_close(*crops)
+
+
 def test_a_pickled_transform():
     old = unpickle("torchvision_per_sample", transform=v2.RandomHorizontalFlip(1))
     batch = tdinterop.TensorDict(pixels=torch.arange(4.0).view(2, 1, 1, 2), batch_size=[2])
