@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from tdinterop import (
+    Column,
     NonTensorData,
     NonTensorStack,
     RaggedTensor,
     TensorCollection,
     TensorDict,
     UnbatchedTensor,
+    add_key_path,
     is_tensor_collection,
     lazy_stack,
 )
@@ -141,7 +143,7 @@ def _read(source: Any, path: _Path) -> TensorDict:
             out[key] = _read(value, (*path, key))
         elif isinstance(value, theirs.NonTensorData) and not value.batch_size:
             # Taken as a row of a column, it stacks into a column whatever the object is.
-            out.update(TensorDict({key: NonTensorStack(value.data)}, batch_size=[1])[0])
+            out[key] = Column(objects=[value.data], batch_size=[])
         else:
             out[key] = _read_entry(value)
     return out
@@ -204,8 +206,7 @@ def _stack(members: list[TensorDict], dim: int, path: _Path) -> TensorDict:
     try:
         return lazy_stack(members, dim)
     except Exception as error:
-        if path:
-            error.add_note(f"This is in the lazy stack under the key {_key(path)}.")
+        add_key_path(error, *path)
         raise
 
 
@@ -223,7 +224,7 @@ def _copy_locks(ours: TensorCollection, other: Any, *, to_ours: bool) -> None:
 
 
 def _write(td: TensorCollection, into: Any, path: _Path, batch: Any = None) -> Any:
-    """`batch` is what `td` is a row of. Only there do the kinds of a row's objects show."""
+    """`batch` is the container that `td` is a row of. It tells which objects vary by row."""
     entries, size = dict(TensorCollection.items(td)), td.batch_size
     if size and size.numel() and any(isinstance(v, RaggedTensor) for v in entries.values()):
         batch = td if batch is None else batch
@@ -240,7 +241,7 @@ def _write(td: TensorCollection, into: Any, path: _Path, batch: Any = None) -> A
             # Among the members of a stack, only this wrapper stays one object for the batch.
             out.set(key, theirs.MetaData(kind.data, batch_size=size))
         elif isinstance(kind, NonTensorStack) and not size:
-            out.set(key, _column(td[key], kind.batch_size[batch.ndim :]))
+            out.set(key, _to_object_stack(td[key], kind.batch_size[batch.ndim :]))
         else:
             out.set(key, _write_entry(entry, size, (*path, key)))
     return out
@@ -252,7 +253,7 @@ def _write_entry(entry: Any, batch: torch.Size, path: _Path) -> Any:
     if isinstance(entry, UnbatchedTensor):
         return _linked(entry.data, lambda data: theirs.UnbatchedTensor(data, batch))
     if isinstance(entry, NonTensorStack):
-        return _column(entry.tolist(), entry.batch_size)
+        return _to_object_stack(entry.tolist(), entry.batch_size)
     if not isinstance(entry, RaggedTensor):
         data = entry.data if isinstance(entry, NonTensorData) else entry
         return theirs.NonTensorData(data, batch_size=batch)
@@ -267,12 +268,16 @@ def _write_entry(entry: Any, batch: torch.Size, path: _Path) -> Any:
         ) from error
 
 
-def _column(objects: Any, shape: torch.Size) -> Any:
+def _to_object_stack(objects: Any, shape: torch.Size) -> Any:
     if not shape:
         return theirs.NonTensorData(objects)
     if not shape[0]:
-        return _column([None], torch.Size([1])).reshape([1] * len(shape)).expand(1, *shape[1:])[:0]
-    return theirs.NonTensorStack(*[_column(part, shape[1:]) for part in objects])
+        return (
+            _to_object_stack([None], torch.Size([1]))
+            .reshape([1] * len(shape))
+            .expand(1, *shape[1:])[:0]
+        )
+    return theirs.NonTensorStack(*[_to_object_stack(part, shape[1:]) for part in objects])
 
 
 def _nested_classes(into: Any) -> dict[str, Any]:

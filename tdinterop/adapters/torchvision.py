@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from tdinterop import RaggedTensor, TensorCollection, TensorDict, lazy_stack
+from tdinterop import Column, RaggedTensor, TensorCollection, TensorDict, lazy_stack
 from tdinterop.adapters._extras import needs_extra
-from tdinterop.adapters._values import replace_values
 
 with needs_extra("torchvision"):
     import PIL.Image
@@ -52,37 +51,49 @@ class PerSample(nn.Module):
     def forward(self, batch: _C) -> _C:
         """A container of the same class and batch size."""
         _check_container("PerSample", batch)
-        rows = [self._one(row) for row in batch.reshape(-1)]
+        rows = [self._transform_row(row) for row in TensorCollection.reshape(batch, -1)]
         if not rows:
             return batch.copy()
-        result: _C = lazy_stack(rows).reshape(batch.batch_size)
+        result: _C = TensorCollection.reshape(lazy_stack(rows), batch.batch_size)
         result.names = batch.names
         return result
 
-    def _one(self, row: _C) -> _C:
+    def _transform_row(self, row: _C) -> _C:
         named = [self.image] if isinstance(self.image, (str, tuple)) else self.image or []
         plain = {key: row[key].ndim for key in named if _is_plain_image(key, row[key])}
         for key, ndim in plain.items():
             pixels = row[key][None] if ndim == 2 else row[key]
-            replace_values(row, key, pixels.as_subclass(tv_tensors.Image))
-        marks = _marks(row)
-        if not marks:
+            _set_pixels(row, key, pixels.as_subclass(tv_tensors.Image))
+        image_types = _image_types(row)
+        if not image_types:
             raise TypeError(
                 f"PerSample: expected an Image or a Video among {_keys(_leaves(row))}, or "
                 "torchvision would take the first tensor for one. Name the image with image=, "
                 "or wrap it in tv_tensors.Image."
             )
-        result: _C = _guarded(self.transform, marks)(row)
+        result: _C = _with_image_types(self.transform, image_types)(row)
         _check_container("PerSample's transform", result)
         for path, value in _leaves(result).items():
             is_map = isinstance(value, tv_tensors.Mask) and value.ndim == 2
             if isinstance(value, _PIXELS) or is_map:
-                # A new object, so that the row forgets it was ragged: a resize may have evened it.
-                replace_values(result, path, value.as_subclass(type(value)))
+                # Set again, so that rows which a resize has evened out stack as a dense entry.
+                _set_pixels(result, path, value.as_subclass(type(value)))
         for key, ndim in plain.items():
             pixels = result[key].as_subclass(Tensor)
-            replace_values(result, key, pixels.squeeze(0) if ndim == 2 else pixels)
+            _set_pixels(result, key, pixels.squeeze(0) if ndim == 2 else pixels)
         return result
+
+
+def _set_pixels(row: TensorCollection, key: _Key, pixels: Tensor) -> None:
+    """Store an entry's numbers under another class or shape, with its spec and its nulls."""
+    old = TensorCollection.column(row, key)
+    row[key] = Column(
+        pixels,
+        batch_size=old.batch_size,
+        spec=old.spec,
+        valid_rows=old.valid_rows if old.has_nulls else None,
+        valid_items=old.valid_items if old.has_null_items else None,
+    )
 
 
 def _children(transform: Any) -> list[Any]:
@@ -96,37 +107,40 @@ def _steps(transform: Any) -> list[Any]:
     return [step for child in _children(transform) for step in _steps(child)] or [transform]
 
 
-def _marks(row: TensorCollection) -> dict[_Path, Any]:
+def _image_types(row: TensorCollection) -> dict[_Path, type[Tensor]]:
     return {path: type(value) for path, value in _leaves(row).items() if isinstance(value, _PIXELS)}
 
 
-def _guarded(transform: Any, marks: dict[_Path, Any]) -> Callable[[Any], Any]:
-    """`transform`, with the images marked again before each of its steps."""
-    children = [_guarded(child, marks) for child in _children(transform)]
+def _with_image_types(
+    transform: Any, image_types: dict[_Path, type[Tensor]]
+) -> Callable[[Any], Any]:
+    """`transform`, with the images given their classes again before each of its steps."""
+    children = [_with_image_types(child, image_types) for child in _children(transform)]
     if not children:
-        return functools.partial(_run_step, transform, marks)
+        return functools.partial(_run_step, transform, image_types)
     if type(transform) is nn.Sequential:
         return v2.Compose(children)  # type: ignore[no-any-return]
     # A copy makes its own random choices of steps, and the caller's object stays as it is.
-    guarded: Callable[[Any], Any] = copy.copy(transform)
-    vars(guarded)["transforms"] = children
-    return guarded
+    wrapped: Callable[[Any], Any] = copy.copy(transform)
+    vars(wrapped)["transforms"] = children
+    return wrapped
 
 
-def _run_step(step: Callable[[Any], Any], marks: dict[_Path, Any], row: Any) -> Any:
-    # With no marked image, torchvision takes the first plain tensor for one.
+def _run_step(step: Callable[[Any], Any], image_types: dict[_Path, type[Tensor]], row: Any) -> Any:
+    # With no Image or Video, torchvision takes the first plain tensor for one.
     if isinstance(row, TensorCollection):
-        marks.update(_marks(row))
+        image_types.update(_image_types(row))
         leaves = _leaves(row)
-        for path, cls in marks.items():
+        for path, cls in image_types.items():
             if type(value := leaves.get(path)) is Tensor:
-                replace_values(row, path, value.as_subclass(cls))
+                _set_pixels(row, path, value.as_subclass(cls))
         if not any(
             isinstance(value, (*_PIXELS, PIL.Image.Image)) for value in _leaves(row).values()
         ):
             raise TypeError(
-                f"PerSample: expected an image in {_keys(marks)} before {type(step).__name__}, "
-                "which could take the labels for one. Let the step before it return an Image."
+                f"PerSample: expected an image in {_keys(image_types)} before "
+                f"{type(step).__name__}, which could take the labels for one. Let the step before "
+                "it return an Image."
             )
     return step(row)
 
@@ -294,16 +308,16 @@ def _path(key: _Key) -> _Path:
     return (key,) if isinstance(key, str) else key
 
 
-def _keys(paths: Any) -> list[_Key]:
+def _keys(paths: Iterable[_Path]) -> list[_Key]:
     return [path[0] if len(path) == 1 else path for path in paths]
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     details = f" of {value.dtype}, {list(value.shape)}" if isinstance(value, Tensor) else ""
     return type(value).__name__ + details
 
 
-def _check_container(caller: str, value: Any) -> None:
+def _check_container(caller: str, value: object) -> None:
     if not isinstance(value, TensorCollection):
         raise TypeError(
             f"{caller}: expected a container, got {type(value).__name__}. Use tdinterop.collate "

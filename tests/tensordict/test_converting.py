@@ -1,5 +1,6 @@
 """from_tensordict and to_tensordict."""
 
+import hiding
 import pytest
 import tensordict as theirs
 import torch
@@ -247,3 +248,11 @@ def test_wrong_arguments_are_refused():
 
 def test_the_manual_runs(tmp_path):
     assert run_page(ROOT / "docs" / "adapters" / "tensordict.md", tmp_path) == []
+
+
+@pytest.mark.parametrize("entries", [{}, {"ragged": [torch.ones(1), torch.ones(2)]}])
+def test_fields_may_hide_methods(entries):
+    td = hiding.plain([0, 1], text=["a", "b"], **entries)
+    other = to_tensordict(hiding.hide(td))
+    assert_close(from_tensordict(other), td)
+    assert_close(from_tensordict(other, into=hiding.Hiding), hiding.Hiding(td))

@@ -3,6 +3,7 @@
 import pickle
 
 import described
+import hiding
 import pytest
 import torch
 from batches import each_form, each_ndim
@@ -293,3 +294,13 @@ def test_a_step_that_drops_the_image_is_refused():
 def test_channels_last_is_refused():
     with pytest.raises(ValueError, match=r"'image'.*movedim"):
         PerSample(v2.Resize(4), image="image")(TensorDict(image=torch.zeros(8, 10, 3)))
+
+
+def test_fields_may_hide_methods():
+    image, boxes = torch.arange(8.0).view(2, 1, 2, 2), torch.tensor([[[0.0, 0, 1, 1]]] * 2)
+    td = hiding.make([0, 1], image=image, boxes=boxes, labels=torch.tensor([[3], [4]]))
+    flipped = PerSample(v2.RandomHorizontalFlip(1), "image")(td)
+    assert_close(flipped, td.copy().update(image=image.flip(-1)))
+    _, targets = to_detection(td)
+    assert targets[1]["labels"].tolist() == [4]
+    assert targets[1]["inner.column"] == td.inner.column[1]
