@@ -12,12 +12,17 @@ import torch
 from torch import Size, Tensor, nn
 
 from tdinterop._collection import TensorCollection
-from tdinterop._entries.described import Described
+from tdinterop._entries.base import Buffers
+from tdinterop._entries.dense import Dense
+from tdinterop._entries.described import from_buffers
+from tdinterop._entries.flattening import masks_of, to_buffers
+from tdinterop._entries.nulls import has_null
 from tdinterop._entries.spec import Spec, check_own_dtype, from_fields, is_exact, null_of, to_fields
 from tdinterop._files.values import Values
 from tdinterop._keys import Path, to_key
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
+from tdinterop._tree.node import Node, view
 
 Value: TypeAlias = Tensor | TensorCollection
 _ESCAPES = str.maketrans({"%": "%25", ".": "%2E", "/": "%2F"})
@@ -101,12 +106,15 @@ class Layout:
             )
         tensors = []
         for key, part in self.entries.items():
-            own = part.split(entries[key], batch)
-            tensors += own if part.entries is not None else [part._recoded(found, key, own[0])]
+            entry = entries[key]
+            if isinstance(entry, Buffers):
+                (tensor,) = part.split(entry.values, batch)
+                tensors.append(part._recoded(tensor, entry.spec, found.ndim))
+            else:
+                tensors += part.split(entry, batch)
         return tensors
 
-    def _recoded(self, parent: TensorCollection, key: str, tensor: Tensor) -> Tensor:
-        spec = TensorCollection.spec(parent, key)
+    def _recoded(self, tensor: Tensor, spec: Spec | None, rank: int) -> Tensor:
         if spec == self.spec or (spec is None and not is_exact(self.spec)):
             return tensor
         if self.spec is None:
@@ -115,7 +123,7 @@ class Layout:
                 "observation that has it."
             )
         # Writing rows recodes labels, and refuses numbers that mean something else.
-        size, dtype = tensor.shape[: parent.ndim], torch.int64 if self.spec.labels else None
+        size, dtype = tensor.shape[:rank], torch.int64 if self.spec.labels else None
         rows, given = TensorDict(batch_size=size), TensorDict(batch_size=size)
         rows.set(self.path, torch.full_like(tensor, self.blank(), dtype=dtype), spec=self.spec)
         rows[...] = given.set(self.path, tensor, spec=spec or self.spec)
@@ -140,11 +148,11 @@ class Layout:
         for key, part in self.entries.items():
             value = part._build(tensors, batch, names)
             # Not set(spec=), whose check of the codes would wait for the device at each read.
-            is_described = part.entries is None and part.spec is not None
-            out[key] = Described(value, part.spec) if is_described else value
+            has_spec = part.entries is None and part.spec is not None
+            out[key] = from_buffers(Buffers(Dense, value, spec=part.spec)) if has_spec else value
         if self.spec is not None:
             out.set_spec(self.spec)
-        return out if self.cls is None else self.cls.from_tensordict(out)
+        return out if self.cls is None else self.cls._root(out)
 
     def to_json(self) -> dict[str, Any]:
         """Plain values for a state dict. Part of the stored format."""
@@ -190,10 +198,10 @@ def layout_of(value: object, lead: int = 0) -> Layout:
     return layout
 
 
-def _describe(node: Any, path: Path, rank: int, lead: int) -> Layout:
+def _describe(node: TensorCollection, path: Path, rank: int, lead: int) -> Layout:
     parts = {
-        key: Layout((*path, key), tuple(entry.shape[rank:]), TensorCollection.spec(node, key))
-        if isinstance(entry, Tensor)
+        key: Layout((*path, key), tuple(entry.values.shape[rank:]), entry.spec)  # type: ignore[union-attr]
+        if isinstance(entry, Buffers)
         else _describe(entry, (*path, key), rank, lead)
         for key, entry in _entries(node, path).items()
     }
@@ -202,21 +210,22 @@ def _describe(node: Any, path: Path, rank: int, lead: int) -> Layout:
     return Layout(path, tuple(node.shape[rank:]), spec, parts, cls, names)
 
 
-def _entries(node: TensorCollection, path: Path) -> dict[str, Any]:
-    """A container's entries, if a record can hold them all."""
-    if TensorCollection.has_nulls(node):
+def _entries(node: TensorCollection, path: Path) -> dict[str, Buffers | TensorCollection]:
+    """A container's nested containers and the buffers of its leaves, if a record can hold them."""
+    if has_null(node._valid):
         raise ValueError(f"cannot record the null rows{_at(path)}. Keep the mask as a bool entry.")
-    entries = dict(node.items())
+    entries: dict[str, Any] = dict(node._entries)
     for key, entry in entries.items():
-        if isinstance(entry, TensorCollection):
+        if isinstance(entry, Node):
             continue
-        if type(entry) not in (Tensor, nn.Parameter):
+        entries[key] = buffers = to_buffers(entry)
+        if buffers.kind is not Dense or type(buffers.values) not in (Tensor, nn.Parameter):
             raise TypeError(
-                f"cannot record the {type(entry).__name__}{_at((*path, key))}: expected a plain "
-                "tensor with rows. Convert it to one, or leave it out with exclude()."
+                f"cannot record the {type(view(entry)).__name__}{_at((*path, key))}: expected a "
+                "plain tensor with rows. Convert it to one, or leave it out with exclude()."
             )
-        is_coded = null_of(TensorCollection.spec(node, key)) is not None
-        if not is_coded and TensorCollection.has_nulls(node, key):
+        # A null code or time is a number, which the record keeps.
+        if null_of(buffers.spec) is None and any(map(has_null, masks_of(buffers))):
             raise ValueError(
                 f"cannot record the nulls{_at((*path, key))}. Keep the mask as a bool entry, and "
                 "assign the plain tensor."

@@ -2,6 +2,7 @@
 
 import threading
 
+import hiding
 import pytest
 import torch
 import torch.distributed as dist
@@ -221,3 +222,24 @@ def test_nccl_gets_its_buffers_on_the_gpu(tmp_path):
                 check(result.cpu(), ids_of(3))
     finally:
         dist.destroy_process_group()
+
+
+def uses_fields_that_hide_methods(rank):
+    count, make = dist.get_world_size(), hiding.make
+    assert_close(distributed.all_gather(make([rank])), make(range(count)))
+    assert_close(distributed.broadcast(make([rank])), make([0]))
+    assert_close(distributed.scatter(make(range(count))), make([rank]))
+    assert_close(distributed.all_reduce(make([rank]), "max"), make([count - 1]))
+    gathered = distributed.gather(make([rank]))
+    if rank == 0:
+        assert_close(gathered, make(range(count)))
+        distributed.send(gathered, 1)
+    elif rank == 1:
+        assert_close(distributed.recv(0), make(range(count)))
+    module = nn.Identity()
+    distributed.move_inputs(module, "meta")
+    assert module(make([rank])).inner.column.is_meta
+
+
+def test_fields_may_hide_methods(run):
+    run(uses_fields_that_hide_methods)

@@ -1,5 +1,6 @@
 """Modules that take containers."""
 
+import hiding
 import pytest
 import torch
 from torch import nn
@@ -149,3 +150,14 @@ def test_a_step_that_is_not_in_place_leaves_the_input_of_a_sequence_alone():
     out = Seq(Mod(torch.neg, ["a"], ["a"], inplace=False), step(["a"], ["b"]))(td)
     assert out["b"].tolist() == [0, -1]
     assert_close(td, batch())
+
+
+@pytest.mark.parametrize("options", [{}, {"inplace": False}, {"selected_out_keys": ["y"]}])
+def test_fields_may_hide_methods(options):
+    td = hiding.make([0, 1])
+    steps = Seq(
+        Mod(torch.neg, [("inner", "column")], ["x"], inplace=False),
+        Mod(lambda x: hiding.make([0, 1], y=x * 2), ["x"], ["y"]),
+        **options,
+    )
+    assert torch.equal(steps(td)["y"], td.inner.column * -2)

@@ -1,5 +1,6 @@
 """A record of containers, whose entries stay together under one pointer."""
 
+import hiding
 import pytest
 import torch
 from torch import Tensor, nn, tensor
@@ -226,3 +227,26 @@ def test_gradcheck_of_a_delay_for_each_row():
     torch.manual_seed(0)
     inputs = [torch.rand(4, 2, 2), tensor([0.3, 1.6])]
     assert torch.autograd.gradcheck(delayed, [x.double().requires_grad_() for x in inputs])
+
+
+def test_fields_may_hide_methods():
+    owners, make = [nn.Module(), nn.Module()], hiding.make
+    ring, other = (RecordTensor.create(o, "ring", 1, 3, make([0, 0])) for o in owners)
+    for step in (1, 2, 3):
+        ring.push(make([step, step]), inplace=step == 2)
+    assert_close(ring.peek(), make([3, 3]))
+    assert torch.equal(ring.readrange(2).inner.column, make([[2, 3]] * 2).inner.column)
+    assert_close(ring.select(tensor([0.5, 1.5]), record.interp_linear), make([2.5, 1.5]))
+    assert torch.equal(ring.history()["inner", "column"], make([[1, 2, 3]] * 2).inner.column)
+    owners[1].load_state_dict(owners[0].state_dict())
+    assert_close(other.pop(), make([3, 3]))
+    ring.writerange(ring.readrange(2), 2)
+    ring.insert(make([7, 7]), 0.0)
+    ring.reset(make([5, 5]), where=tensor([True, False]))
+    assert ring.peek().inner.column[0] == make([5]).inner.column
+    ring.reconstrain(0, 2)
+    ring.reconstrain(0, 1)
+    ring.duration = 5
+    ring.value = ring.value
+    ring.deinitialize()
+    assert isinstance(ring.initialize([4]).inner, hiding.Hiding)
