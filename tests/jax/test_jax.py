@@ -3,6 +3,7 @@
 import collections
 
 import flax.struct
+import hiding
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from manual import ROOT, run_page
 
 from tdinterop import NonTensorData, RecordTensor, Spec, TensorClass, TensorDict, UnbatchedTensor
-from tdinterop.adapters.jax import from_jax, to_jax
+from tdinterop.adapters.jax import from_jax, to_jax, wrap_jax
 
 State = collections.namedtuple("State", ["x", "rest"])
 MESH = Mesh(np.array(jax.devices()).reshape(2, 2), ("rows", "columns"))
@@ -203,7 +204,7 @@ def test_one_sharding_splits_the_rows_and_replicates_the_rest():
     assert back["x"].sharding == back["key"].sharding == ROWS
     assert (back["g"].sharding, back["n"]) == (NamedSharding(MESH, P()), 2)
     assert back["x"].addressable_shards[3].data.tolist() == [[12, 13, 14, 15]]
-    with pytest.raises(ValueError, match=r"entry 'x' of shape \[3, 4\]"):
+    with pytest.raises(ValueError, match=r"entry 'x': the shape \[3, 4\]"):
         to_jax(td.select("x")[:3], sharding=ROWS)
 
 
@@ -248,7 +249,7 @@ def test_nulls_are_refused_and_codes_are_numbers():
     td.set("c", [1, -1], spec=Spec("categorical", labels="ab"))
     assert to_jax(td[:1])["c"].tolist() == [1]
     for key in "nc":
-        with pytest.raises(ValueError, match=f"entry '{key}' has nulls"):
+        with pytest.raises(ValueError, match=f"entry '{key}': has nulls"):
             to_jax(td.select(key))
 
 
@@ -275,7 +276,7 @@ def test_bad_arguments_are_refused():
         from_jax({"x": grid()}, 3)
     with pytest.raises(ValueError, match="-1"):
         from_jax(grid(), -1)
-    with pytest.raises(TypeError, match="entry 'x' is being traced"):
+    with pytest.raises(TypeError, match="entry 'x': is being traced"):
         jax.jit(from_jax)({"x": grid()})
     with pytest.raises(TypeError, match="expected a container"):
         to_jax({"x": torch.ones(1)})
@@ -297,3 +298,10 @@ def test_keys_must_be_those_of_the_structure():
 @pytest.mark.filterwarnings("error")
 def test_the_manual_runs(tmp_path):
     assert run_page(ROOT / "docs" / "adapters" / "jax.md", tmp_path) == []
+
+
+def test_fields_may_hide_methods():
+    td, hidden = hiding.plain([0, 1]), hiding.make([0, 1])
+    torch.testing.assert_close(from_jax(to_jax(hidden, like=hidden)).to_dict(), td.to_dict())
+    doubled = wrap_jax(lambda tree: tree["inner"]["column"] * 2)(hidden)
+    assert torch.equal(doubled, td["inner", "column"] * 2)

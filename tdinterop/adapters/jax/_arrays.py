@@ -14,8 +14,6 @@ from torch.utils.dlpack import from_dlpack
 
 from tdinterop import TensorDict
 
-Path = tuple[str, ...]
-
 SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _NUMPY = (np.ndarray, np.generic)
 _NARROW = {
@@ -24,11 +22,6 @@ _NARROW = {
     torch.float64: torch.float32,
     torch.complex128: torch.complex64,
 }
-
-
-def entry(path: Path) -> str:
-    """How a message names a key."""
-    return f"entry {path[0] if len(path) == 1 else path!r}" if path else "the container"
 
 
 def is_x64() -> bool:
@@ -42,7 +35,7 @@ def is_key(value: Any) -> bool:
     return typed and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def to_tensor(array: Any, path: Path, copy: bool) -> Tensor:
+def to_tensor(array: Any, copy: bool) -> Tensor:
     """A JAX or NumPy array as a tensor."""
     try:
         if isinstance(array, _NUMPY):
@@ -58,13 +51,13 @@ def to_tensor(array: Any, path: Path, copy: bool) -> Tensor:
         if isinstance(array, jax.core.Tracer):
             message = "is being traced. Convert it outside jit, vmap and grad."
         elif (name := str(array.dtype)).startswith("float8") and _lacks_dlpack(name):
-            return to_tensor(array.view(np.uint8), path, copy).view(getattr(torch, name))
+            return to_tensor(array.view(np.uint8), copy).view(getattr(torch, name))
         else:
             message = (
                 f"is an array of {array.dtype} that torch cannot take ({error}). It needs a live "
                 "array in this process, of a dtype that torch has: see astype()."
             )
-        raise TypeError(f"{entry(path)} {message}") from error
+        raise TypeError(message) from error
     return tensor.clone() if copy else tensor
 
 
@@ -92,43 +85,43 @@ def _from_numpy(array: Any) -> Tensor:
     return tensor
 
 
-def to_array(tensor: Tensor, path: Path, copy: bool) -> jax.Array:
+def to_array(tensor: Tensor, copy: bool) -> jax.Array:
     """A tensor as a JAX array. The copy is torch's, since JAX may make its own later or never."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.dtype in _NARROW and not is_x64():
-        tensor, copy = _narrowed(tensor, path), False
+        tensor, copy = _narrowed(tensor), False
     try:
-        # DLPack has no place for the two lazy bits, and drops the second in silence.
+        # DLPack refuses a lazily conjugated tensor, and silently drops a lazy negation.
         if copy or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         return jnp.from_dlpack(tensor)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         name = str(tensor.dtype).removeprefix("torch.")
         if name.startswith("float8") and _lacks_dlpack(name):
-            return to_array(tensor.view(torch.uint8), path, False).view(getattr(jnp, name))
+            return to_array(tensor.view(torch.uint8), False).view(getattr(jnp, name))
         raise TypeError(
-            f"{entry(path)}: JAX cannot take this tensor of {tensor.dtype} on {tensor.device} "
+            f"JAX cannot take this tensor of {tensor.dtype} on {tensor.device} "
             f"({error}). It needs a dense tensor, of a dtype and on a device that JAX has."
         ) from error
 
 
-def check_scalar(value: Any, path: Path) -> Any:
+def check_scalar(value: complex) -> complex:
     """A Python number as it is, if JAX can hold it."""
-    tensor = scalar_tensor(value, path)
+    tensor = scalar_tensor(value)
     if tensor.dtype in _NARROW and not is_x64():
-        _narrowed(tensor, path)
+        _narrowed(tensor)
     return value
 
 
-def scalar_tensor(value: Any, path: Path) -> Tensor:
+def scalar_tensor(value: complex) -> Tensor:
     """A Python number as a 0-d tensor, exactly."""
     if type(value) is int and not -(2**63) <= value < 2**63:
-        raise ValueError(f"{entry(path)}: expected an int of 64 bits, got {value}. Use a float.")
+        raise ValueError(f"expected an int of 64 bits, got {value}. Use a float.")
     return torch.tensor(value, dtype=SCALARS[type(value)], device="cpu")
 
 
-def _narrowed(wide: Tensor, path: Path) -> Tensor:
+def _narrowed(wide: Tensor) -> Tensor:
     """Floats may be rounded. Nothing may wrap round or become infinite."""
     narrow = wide.to(_NARROW[wide.dtype])
     if wide.is_floating_point() or wide.is_complex():
@@ -138,7 +131,7 @@ def _narrowed(wide: Tensor, path: Path) -> Tensor:
     if lost.any():
         first = wide.reshape(-1)[int(lost.reshape(-1).byte().argmax())].item()
         raise ValueError(
-            f"{entry(path)}: expected values that fit {narrow.dtype}, since JAX is in 32-bit "
+            f"expected values that fit {narrow.dtype}, since JAX is in 32-bit "
             f"mode, got {first}. Call jax.config.update('jax_enable_x64', True), or exclude() it."
         )
     return narrow

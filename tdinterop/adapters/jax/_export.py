@@ -10,13 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import KeyPath, keystr
 from torch import Tensor
 
-from tdinterop import NonTensorData, NonTensorStack, RaggedTensor, TensorCollection, UnbatchedTensor
-from tdinterop.adapters.jax._arrays import SCALARS, Path, check_scalar, entry, is_key, to_array
+from tdinterop import Column, TensorCollection, add_key_path
+from tdinterop.adapters.jax._arrays import SCALARS, check_scalar, is_key, to_array
 from tdinterop.adapters.jax._nodes import ONLY, one_level, rebuild
 
-_OWN: Any = object()  # In place of `like`, within which None is a subtree.
+_NO_LIKE: Any = object()  # None cannot mean "not given", since it is a pytree too.
+_NULLS = (
+    "has nulls, for which JAX has no place. Drop those rows, or assign filled values and keep "
+    "valid(key) as an entry of its own."
+)
 
 
 def to_jax(
@@ -50,7 +55,7 @@ def to_jax(
     elif isinstance(like, TensorCollection):
         like = to_jax(like, copy=False)
     is_one = isinstance(sharding, (Sharding, jax.Device))
-    tree = Writer(copy, sharding if is_one else None).tree(td, (), _OWN if like is None else like)
+    tree = Writer(copy, sharding if is_one else None).tree(td, _NO_LIKE if like is None else like)
     if sharding is None or is_one:
         return tree
     return jax.tree.map_with_path(_place_subtree, sharding, tree, is_leaf=lambda s: s is None)
@@ -62,49 +67,56 @@ class Writer:
     def __init__(self, copy: bool, sharding: Any = None) -> None:
         self.copy, self.sharding = copy, sharding
 
-    def tree(self, td: TensorCollection, path: Path, like: Any = _OWN) -> Any:
+    def tree(self, td: TensorCollection, like: Any = _NO_LIKE) -> Any:
         """One container as a tree."""
-        _check_valid(td, None, path)
-        values = dict(td.items())
-        if like is not _OWN:
+        if TensorCollection.has_nulls(td):
+            raise ValueError(f"the container {_NULLS}")
+        keys = td.keys()
+        if like is not _NO_LIKE:
             models, treedef, _ = one_level(like) or ({ONLY: like}, jax.tree.structure(0), None)
             # A TensorClass has no key for a field that is None.
-            values = {key: None for key, model in models.items() if model is None} | values
-            _check_keys(values, models, path, "like has", "change like=")
+            absent = [key for key, model in models.items() if model is None and key not in keys]
+            _check_keys([*absent, *keys], models, "like has", "change like=")
             return treedef.unflatten(
-                [self._child(td, (*path, key), values[key], model) for key, model in models.items()]
+                [None if k in absent else self._child(td, k, model) for k, model in models.items()]
             )
         spec = TensorCollection.spec(td)
-        note = spec and spec.source.get("jax")
-        children = {key: self._child(td, (*path, key), v, _OWN) for key, v in values.items()}
-        if not note or note["type"] == "dict":
+        info = spec and spec.source.get("jax")
+        children = {key: self._child(td, key, _NO_LIKE) for key in keys}
+        if not info or info["type"] == "dict":
             return children
-        name = note["type"].rpartition(":")[2]
-        _check_keys(values, note["keys"], path, f"its {name} has", "call set_spec(None) for a dict")
-        return rebuild(note, [children[key] for key in note["keys"]], path)
+        name = info["type"].rpartition(":")[2]
+        _check_keys(keys, info["keys"], f"its {name} has", "call set_spec(None) for a dict")
+        return rebuild(info, [children[key] for key in info["keys"]])
 
-    def array(self, tensor: Tensor, path: Path) -> Any:
+    def array(self, tensor: Tensor) -> jax.Array:
         """The numbers of one tensor."""
-        return to_array(tensor, path, self.copy)
+        return to_array(tensor, self.copy)
 
-    def _child(self, td: TensorCollection, path: Path, value: Any, like: Any) -> Any:
-        if isinstance(value, NonTensorData):
-            value = td[path[-1]]
-        if isinstance(value, TensorCollection):
-            return self.tree(value, path, like)
-        if like is not _OWN and (one_level(like) or (like is None) != (value is None)):
+    def _child(self, td: TensorCollection, key: str, like: Any) -> Any:
+        try:
+            value = td[key]
+            if isinstance(value, TensorCollection):
+                return self.tree(value, like)
+            return self._leaf(value, TensorCollection.column(td, key), like)
+        except Exception as error:
+            add_key_path(error, key)
+            raise
+
+    def _leaf(self, value: Any, column: Column, like: Any) -> Any:
+        if like is not _NO_LIKE and (one_level(like) or (like is None) != (value is None)):
             raise TypeError(
-                f"{entry(path)}: like has a {type(like).__name__} there, and the container a "
+                f"like has a {type(like).__name__} there, and the container a "
                 f"{type(value).__name__}. Change one of them."
             )
         if value is None:
             return None
-        _check_valid(td, path[-1], path)
+        if column.has_nulls:
+            raise ValueError(_NULLS)
         if type(value) in SCALARS:
-            return check_scalar(value, path)
-        whole, spec = isinstance(value, UnbatchedTensor), TensorCollection.spec(td, path[-1])
-        tensor = value.data if whole else _numbers(value, td, path)
-        array = self.array(tensor, path)
+            return check_scalar(value)
+        tensor, spec = value if isinstance(value, Tensor) else _to_numbers(column), column.spec
+        array = self.array(tensor)
         source = spec.source if spec and not (tensor.ndim or tensor.requires_grad) else {}
         if source.get("jax") == "scalar":
             if not source.get("storage"):
@@ -112,70 +124,63 @@ class Writer:
             weak = jnp.asarray(tensor.item())  # Or it would widen the half floats that it meets.
             array = weak if weak.dtype == array.dtype else array
         elif spec and spec.logical == "prng_key":
-            array = _wrap_keys(array, spec.impl, path)
-        elif like is not _OWN and is_key(like):
-            array = _wrap_keys(array, jax.random.key_impl(jnp.zeros((), like.dtype)), path)
+            array = _wrap_keys(array, spec.impl)
+        elif like is not _NO_LIKE and is_key(like):
+            array = _wrap_keys(array, jax.random.key_impl(jnp.zeros((), like.dtype)))
         sharding = self.sharding
-        if whole and isinstance(sharding, NamedSharding):
+        if isinstance(sharding, NamedSharding) and not column.follows_rows:
             sharding = sharding.update(spec=PartitionSpec())  # type: ignore[no-untyped-call]
-        return array if sharding is None else _place(array, sharding, entry(path))
+        return array if sharding is None else _place(array, sharding)
 
 
-def _numbers(value: Any, td: TensorCollection, path: Path) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    if isinstance(value, RaggedTensor):
-        raise TypeError(f"{entry(path)} is ragged, and JAX's arrays are not. Use its padded().")
-    if isinstance(value, NonTensorStack):  # A join makes this of Python numbers that differ.
-        rows = np.array(td[path[-1]], dtype=object)
-        if rows.size and all(type(row) in SCALARS for row in rows.flat):
-            numbers = np.array([check_scalar(row, path) for row in rows.flat])
-            return torch.from_numpy(numbers).view(rows.shape)
-        value = next((row for row in rows.flat if type(row) not in SCALARS), value)
+def _to_numbers(column: Column) -> Tensor:
+    """A join makes a column of objects from Python numbers that differ. Nothing else will do."""
+    if column.is_ragged:
+        raise TypeError("is ragged, and JAX's arrays are not. Use its padded().")
+    objects = column.objects or []
+    others = [item for item in objects if type(item) not in SCALARS]
+    if objects and not others:
+        return torch.from_numpy(np.array(list(map(check_scalar, objects)))).view(column.shape)  # type: ignore[arg-type]
+    value = others[0] if others else column.data
     raise TypeError(
-        f"{entry(path)}: expected numbers, which are all that JAX holds, got the "
-        f"{type(value).__name__} {value!r:.60}. Encode it, or exclude() it."
+        f"expected numbers, which are all that JAX holds, got the {type(value).__name__} "
+        f"{value!r:.60}. Encode it, or exclude() it."
     )
 
 
-def _wrap_keys(data: jax.Array, impl: Any, path: Path) -> Any:
+def _wrap_keys(data: jax.Array, impl: Any) -> Any:
     try:
         return jax.random.wrap_key_data(data, impl=impl)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{entry(path)} is not the data of {impl} keys: {error}") from error
+        raise TypeError(f"is not the data of {impl} keys: {error}") from error
 
 
-def _check_valid(td: TensorCollection, key: str | None, path: Path) -> None:
-    if TensorCollection.has_nulls(td, key):
-        raise ValueError(
-            f"{entry(path)} has nulls, for which JAX has no place. Drop those rows, or assign "
-            "filled values and keep valid(key) as an entry of its own."
-        )
-
-
-def _check_keys(
-    keys: Collection[str], expected: Collection[str], path: Path, owner: str, fix: str
-) -> None:
+def _check_keys(keys: Collection[str], expected: Collection[str], owner: str, fix: str) -> None:
     if odd := set(keys).symmetric_difference(expected):
-        raise KeyError(
-            f"{entry((*path, min(odd)))}: {owner} the keys {list(expected)}, got {list(keys)}. "
-            f"Set or exclude() the entry, or {fix}."
+        error = KeyError(
+            f"{owner} the keys {list(expected)}, got {list(keys)}. Set or exclude() "
+            f"{min(odd)!r}, or {fix}."
         )
+        add_key_path(error, min(odd))
+        raise error
 
 
-def _place_subtree(path: Any, sharding: Any, subtree: Any) -> Any:
-    def place(below: Any, leaf: Any) -> Any:
-        keys = tuple(jax.tree_util.keystr((key,), simple=True) for key in (*path, *below))
-        return leaf if type(leaf) in SCALARS else _place(leaf, sharding, entry(keys))
+def _place_subtree(path: KeyPath[Any], sharding: Any, subtree: Any) -> Any:
+    def device_put(below: KeyPath[Any], leaf: Any) -> Any:
+        try:
+            return leaf if type(leaf) in SCALARS else _place(leaf, sharding)
+        except ValueError as error:
+            add_key_path(error, *(keystr((key,), simple=True) for key in (*path, *below)))
+            raise
 
-    return subtree if sharding is None else jax.tree.map_with_path(place, subtree)
+    return subtree if sharding is None else jax.tree.map_with_path(device_put, subtree)
 
 
-def _place(array: jax.Array, sharding: Any, name: str) -> Any:
+def _place(array: jax.Array, sharding: Any) -> Any:
     try:
         return jax.device_put(array, sharding)
     except ValueError as error:
         raise ValueError(
-            f"{name} of shape {list(array.shape)} does not suit the sharding. Pad the batch, or "
-            f"give a pytree of shardings. {error}"
+            f"the shape {list(array.shape)} does not suit the sharding. Pad the batch, or give a "
+            f"pytree of shardings. {error}"
         ) from error

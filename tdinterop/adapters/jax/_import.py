@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from torch import Tensor
 
-from tdinterop import NonTensorData, Spec, TensorDict, UnbatchedTensor
-from tdinterop.adapters.jax._arrays import SCALARS, Path, entry, is_key, scalar_tensor, to_tensor
+from tdinterop import NonTensorData, Spec, TensorDict, UnbatchedTensor, add_key_path
+from tdinterop.adapters.jax._arrays import SCALARS, is_key, scalar_tensor, to_tensor
 from tdinterop.adapters.jax._nodes import DICT, LEAF, ONLY, is_plain_dict, one_level
 
+Path = tuple[str, ...]
 Keys = Iterable[str | tuple[str | int, ...]]
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -29,7 +30,7 @@ def from_jax(
         tree: Any pytree of arrays, PRNG keys and Python numbers. Keys are the names of fields,
             the keys of dicts as strings, and "0", "1" and so on in lists and tuples.
         batch_dims: How many leading dims of every array are the batch's.
-        unbatched: Keys of leaves or subtrees that are for the whole batch. Under batch dims,
+        unbatched: Keys of leaves or subtrees that are for the unbatched batch. Under batch dims,
             Python numbers and 0-d arrays always are.
         copy: If false, share the memory of each array that lies on one device. That has two
             hazards: a write to a tensor changes an array that JAX takes to be immutable, and it
@@ -83,18 +84,18 @@ class Reader:
     def check_unbatched(self) -> None:
         """Refuse keys that no tree had."""
         if self.unbatched and (unknown := self.unbatched.difference(self.paths)):
-            there = [path[0] if len(path) == 1 else path for path in self.paths]
-            raise KeyError(f"unbatched names {entry(min(unknown))}. Use one of {there!r:.600}.")
+            key, *there = [p[0] if len(p) == 1 else p for p in (min(unknown), *self.paths)]
+            raise KeyError(f"unbatched names entry {key!r}. Use one of {there!r:.600}.")
 
-    def tensor(self, array: Any, path: Path) -> Tensor:
+    def tensor(self, array: Any) -> Tensor:
         """The numbers of one array."""
-        return to_tensor(array, path, self.copy)
+        return to_tensor(array, self.copy)
 
-    def is_whole(self, shape: tuple[int, ...], path: Path) -> bool:
-        """Whether an array is for the whole batch although `unbatched` does not name it."""
+    def is_unbatched(self, shape: tuple[int, ...], path: Path) -> bool:
+        """Whether an array is for the unbatched batch although `unbatched` does not name it."""
         return not shape and self.rank > 0
 
-    def _node(self, node: Any, path: Path, whole: bool) -> dict[str, Any] | None:
+    def _node(self, node: Any, path: Path, unbatched: bool) -> dict[str, Any] | None:
         spec = DICT
         if not is_plain_dict(node):
             level = one_level(node)
@@ -105,49 +106,53 @@ class Reader:
         entries = {}
         for key, child in node.items():
             here = (*path, key)
-            named = whole
+            named = unbatched
             if self.unbatched:
                 self.paths.append(here)
-                named = whole or here in self.unbatched
-            if isinstance(child, ARRAYS):
-                entries[key] = self._array(child, here, named)
-            else:
-                inner = self._node(child, here, named)
-                entries[key] = self._object(child, here, named) if inner is None else inner
+                named = unbatched or here in self.unbatched
+            try:
+                if isinstance(child, ARRAYS):
+                    entries[key] = self._array(child, here, named)
+                else:
+                    inner = self._node(child, here, named)
+                    entries[key] = self._object(child, here, named) if inner is None else inner
+            except Exception as error:
+                add_key_path(error, key)
+                raise
         return entries
 
-    def _array(self, leaf: Any, path: Path, whole: bool) -> Any:
+    def _array(self, leaf: Any, path: Path, unbatched: bool) -> Any:
         shape = leaf.shape  # For keys, without the last dim of their data.
-        whole = whole or self.is_whole(shape, path)
-        if not whole and shape[: self.rank] != self.size:
+        unbatched = unbatched or self.is_unbatched(shape, path)
+        if not unbatched and shape[: self.rank] != self.size:
             if self.size is not None or len(shape) < self.rank:
                 expected = f"{self.rank} dims" if self.size is None else list(self.size)
                 raise RuntimeError(
-                    f"{entry(path)}: expected a shape that starts with the batch's {expected}, got "
+                    f"expected a shape that starts with the batch's {expected}, got "
                     f"{list(shape)}. Name what has no rows in unbatched=, or change batch_dims."
                 )
             self.size = shape[: self.rank]
         keys = not isinstance(leaf.dtype, np.dtype) and is_key(leaf)  # The first is much quicker.
-        tensor = self.tensor(jax.random.key_data(leaf) if keys else leaf, path)
-        value = UnbatchedTensor(tensor) if whole else tensor
+        tensor = self.tensor(jax.random.key_data(leaf) if keys else leaf)
+        value = UnbatchedTensor(tensor) if unbatched else tensor
         if keys:
             impl = jax.random.key_impl(leaf)
             if not isinstance(impl, str):
-                raise TypeError(f"{entry(path)} has keys of a custom kind. Pass their key_data().")
+                raise TypeError("has keys of a custom kind. Pass their key_data().")
             self.leaf_specs.append((path, value, Spec("prng_key", impl=impl)))
         elif not shape and getattr(leaf, "weak_type", False):  # A Python number that met jit.
             self.leaf_specs.append((path, value, _WEAK))
         return value
 
-    def _object(self, leaf: Any, path: Path, whole: bool) -> Any:
+    def _object(self, leaf: Any, path: Path, unbatched: bool) -> Any:
         if leaf is not None and type(leaf) not in SCALARS:
             raise TypeError(
-                f"{entry(path)}: expected an array, a number or None, got the "
+                "expected an array, a number or None, got the "
                 f"{type(leaf).__name__} {leaf!r:.60}. Make it a static field, or leave it out."
             )
-        if leaf is None or whole or self.rank:
+        if leaf is None or unbatched or self.rank:
             return NonTensorData(leaf)
         # One sample's number: stacked, it is an array whether or not the samples agree.
-        tensor = scalar_tensor(leaf, path)
+        tensor = scalar_tensor(leaf)
         self.leaf_specs.append((path, tensor, _SCALAR))
         return tensor

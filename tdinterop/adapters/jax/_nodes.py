@@ -18,7 +18,6 @@ import jax
 from jax import tree_util
 
 from tdinterop import Spec
-from tdinterop.adapters.jax._arrays import Path, entry
 
 # A tree that is one leaf, such as a bare array, goes under this key.
 ONLY = "value"
@@ -30,7 +29,7 @@ _SPECS: dict[Any, Spec] = {}
 _TREEDEFS: dict[str, Any] = {}
 
 
-def is_plain_dict(node: Any) -> bool:
+def is_plain_dict(node: object) -> bool:
     """Whether a node is what any container exports as."""
     return type(node) is dict and all(type(key) is str for key in node)
 
@@ -56,41 +55,41 @@ def _types(static: Any) -> Any:
 def _describe(treedef: Any, keys: tuple[str, ...]) -> Spec:
     """Equal nodes get equal specs, in any process."""
     cls, static = treedef.node_data()
-    note = {"type": f"{cls.__module__}:{cls.__qualname__}", "keys": keys}
+    info = {"type": f"{cls.__module__}:{cls.__qualname__}", "keys": keys}
     if _is_plain(static):
-        note["static"] = static
-    digest = repr(note).encode() + (b"" if "static" in note else _fingerprint(static))
+        info["static"] = static
+    digest = repr(info).encode() + (b"" if "static" in info else _fingerprint(static))
     name = hashlib.sha256(digest).hexdigest()[:16]
     if _TREEDEFS.setdefault(name, treedef) != treedef:  # Another class of the same name.
         name = uuid.uuid4().hex
         _TREEDEFS[name] = treedef
-    shown = f" with {static!r:.100}" if note.get("static") else ""
-    return Spec(dtype=f"{cls.__name__}{shown} ({name})", source={"jax": {**note, "id": name}})
+    shown = f" with {static!r:.100}" if info.get("static") else ""
+    return Spec(dtype=f"{cls.__name__}{shown} ({name})", source={"jax": {**info, "id": name}})
 
 
-def rebuild(note: Mapping[str, Any], children: list[Any], path: Path) -> Any:
+def rebuild(info: Mapping[str, Any], children: list[Any]) -> Any:
     """The node that a spec describes, around `children`."""
-    if note["type"] == "leaf":
+    if info["type"] == "leaf":
         return children[0]
-    if note["id"] in _TREEDEFS:
-        return _TREEDEFS[note["id"]].unflatten(children)
-    module, _, name = note["type"].partition(":")
+    if info["id"] in _TREEDEFS:
+        return _TREEDEFS[info["id"]].unflatten(children)
+    module, _, name = info["type"].partition(":")
     cls: Any = sys.modules.get(module)  # Never imported: the name may come from a file.
     for part in name.split("."):
         cls = getattr(cls, "__dict__", {}).get(part)
     problem = None
-    if isinstance(cls, type) and "static" in note:
+    if isinstance(cls, type) and "static" in info:
         leaves = [jax.tree.structure(0)] * len(children)
         try:
             node = tree_util.PyTreeDef.from_node_data_and_children(
-                tree_util.default_registry, (cls, note["static"]), leaves
+                tree_util.default_registry, (cls, info["static"]), leaves
             ).unflatten(children)
-            if _keys(node) == tuple(note["keys"]):
+            if _keys(node) == tuple(info["keys"]):
                 return node
         except (TypeError, ValueError, RuntimeError) as error:  # The class has changed since.
             problem = error
     raise TypeError(
-        f"{entry(path)} was a {module}.{name} of {list(note['keys'])}, which this process cannot "
+        f"was a {module}.{name} of {list(info['keys'])}, which this process cannot "
         "rebuild by name. Pass like=, a pytree of that structure."
     ) from problem
 
@@ -107,7 +106,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (str, bytes, bool, int, float)
 
 
-def _fingerprint(static: Any) -> bytes:
+def _fingerprint(static: object) -> bytes:
     try:
         return pickle.dumps(static, 5)  # Only ever hashed.
     except (pickle.PicklingError, TypeError, AttributeError):

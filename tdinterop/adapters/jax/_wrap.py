@@ -18,10 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop import TensorCollection, UnbatchedTensor
+from tdinterop import TensorCollection, add_key_path
 from tdinterop.adapters.jax._arrays import (
     SCALARS,
-    Path,
     check_scalar,
     is_key,
     is_x64,
@@ -29,7 +28,7 @@ from tdinterop.adapters.jax._arrays import (
     to_tensor,
 )
 from tdinterop.adapters.jax._export import Writer
-from tdinterop.adapters.jax._import import ARRAYS, Keys, Reader
+from tdinterop.adapters.jax._import import ARRAYS, Keys, Path, Reader
 
 _Flat = Callable[[list[Any]], Any]  # From leaves to a pytree.
 _Given = tuple[Path, tuple[int, ...], int | None]  # A key, a shape, and the rank unless unbatched.
@@ -58,12 +57,12 @@ def wrap_jax(
     pull = jax.jit(lambda flat, leaves: flat(leaves), static_argnums=0) if jit else None
 
     @functools.wraps(fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def jax_function(*args: Any, **kwargs: Any) -> Any:
         given = _Arguments()
         named = {key: given.convert(value, key) for key, value in kwargs.items()}
         placed = [given.convert(value, f"argument {i}") for i, value in enumerate(args)]
         leaves, treedef = jax.tree.flatten((placed, named))
-        flat = _Spread(inner, treedef)
+        flat = _FlatFunction(inner, treedef)
         result = flat(leaves)
         tensors = _link(_Call(flat, leaves, pull), result, given.sources(leaves))
         batches = [a for a in (*args, *kwargs.values()) if isinstance(a, TensorCollection)]
@@ -73,50 +72,60 @@ def wrap_jax(
         reader.check_unbatched()
         return result
 
-    return wrapped
+    return jax_function
 
 
 class _Arguments(Writer):
-    """Notes which arrays need gradients, and which entries have rows."""
+    """Records which arrays need gradients, and which entries have rows."""
 
     def __init__(self) -> None:
         super().__init__(copy=True)
-        self.moving: dict[int, tuple[Any, Tensor, Path]] = {}
+        self.with_grad: dict[int, tuple[jax.Array, Tensor]] = {}
+        self.paths: dict[int, Path] = {}  # By the id of the tensor.
         self.entries: list[_Given] = []
 
     def convert(self, argument: Any, name: str) -> Any:
-        return jax.tree.map(lambda leaf: self._leaf(leaf, (name,)), argument)
+        try:
+            return jax.tree.map(lambda leaf: self._argument(leaf, name), argument)
+        except Exception as error:
+            add_key_path(error, name)
+            raise
 
-    def array(self, tensor: Tensor, path: Path) -> Any:
-        array = super().array(tensor, path)
+    def array(self, tensor: Tensor) -> jax.Array:
+        array = super().array(tensor)
         if tensor.requires_grad and torch.is_grad_enabled():
-            self.moving[id(array)] = (array, tensor, path)
+            self.with_grad[id(array)] = (array, tensor)
         return array
 
     def sources(self, leaves: list[Any]) -> dict[int, Tensor]:
         """The tensors that need gradients, by their position among the leaves."""
         places = {id(leaf): place for place, leaf in enumerate(leaves)}
-        for lost in self.moving.keys() - places.keys():
-            raise TypeError(
-                f"entry {self.moving[lost][2]} would get no gradient, since its class changes its "
-                "leaves when it is unflattened. Make tree_unflatten store them as they are."
+        for lost in self.with_grad.keys() - places.keys():
+            error = TypeError(
+                "would get no gradient, since its class changes its leaves when it is "
+                "unflattened. Make tree_unflatten store them as they are."
             )
-        return {places[key]: tensor for key, (_, tensor, _) in self.moving.items()}
+            add_key_path(error, *self.paths.get(id(self.with_grad[lost][1]), ()))
+            raise error
+        return {places[key]: tensor for key, (_, tensor) in self.with_grad.items()}
 
-    def _leaf(self, leaf: Any, path: Path) -> Any:
+    def _argument(self, leaf: Any, name: str) -> Any:
         if isinstance(leaf, TensorCollection):
-            for key, value in leaf.items(include_nested=True):
-                if isinstance(value, (Tensor, UnbatchedTensor)):
-                    spec, shape = TensorCollection.spec(leaf, key), tuple(value.shape)
-                    shape = shape[:-1] if spec and spec.logical == "prng_key" else shape
-                    rank = None if isinstance(value, UnbatchedTensor) else leaf.batch_dims
-                    self.entries.append(((key,) if isinstance(key, str) else key, shape, rank))
-            return self.tree(leaf, path)
+            for key in leaf.keys(include_nested=True, leaves_only=True):
+                column, tensor = TensorCollection.column(leaf, key), leaf[key]
+                if isinstance(tensor, Tensor):
+                    path, shape = (key,) if isinstance(key, str) else key, tuple(tensor.shape)
+                    is_prng = column.spec is not None and column.spec.logical == "prng_key"
+                    rank = leaf.batch_dims if column.follows_rows else None
+                    self.entries.append((path, shape[:-1] if is_prng else shape, rank))
+                    self.paths[id(tensor)] = (name, *path)
+            return self.tree(leaf)
         if type(leaf) in SCALARS:
-            return check_scalar(leaf, path)
+            return check_scalar(leaf)
         if isinstance(leaf, (np.ndarray, np.generic)):  # JAX would narrow it unchecked.
-            leaf = to_tensor(leaf, path, copy=False)
-        return self.array(leaf, path) if isinstance(leaf, Tensor) else leaf
+            leaf = to_tensor(leaf, copy=False)
+        self.paths[id(leaf)] = (name,)
+        return self.array(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 class _Results(Reader):
@@ -136,10 +145,10 @@ class _Results(Reader):
         self.tensors = tensors
         # Beside a batch, a container with no batch dims holds parameters.
         whole = (None,) if self.batch is None else (None, 0)
-        self.is_unbatched: dict[tuple[Path, tuple[int, ...]], bool] = {}
+        self.unbatched_inputs: dict[tuple[Path, tuple[int, ...]], bool] = {}
         for path, shape, dims in given:
-            others = self.is_unbatched.get((path, shape), True)
-            self.is_unbatched[path, shape] = others and dims in whole
+            others = self.unbatched_inputs.get((path, shape), True)
+            self.unbatched_inputs[path, shape] = others and dims in whole
         self.used: set[int] = set()
 
     def convert(self, result: Any) -> Any:
@@ -148,28 +157,28 @@ class _Results(Reader):
         if result is None or type(result) in SCALARS:
             return result
         if isinstance(result, ARRAYS) and not is_key(result):
-            return self.tensor(result, ("result",))
+            return self.tensor(result)
         td = self.container(result)
         if self.batch is not None and any(self.batch.names):
             td.names = self.batch.names
         return td
 
-    def tensor(self, array: Any, path: Path) -> Tensor:
+    def tensor(self, array: Any) -> Tensor:
         if id(array) not in self.tensors:
-            return super().tensor(array, path)
+            return super().tensor(array)
         # An array that is returned twice must not become one tensor with two keys.
         tensor, repeated = self.tensors[id(array)], id(array) in self.used
         self.used.add(id(array))
         return tensor.clone() if repeated else tensor
 
-    def is_whole(self, shape: tuple[int, ...], path: Path) -> bool:
+    def is_unbatched(self, shape: tuple[int, ...], path: Path) -> bool:
         """The argument's entry that shares the longest end of the path decides."""
-        found = (self.is_unbatched.get((path[start:], shape)) for start in range(len(path)))
-        return next((f for f in found if f is not None), False) or super().is_whole(shape, path)
+        found = (self.unbatched_inputs.get((path[start:], shape)) for start in range(len(path)))
+        return next((f for f in found if f is not None), False) or super().is_unbatched(shape, path)
 
 
 @dataclass(frozen=True)
-class _Spread:
+class _FlatFunction:
     """The user's function, from leaves. Equal ones share what jit has compiled."""
 
     fn: Callable[..., Any]
@@ -191,8 +200,8 @@ class _Gradient:
     def __call__(self, leaves: list[Any]) -> Any:
         primals, grads = leaves[: -len(self.outputs)], leaves[-len(self.outputs) :]
 
-        def chosen(moving: dict[int, Any]) -> list[Any]:
-            results = jax.tree.leaves(self.fn([moving.get(i, x) for i, x in enumerate(primals)]))
+        def chosen(varied: dict[int, Any]) -> list[Any]:
+            results = jax.tree.leaves(self.fn([varied.get(i, x) for i, x in enumerate(primals)]))
             return [results[i] for i in self.outputs]
 
         _, pullback = jax.vjp(chosen, {i: primals[i] for i in self.inputs})
@@ -231,7 +240,7 @@ class _Link(torch.autograd.Function):
         ctx.call, ctx.inputs, ctx.outputs, ctx.x64 = call, inputs, tuple(floats), is_x64()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*sources)
-        return tuple(to_tensor(array, ("result",), copy=True) for array in floats.values())
+        return tuple(to_tensor(array, copy=True) for array in floats.values())
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -245,8 +254,8 @@ class _Link(torch.autograd.Function):
             later = enumerate(grads.values(), len(ctx.call.leaves))
             sources |= {place: grad for place, grad in later if grad.requires_grad}
         with jax.enable_x64(ctx.x64):  # The mode is a thread's own, and may have ended.
-            leaves = ctx.call.leaves + [to_array(g, ("gradient",), True) for g in grads.values()]
+            leaves = ctx.call.leaves + [to_array(g, True) for g in grads.values()]
             arrays = fn(leaves) if pull is None else pull(fn, leaves)
             linked = _link(_Call(fn, leaves, pull), arrays, sources)
-        tensors = [linked[id(a)] if linked else to_tensor(a, ("gradient",), True) for a in arrays]
+        tensors = [linked[id(a)] if linked else to_tensor(a, True) for a in arrays]
         return None, None, None, *tensors
