@@ -2,6 +2,7 @@
 
 import decimal
 
+import hiding
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +14,7 @@ from torch import Tensor
 import tdinterop
 from tdinterop import NonTensorData, Spec, TensorClass, TensorDict, UnbatchedTensor
 from tdinterop.adapters.pandas import from_pandas
-from tdinterop.adapters.xarray import from_xarray, to_xarray
+from tdinterop.adapters.xarray import Channels, from_xarray, to_xarray
 
 STRING_DTYPES = [np.dtype("T")] if hasattr(np.dtypes, "StringDType") else []  # NumPy 1 has none.
 
@@ -221,7 +222,7 @@ def test_bad_arguments_say_what_there_is(weather):
 def test_what_cannot_be_kept_is_refused_by_name():
     dates = [xr.date_range("2000", periods=1, calendar=c)[0] for c in ("noleap", "360_day")]
     for values in (np.zeros(2, "i4,f4"), np.array(dates)):
-        with pytest.raises(TypeError, match="variable 'odd'"):
+        with pytest.raises(TypeError, match="entry 'odd'"):
             from_xarray(xr.Dataset({"odd": ("x", values)}), "x")
     coords = xr.Coordinates.from_xindex(xr.indexes.RangeIndex.arange(0.0, 2.0, 1.0, dim="x"))
     with pytest.raises(TypeError, match=r"'x'.*drop_indexes"):
@@ -306,3 +307,12 @@ def test_files_hold_numpy_dtypes_but_no_other_classes(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_the_manual_runs(tmp_path):
     assert run_page(ROOT / "docs" / "adapters" / "xarray.md", tmp_path) == []
+
+
+def test_fields_may_hide_methods():
+    td = hiding.plain([0, 1]).set("x", torch.ones(2, 3), spec=Spec(dims=["lat"]))
+    td.names = ["time"]
+    hidden = hiding.hide(td)
+    xr.testing.assert_identical(to_xarray(hidden, like=hidden), to_xarray(td))
+    channels = Channels(hidden, "x", keep="lat")
+    assert torch.equal(channels.unstack(channels.stack(hidden), like=hidden)["x"], td["x"])

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import datetime as dt
-import decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
 from tdinterop import Spec
-from tdinterop.adapters.xarray._notes import notes_of
+from tdinterop.adapters.xarray._metadata import metadata_of
 from tdinterop.adapters.xarray._storage import DTYPE
 
-NAT = -(2**63)
+Mask = NDArray[np.bool_] | None  # None if nothing is null.
 _MICROSECOND = dt.timedelta(microseconds=1)
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 
 
 class Encoded(NamedTuple):
-    """An array, the spec's fields and the notes that explain it, and where it is not null."""
+    """An array, the spec's fields and the metadata that explain it, and where it is not null."""
 
-    array: Any
+    array: NDArray[Any]
     fields: dict[str, Any]
-    notes: dict[str, Any]
-    valid: Any = None
+    metadata: dict[str, Any]
+    valid: Mask = None
     exact_dtype: str | None = None  # If it has a width or byte order that the spec's has not.
 
 
@@ -73,10 +73,10 @@ def _from_cftime(values: Any) -> Encoded:
     if len(kinds) > 1:
         raise TypeError(f"expected dates of one calendar, got {kinds}. Convert them to one.")
     calendar, year_zero = dates[0].calendar, dates[0].has_year_zero
-    epoch, counts = _epoch(calendar, year_zero), np.full(values.shape, NAT)
+    fields: dict[str, Any] = {"logical": "datetime", "unit": "us", "calendar": calendar}
+    epoch, counts = _epoch(calendar, year_zero), np.full(values.shape, Spec(**fields).null)
     counts[valid] = [(date - epoch) // _MICROSECOND for date in dates]
-    fields = {"logical": "datetime", "unit": "us", "calendar": calendar, "dtype": "|O"}
-    return Encoded(counts, fields, {"year_zero": year_zero})
+    return Encoded(counts, fields | {"dtype": "|O"}, {"year_zero": year_zero})
 
 
 def _from_extension(values: Any) -> Encoded:
@@ -88,37 +88,36 @@ def _from_extension(values: Any) -> Encoded:
     if isinstance(dtype, pd.DatetimeTZDtype):
         fields = {"logical": "datetime", "unit": dtype.unit, "zone": str(dtype.tz)}
         return Encoded(values.asi8, fields, {})
-    fields, notes = {"dtype": str(dtype)}, {"extension": True}
+    fields, metadata = {"dtype": str(dtype)}, {"extension": True}
     if isinstance(values, _MASKED):
         numbers = values.to_numpy(dtype.numpy_dtype, na_value=0)
-        return Encoded(numbers, fields, notes, ~values.isna())
-    return Encoded(values.to_numpy(object, na_value=None), fields, notes)
+        return Encoded(numbers, fields, metadata, ~values.isna())
+    return Encoded(values.to_numpy(object, na_value=None), fields, metadata)
 
 
-def decode(array: Any, valid: Any, spec: Spec) -> Any:
-    """What `xr.Variable` takes, from a new array. `valid` is None if nothing is null."""
-    notes = notes_of(spec)
+def decode(array: NDArray[Any], valid: Mask, spec: Spec) -> Any:
+    """What `xr.Variable` takes, from a new array."""
+    metadata = metadata_of(spec)
     if valid is not None:
-        null = -1 if spec.logical == "categorical" else NAT if spec.logical else 0
-        array[~valid] = {"O": None, "f": np.nan, "c": np.nan}.get(array.dtype.kind, null)
+        array[~valid] = {"O": None, "f": np.nan, "c": np.nan}.get(array.dtype.kind, spec.null or 0)
     # xarray's own row of zoned times is in UTC.
     is_zoned = spec.zone is not None and array.ndim > 0
     if spec.logical in ("datetime", "duration") and not (spec.calendar or is_zoned):
         array = array.view(f"{'M8' if spec.logical == 'datetime' else 'm8'}[{spec.unit}]")
     elif spec.logical not in (None, "prng_key"):
         return _shaped(_from_logical(array.reshape(-1), valid, spec), array.shape)
-    elif array.dtype.kind == "O" and notes.get("extension"):
+    elif array.dtype.kind == "O" and metadata.get("extension"):
         return _shaped(pd.Index(array.reshape(-1), dtype=spec.dtype), array.shape)
-    elif notes.get("extension") or (valid is not None and array.dtype.kind in "biu"):
+    elif metadata.get("extension") or (valid is not None and array.dtype.kind in "biu"):
         return _masked(array, valid)
     dtype = spec.source.get("storage", {}).get(DTYPE, spec.dtype)
-    return _as_source(array, np.dtype(dtype)) if notes and dtype else array
+    return _as_source(array, np.dtype(dtype)) if metadata and dtype else array
 
 
-def _from_logical(flat: Any, valid: Any, spec: Spec) -> Any:
-    notes = notes_of(spec)
+def _from_logical(flat: NDArray[Any], valid: Mask, spec: Spec) -> Any:
+    metadata = metadata_of(spec)
     if spec.logical == "categorical":
-        labels = pd.Index(spec.labels, dtype=notes.get("categories"), tupleize_cols=False)
+        labels = pd.Index(spec.labels, dtype=metadata.get("categories"), tupleize_cols=False)
         return pd.Categorical.from_codes(flat, labels, spec.ordered)
     if spec.logical == "period":
         return pd.arrays.PeriodArray(flat, dtype=pd.PeriodDtype(str(spec.unit)))
@@ -127,12 +126,12 @@ def _from_logical(flat: Any, valid: Any, spec: Spec) -> Any:
     shown = np.ones(len(flat), bool) if valid is None else valid.reshape(-1)
     out = np.full(len(flat), np.nan, object)
     if spec.calendar:
-        epoch = _epoch(spec.calendar, notes.get("year_zero"))
+        epoch = _epoch(spec.calendar, metadata.get("year_zero"))
         out[shown] = [
             epoch + d for d in flat[shown].view(f"m8[{spec.unit}]").astype("m8[us]").tolist()
         ]
     else:
-        out[shown] = [decimal.Decimal(f"{n}E{-(spec.scale or 0)}") for n in flat[shown]]
+        out[shown] = spec.decode(flat[shown])
     return out
 
 
@@ -141,7 +140,7 @@ def _shaped(flat: Any, shape: tuple[int, ...]) -> Any:
     return flat if len(shape) == 1 else np.asarray(flat.astype(object)).reshape(shape)
 
 
-def _masked(array: Any, valid: Any) -> Any:
+def _masked(array: NDArray[Any], valid: Mask) -> Any:
     if array.ndim == 1 and array.dtype.kind in "biuf" and array.dtype != "float16":
         cls: Any = _MASKED[{"f": 1, "b": 2}.get(array.dtype.kind, 0)]
         return cls(array, np.zeros(len(array), bool) if valid is None else ~valid)
@@ -155,7 +154,7 @@ def _masked(array: Any, valid: Any) -> Any:
     )
 
 
-def _as_source(array: Any, dtype: Any) -> Any:
+def _as_source(array: NDArray[Any], dtype: Any) -> Any:
     """The source's byte order or string type, unless a cast or a write has changed the values."""
     if array.dtype.kind != "O":
         return array.astype(dtype, copy=False) if dtype.newbyteorder("=") == array.dtype else array

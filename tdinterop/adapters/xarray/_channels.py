@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdinterop import NonTensorData, Spec, TensorCollection, TensorDict, UnbatchedTensor
-from tdinterop.adapters.xarray._notes import as_names, blaming, require
+from tdinterop import Spec, TensorCollection, TensorDict, UnbatchedTensor
+from tdinterop.adapters.xarray._metadata import KeyInErrors, as_names, require
+
+_Key = str | tuple[str, ...]
 
 
 class _Variable(NamedTuple):
-    key: Any
+    key: _Key
     spec: Spec
     dtype: torch.dtype
     is_static: bool
@@ -60,10 +62,10 @@ class Channels:
         self._grid = [td[keys[0]].shape[dims.index(dim) - len(dims)] for dim in self._keep]
         self.labels = [label for variable in self._variables for label in _labels(variable)]
 
-    def _describe(self, td: TensorDict, key: Any) -> _Variable:
-        entry, spec = td.get(key), td.spec(key)
-        with blaming(f"variable {key!r}"):
-            if not isinstance(entry, (Tensor, UnbatchedTensor)) or (spec and spec.logical):
+    def _describe(self, td: TensorDict, key: _Key) -> _Variable:
+        column, spec = td.column(key), td.spec(key)
+        with KeyInErrors(*_as_path(key)):
+            if column.dtype is None or column.is_ragged or (spec and spec.logical):
                 raise TypeError(
                     "expected plain numbers, got times, labels or objects. Leave it out."
                 )
@@ -72,7 +74,8 @@ class Channels:
                     "its dims have no names. Use like(), or set it with Spec(dims=...)."
                 )
             require(self._keep, spec.dims, "dim")
-            sizes = zip(spec.dims, entry.shape[len(entry.shape) - len(spec.dims) :], strict=True)
+            shape = td[key].shape
+            sizes = zip(spec.dims, shape[len(shape) - len(spec.dims) :], strict=True)
             levels = {
                 dim: _coordinate(td, key, dim) or list(range(size))
                 for dim, size in sizes
@@ -82,7 +85,7 @@ class Channels:
                 if labels and isinstance(labels[0], list):
                     raise ValueError(f"expected the same {dim} in all rows, got {labels!r:.200}.")
         grid = {dim: _coordinate(td, key, dim) for dim in self._keep}
-        return _Variable(key, spec, entry.dtype, isinstance(entry, UnbatchedTensor), levels, grid)
+        return _Variable(key, spec, column.dtype, not column.follows_rows, levels, grid)
 
     def stack(self, td: TensorCollection) -> Tensor:
         """A new tensor in the variables' common dtype. A static one is repeated for every row."""
@@ -92,13 +95,13 @@ class Channels:
         dtype = functools.reduce(torch.promote_types, [td[key].dtype for key in keys])
         parts = []
         for variable in self._variables:
-            with blaming(f"variable {variable.key!r}"):
+            with KeyInErrors(*_as_path(variable.key)):
                 parts.append(self._pack(td, variable, dtype))
         return torch.cat(parts, td.ndim)
 
     def _pack(self, td: TensorDict, variable: _Variable, dtype: torch.dtype) -> Tensor:
         values, dims = td[variable.key], self._spec(td, variable).dims or ()
-        batch = () if isinstance(td.get(variable.key), UnbatchedTensor) else td.shape
+        batch = td.shape if td.column(variable.key).follows_rows else ()
         sizes = dict(zip((*variable.levels, *self._keep), variable.sizes + self._grid, strict=True))
         expected = (*batch, *(sizes[dim] for dim in dims))
         if values.shape != expected:
@@ -162,7 +165,7 @@ class Channels:
         out = TensorDict(batch_size=model.shape).like(model)
         parts = tensor.split_with_sizes([math.prod(v.sizes) for v in self._variables], rank)
         for variable, part in zip(self._variables, parts, strict=True):
-            with blaming(f"variable {variable.key!r}"):
+            with KeyInErrors(*_as_path(variable.key)):
                 spec = self._spec(model, variable)
             packed = [*variable.levels, *self._keep]
             values = part.reshape((*model.shape, *variable.sizes, *self._grid))
@@ -184,19 +187,23 @@ def _as_key(td: TensorDict, name: Any) -> Any:
     return tuple(name.strip("/").split("/")) if is_path else name
 
 
+def _as_path(key: _Key) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
 def _is_reordered(first: list[Any], second: list[Any]) -> bool:
     return not isinstance(first[0], list) and set(first) == set(second)
 
 
-def _coordinate(td: TensorDict, key: Any, dim: Any) -> list[Any] | None:
+def _coordinate(td: TensorDict, key: _Key, dim: Any) -> list[Any] | None:
     """A dim's labels, from the variable's own group or one above; each row's, if they differ."""
-    path = (key,) if isinstance(key, str) else key
+    path = _as_path(key)
     for depth in reversed(range(len(path))):
         name = (*path[:depth], str(dim))
         spec = td.spec(name) if name in td else None
         if spec is not None and spec.dims == (dim,):
             rows = [td[name].tolist() if spec.calendar else td.decode(name)]
-            if not isinstance(td.get(name), (UnbatchedTensor, NonTensorData)):
+            if td.column(name).follows_rows:
                 for _ in td.shape:  # Collated samples have one each.
                     rows = [row for part in rows for row in part]
             if not rows or any(row != rows[0] for row in rows):
@@ -206,7 +213,7 @@ def _coordinate(td: TensorDict, key: Any, dim: Any) -> list[Any] | None:
 
 
 def _labels(variable: _Variable) -> Iterable[str]:
-    name = variable.key if isinstance(variable.key, str) else "/".join(variable.key)
+    name = "/".join(_as_path(variable.key))
     for labels in itertools.product(*variable.levels.values()):
         place = ", ".join(f"{d}={label}" for d, label in zip(variable.levels, labels, strict=True))
         yield f"{name}[{place}]" if place else name
@@ -233,17 +240,18 @@ def _restored(values: Tensor, variable: _Variable, model: TensorDict) -> Any:
         values = values.to(variable.dtype)
     if has_grad and not variable.is_static:
         return values
-    original, shapes = model.get(variable.key), (values.shape, values.shape[model.ndim :])
-    if isinstance(original, (Tensor, UnbatchedTensor)) and original.shape in shapes:
-        is_unchanged = _equal(values, original.data.to(values.device))
+    key, shapes = variable.key, (values.shape, values.shape[model.ndim :])
+    has_original = key in model and isinstance(model[key], Tensor) and model[key].shape in shapes
+    if has_original:
+        is_unchanged = _equal(values, model[key].detach().to(values.device))
     else:
-        original, is_unchanged = None, not values.requires_grad
+        is_unchanged = not values.requires_grad
     if not is_unchanged:
         return values
     values = values.to(variable.dtype) if _fits(values, variable.dtype) else values
     if not variable.is_static:
         return values
     if not model.shape.numel():  # No row is left to hold it.
-        return original if isinstance(original, UnbatchedTensor) else values
+        return model.get(key) if has_original and not model.column(key).follows_rows else values
     first = values[(0,) * model.ndim]
     return UnbatchedTensor(first) if _equal(values, first) else values

@@ -12,17 +12,10 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from tdinterop import (
-    NonTensorData,
-    RaggedTensor,
-    Spec,
-    TensorCollection,
-    TensorDict,
-    UnbatchedTensor,
-)
-from tdinterop.adapters.xarray._arrays import decode
+from tdinterop import Column, Spec, TensorCollection, TensorDict
+from tdinterop.adapters.xarray._arrays import Mask, decode
 from tdinterop.adapters.xarray._import import from_xarray
-from tdinterop.adapters.xarray._notes import attrs_of, blaming, notes_of
+from tdinterop.adapters.xarray._metadata import KeyInErrors, attrs_of, metadata_of
 from tdinterop.adapters.xarray._storage import encoding_of
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -32,7 +25,7 @@ class _Item(NamedTuple):
     name: Any
     variable: xr.Variable
     is_coord: bool
-    notes: Mapping[str, Any]
+    metadata: Mapping[str, Any]
 
 
 def to_xarray(
@@ -76,7 +69,7 @@ def _check_model(td: TensorDict, model: TensorDict, path: tuple[str, ...]) -> No
     """Refuse to label values with dims or coordinates that they are known not to have."""
     specs = {key: model.spec(key) or Spec() for key, _ in model.items()}
     lent = [spec for key, spec in specs.items() if key not in td and spec.role != "data"]
-    lent_dims = {dim for spec in lent for dim in notes_of(spec).get("dims", ())}
+    lent_dims = {dim for spec in lent for dim in metadata_of(spec).get("dims", ())}
     for key, spec in specs.items():
         mine, theirs, name = td.get(key), model.get(key), (*path, key) if path else key
         if isinstance(mine, TensorCollection) and isinstance(theirs, TensorCollection):
@@ -88,7 +81,7 @@ def _check_model(td: TensorDict, model: TensorDict, path: tuple[str, ...]) -> No
                     f"entry {name!r}: expected like's dims {list(others)}, got {list(dims)}. "
                     "transpose() like to the same order."
                 )
-            is_shared = spec.role != "data" and lent_dims & set(notes_of(spec).get("dims", ()))
+            is_shared = spec.role != "data" and lent_dims & set(metadata_of(spec).get("dims", ()))
             if is_shared and not np.array_equal(*(_labels(each, key) for each in (td, model))):
                 raise ValueError(
                     f"entry {name!r}: expected the values that like has, since like lends other "
@@ -108,9 +101,9 @@ def _known_dims(td: TensorDict, is_top: bool) -> list[Any]:
         if isinstance(entry, TensorCollection):
             names = [mine or theirs for mine, theirs in zip(names, entry.names, strict=False)]
     specs = {key: td.spec(key) for key, v in td.items() if not isinstance(v, TensorCollection)}
-    notes = next(filter(None, map(notes_of, [td.spec(), *specs.values()])), None)
-    if notes:
-        lost = [dim for dim in notes["batch"] if dim not in names]
+    metadata = next(filter(None, map(metadata_of, [td.spec(), *specs.values()])), None)
+    if metadata:
+        lost = [dim for dim in metadata["batch"] if dim not in names]
     else:  # A frame's index names its rows.
         lost = [key for key, spec in specs.items() if spec and spec.role == "index" and is_top]
     if len(lost) == names.count(None) == 1:  # Of several, nothing tells the order.
@@ -124,18 +117,18 @@ def _batch_dims(td: TensorDict, above: list[Any], prefix: str) -> list[Any]:
     return [name or other for name, other in zip(names, spare, strict=True)]
 
 
-def _group(td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Any) -> Any:
-    notes, valid = notes_of(td.spec()), _present(td, valid)
+def _group(td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Mask) -> Any:
+    metadata, valid = metadata_of(td.spec()), _valid_rows(td, valid)
     children = {
         key: TensorDict(entry)
         for key, entry in td.items()
-        if isinstance(entry, TensorCollection) and notes_of(TensorCollection.spec(entry))
+        if isinstance(entry, TensorCollection) and metadata_of(TensorCollection.spec(entry))
     }
     items = list(_items(td.exclude(*children) if children else td, path, dims, valid, ""))
     arrays = [item for item in items if not item.is_coord]
     used = {dim for item in items for dim in item.variable.dims}
     is_array = len(arrays) == 1 and used == set(arrays[0].variable.dims)
-    if notes.get("kind") == "DataArray" and is_array and not (children or path):
+    if metadata.get("kind") == "DataArray" and is_array and not (children or path):
         (array,) = arrays
         coords = _dataset([item for item in items if item.is_coord]).coords
         out = xr.DataArray(array.variable, coords, name=array.name)
@@ -143,22 +136,22 @@ def _group(td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Any) -
         return out
     dataset = _dataset(items)
     dataset.attrs, dataset.encoding = attrs_of(td.spec()), encoding_of(td.spec())
-    if not (children or path or notes.get("kind") == "DataTree"):
+    if not (children or path or metadata.get("kind") == "DataTree"):
         return dataset
     groups = {
         key: _group(child, (*path, key), _batch_dims(child, dims, f"{key}_"), valid)
         for key, child in children.items()
     }
-    return xr.DataTree(dataset, groups, notes.get("name"))
+    return xr.DataTree(dataset, groups, metadata.get("name"))
 
 
-def _present(td: TensorDict, above: Any) -> Any:
+def _valid_rows(td: TensorDict, above: Mask) -> Mask:
     """The rows where neither this container nor one above it is null; None for all of them."""
     own = td.valid().numpy(force=True) if td.has_nulls() else None
-    return _both(own, above, td.shape)
+    return _and_masks(own, above, td.shape)
 
 
-def _both(valid: Any, rows: Any, shape: Any) -> Any:
+def _and_masks(valid: Mask, rows: Mask, shape: tuple[int, ...]) -> Mask:
     """One mask of `shape` from two that may lack its last dims, or be None."""
     masks = [
         m.reshape(m.shape + (1,) * (len(shape) - m.ndim)) for m in (valid, rows) if m is not None
@@ -167,37 +160,37 @@ def _both(valid: Any, rows: Any, shape: Any) -> Any:
 
 
 def _items(
-    td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Any, prefix: str
+    td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Mask, prefix: str
 ) -> Iterator[_Item]:
     for key, entry in td.items():
         name: Any = prefix + key
         if isinstance(entry, TensorCollection):
             child = TensorDict(entry)
             below = _batch_dims(child, dims, f"{name}_")
-            yield from _items(child, (*path, key), below, _present(child, valid), f"{name}.")
+            yield from _items(child, (*path, key), below, _valid_rows(child, valid), f"{name}.")
             continue
         spec = td.spec(key) or Spec()
-        notes = notes_of(spec)
+        metadata = metadata_of(spec)
         if spec.columns and "pandas" in spec.source:
             spec = spec.replace(dims=None)  # Every group of a frame has the same name for its own.
-        with blaming(f"entry {(*path, key) if path else key!r}"):
+        with KeyInErrors(*path, key):
             variable = _variable(td, key, spec, dims, valid, name)
         # A key that was renamed since the import is the name that the user wants.
-        name = spec.label if notes.get("key") == name else name
-        yield _Item(name, variable, spec.role != "data", notes)
+        name = spec.label if metadata.get("key") == name else name
+        yield _Item(name, variable, spec.role != "data", metadata)
         if spec.columns and variable.ndim:
             dim, labels = variable.dims[-1], np.fromiter(spec.columns, object)
             yield _Item(dim, xr.Variable((dim,), labels), True, {})
 
 
 def _variable(
-    td: TensorDict, key: str, spec: Spec, batch: list[Any], rows: Any, name: str
+    td: TensorDict, key: str, spec: Spec, batch: list[Any], rows: Mask, name: str
 ) -> xr.Variable:
-    entry, notes = td.get(key), notes_of(spec)
-    if isinstance(entry, (UnbatchedTensor, NonTensorData)):
+    column, metadata = td.column(key), metadata_of(spec)
+    if not column.follows_rows:
         batch, rows = [], None
-    array, valid = _read(td, key, len(batch), notes)
-    valid = _both(valid, rows, array.shape)
+    array, valid = _read(column, td[key], len(batch), metadata)
+    valid = _and_masks(valid, rows, array.shape)
     extra = range(array.ndim - len(batch))
     dims = [*batch, *([f"{name}_dim_{i}" for i in extra] if spec.dims is None else spec.dims)]
     if len(dims) != array.ndim or len(set(dims)) != len(dims):
@@ -205,57 +198,58 @@ def _variable(
             f"expected one name for each dim of the shape {list(array.shape)}, got {dims}. "
             "Set td.names, or give it a spec with other dims."
         )
-    for dim in _borrowed(batch, spec):
+    for dim in _expanded_dims(batch, spec):
         axis = dims.index(dim)
-        if not array.shape[axis] and dim in notes["batch"]:
+        if not array.shape[axis] and dim in metadata["batch"]:
             raise ValueError(
                 f"it was expanded along {dim!r}, which is empty now, so its values are gone. "
                 "exclude() it, or keep a row."
             )
         if _is_constant(array, axis) and (valid is None or _is_constant(valid, axis)):
-            first = (*[slice(None)] * axis, 0, ...)
+            first: Any = (*[slice(None)] * axis, 0, ...)
             array, valid = array[first], None if valid is None else valid[first]
             dims.remove(dim)
-    order = _ordered(dims, notes)
+    order = _ordered(dims, metadata)
     axes = [dims.index(dim) for dim in order]
     valid = None if valid is None else valid.transpose(axes)
     values = decode(array.transpose(axes).copy(), valid, spec)
     # Without fastpath, xarray infers a type for objects again, and makes NaN of None.
-    as_is = bool(notes) and isinstance(values, np.ndarray) and values.dtype == object
+    as_is = bool(metadata) and isinstance(values, np.ndarray) and values.dtype == object
     return xr.Variable(order, values, attrs_of(spec), encoding_of(spec, values), fastpath=as_is)
 
 
-def _read(td: TensorDict, key: str, rank: int, notes: Mapping[str, Any]) -> tuple[Any, Any]:
-    """An entry as an array, and a mask if it has nulls."""
-    value, is_numeric = td[key], isinstance(td.get(key), (Tensor, UnbatchedTensor))
-    if isinstance(value, RaggedTensor):
+def _read(column: Column, value: Any, rank: int, metadata: Mapping[str, Any]) -> tuple[Any, Mask]:
+    """An entry as an array, and a mask if it has nulls. `value` is the entry as `td[key]`."""
+    if column.is_ragged:
         raise TypeError("xarray has no ragged variables. Use padded() first, or exclude() it.")
+    is_numeric = column.dtype is not None
     if is_numeric:
         if value.is_floating_point() and value.dtype not in _NUMPY_FLOATS:
             value = value.float()  # NumPy has no bfloat16 or float8, and this is exact.
         array = value.numpy(force=True)
     else:
-        shape = td.get(key).batch_size if rank else ()
-        shape = (*shape[:rank], *notes["sizes"]) if "sizes" in notes else tuple(shape)
+        shape: Any = column.shape if rank else ()
+        shape = (*shape[:rank], *metadata["sizes"]) if "sizes" in metadata else tuple(shape)
         flat = [value]
         for _ in shape:
             flat = [item for part in flat for item in part]
         array = np.fromiter(flat, object, len(flat)).reshape(shape)
-        if not (rank or notes) and isinstance(value, (str, int, float, complex, np.generic)):
+        if not (rank or metadata) and isinstance(value, (str, int, float, complex, np.generic)):
             array = np.array(value)
-    if not td.has_nulls(key):
+    if not column.has_nulls:
         return array, None
-    return array, td.valid(key, per="item" if is_numeric else "row").numpy(force=True)
+    valid = column.valid_items.reshape(array.shape) if is_numeric else column.valid_rows
+    return array, valid.numpy(force=True)
 
 
-def _borrowed(batch: list[Any], spec: Spec) -> list[Any]:
+def _expanded_dims(batch: list[Any], spec: Spec) -> list[Any]:
     """The batch dims that a variable never had, and loses again unless it varies along them."""
-    notes = notes_of(spec)
-    if not notes:
+    metadata = metadata_of(spec)
+    if not metadata:
         return []
-    foreign = [dim for dim in batch if dim not in notes["dims"]]
-    is_index = spec.role == "index" and notes["dims"][0] in (*batch, *(spec.dims or ()))
-    return [dim for dim in foreign if is_index or dim in notes["batch"]]
+    foreign = [dim for dim in batch if dim not in metadata["dims"]]
+    is_index = spec.role == "index" and metadata["dims"][0] in (*batch, *(spec.dims or ()))
+    return [dim for dim in foreign if is_index or dim in metadata["batch"]]
 
 
 def _is_constant(array: Any, axis: int) -> bool:
@@ -265,9 +259,9 @@ def _is_constant(array: Any, axis: int) -> bool:
     return bool(((array == first) | ((array != array) & (first != first))).all())
 
 
-def _ordered(dims: list[Any], notes: Mapping[str, Any]) -> list[Any]:
+def _ordered(dims: list[Any], metadata: Mapping[str, Any]) -> list[Any]:
     """The variable's own order. New dims take the place of the first that it lost, or go first."""
-    own = notes.get("dims", ())
+    own = metadata.get("dims", ())
     kept = [dim for dim in own if dim in dims]
     place = next((i for i, dim in enumerate(own) if dim not in dims), 0)
     return [*kept[:place], *(dim for dim in dims if dim not in own), *kept[place:]]
@@ -288,15 +282,15 @@ def _dataset(items: list[_Item]) -> xr.Dataset:
             coords[name] = xr.Variable(variable.dims, index, variable.attrs, variable.encoding)
     data = {name: variable for name, variable in variables.items() if name not in coords}
     out = xr.Dataset(data, xr.Coordinates(coords, indexes={}))[list(variables)]
-    for name, variable, _, notes in items:
-        if variable.ndim == 1 and variable.dims == notes.get("dims"):
-            has_index = notes.get("indexed") and name in coords
+    for name, variable, _, metadata in items:
+        if variable.ndim == 1 and variable.dims == metadata.get("dims"):
+            has_index = metadata.get("indexed") and name in coords
         else:  # Its dims are new, so xarray's default holds.
             has_index = variable.dims == (name,)
         if has_index and name not in out.xindexes:
             out = out.set_xindex([name])
-        elif "stacked" in notes and name == notes["stacked"][1][0]:
-            out = _stacked(out, *notes["stacked"])
+        elif "stacked" in metadata and name == metadata["stacked"][1][0]:
+            out = _stacked(out, *metadata["stacked"])
     return out
 
 

@@ -11,9 +11,9 @@ import torch
 import xarray as xr
 from xarray.indexes import PandasIndex, PandasMultiIndex
 
-from tdinterop import NonTensorData, NonTensorStack, Spec, TensorDict, UnbatchedTensor
+from tdinterop import Column, NonTensorData, Spec, TensorDict, UnbatchedTensor
 from tdinterop.adapters.xarray._arrays import encode
-from tdinterop.adapters.xarray._notes import as_names, blaming, require
+from tdinterop.adapters.xarray._metadata import KeyInErrors, as_names, require
 from tdinterop.adapters.xarray._storage import DTYPE, storage_of
 
 
@@ -117,28 +117,28 @@ def to_container(
         if isinstance(index, PandasMultiIndex) and name == index.dim:
             continue  # Its tuples are made of its levels, which are entries.
         key, fields = name, {"role": "coordinate" if is_coord else "data"}
-        with blaming(f"variable {'/'.join((*path, str(name))) if path else name!r}"):
-            notes = _index_notes(index, coords)
+        with KeyInErrors(*path, str(name)):
+            metadata = _index_metadata(index, coords)
             if not isinstance(name, str) or (name in coords and not is_coord):
                 key = "data" if name is None else str(name)
                 while key in taken:
                     key += "_"
                 taken.add(key)
-                notes["key"], fields["label"] = key, name
+                metadata["key"], fields["label"] = key, name
             if index is not None and variable.dims == (name,) and (name in batch or not batch):
                 fields["role"] = index_role
             # An index must not change under xarray's feet, so it is never shared.
-            _put(td, key, variable, batch, fields, notes, copy or index is not None)
+            _put(td, key, variable, batch, fields, metadata, copy or index is not None)
     return td
 
 
 def _own_spec(data: xr.Dataset, kind: str, batch: Iterable[str], name: Any) -> Spec:
-    notes = {"kind": kind, "batch": tuple(batch), "name": name}
-    source = {"xarray": notes, "storage": storage_of(data.encoding)}
+    metadata = {"kind": kind, "batch": tuple(batch), "name": name}
+    source = {"xarray": metadata, "storage": storage_of(data.encoding)}
     return Spec(attrs=data.attrs and deepcopy(data.attrs), source=source)
 
 
-def _index_notes(index: Any, coords: Mapping[Any, xr.Variable]) -> dict[str, Any]:
+def _index_metadata(index: Any, coords: Mapping[Any, xr.Variable]) -> dict[str, Any]:
     if index is None:
         return {}
     if type(index) is PandasMultiIndex:
@@ -157,7 +157,7 @@ def _put(
     variable: xr.Variable,
     batch: Mapping[str, int],
     fields: dict[str, Any],
-    notes: dict[str, Any],
+    metadata: dict[str, Any],
     copy: bool,
 ) -> None:
     own, encoded = variable.dims, encode(variable)
@@ -185,20 +185,18 @@ def _put(
         entry = entry if entry.shape == shape else entry.expand(shape)
         entry = UnbatchedTensor(entry) if is_static else entry
     else:
-        notes["sizes"] = sizes  # Nested lists cannot tell them, if they are empty or hold lists.
+        metadata["sizes"] = sizes  # Nested lists cannot tell them, if they are empty or hold lists.
         array = deepcopy(array) if copy and array.dtype == object else array
-        objects = np.broadcast_to(array, shape).tolist()
+        array = np.broadcast_to(array, shape)
         if is_static:
-            entry = NonTensorData(objects)
+            entry = NonTensorData(array.tolist())
         else:
-            entry = (
-                NonTensorStack.from_list(objects, shape) if shape else NonTensorStack(objects)[0]
-            )
-    notes |= {**encoded.notes, "dims": own, "batch": tuple(batch)}
+            entry = Column(objects=array.reshape(-1).tolist(), batch_size=shape)
+    metadata |= {**encoded.metadata, "dims": own, "batch": tuple(batch)}
     storage = storage_of(variable.encoding)
     if encoded.exact_dtype:
         storage[DTYPE] = encoded.exact_dtype
-    attrs, source = variable.attrs, {"xarray": notes, "storage": storage}
+    attrs, source = variable.attrs, {"xarray": metadata, "storage": storage}
     fields |= encoded.fields
     spec = Spec(dims=others, attrs=attrs and deepcopy(attrs), source=source, **fields)
     td.set(key, entry, spec=spec, valid=valid)

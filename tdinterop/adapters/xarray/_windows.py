@@ -13,10 +13,10 @@ import torch
 import xarray as xr
 from torch.utils.data import Dataset
 
-from tdinterop import TensorDict, UnbatchedTensor
-from tdinterop.adapters.xarray._arrays import NAT, encode
+from tdinterop import Spec, TensorDict
+from tdinterop.adapters.xarray._arrays import encode
 from tdinterop.adapters.xarray._import import to_container
-from tdinterop.adapters.xarray._notes import require
+from tdinterop.adapters.xarray._metadata import require
 
 # A step may be this much longer than the shortest one: 31 days against February's 28 just fits.
 _SLACK = 1.125
@@ -80,7 +80,8 @@ class Windows(Dataset[TensorDict]):
                 f"expected times or numbers along {self._dim!r}, to find gaps, got {times.dtype} "
                 f"on {times.dims}. Pass gaps='allow'."
             )
-        missing = numbers == NAT if fields.get("logical") else np.isnan(numbers)
+        null = Spec(**fields).null
+        missing = np.isnan(numbers) if null is None else numbers == null
         if missing.any() or (numbers[1:] <= numbers[:-1]).any():
             raise ValueError(
                 f"expected {self._dim!r} to increase and to have no missing values. Use sortby() "
@@ -123,7 +124,7 @@ class Windows(Dataset[TensorDict]):
         # Windows differ in their times, so those are no index that the batch could share.
         batch = {self._dim: len(unique)}
         block = to_container(self._read(unique), batch, copy=False, index_role="coordinate")
-        static = [key for key, entry in block.items() if isinstance(entry, UnbatchedTensor)]
+        static = [key for key in list(block.keys()) if not block.column(key).follows_rows]
         block.update(block.select(*static).clone())  # Indexing copies the rest.
         rows = torch.from_numpy(places.reshape(steps.shape))
         inputs, targets = block[rows[:, : self._inputs]], block[rows[:, self._inputs :]]

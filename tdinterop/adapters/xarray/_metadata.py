@@ -9,15 +9,14 @@ apply: `key` (the one made up for its name), `sizes` (of objects' other dims), `
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tdinterop import Spec
+from tdinterop import Spec, add_key_path
 
 
-def notes_of(spec: Spec | None) -> Mapping[str, Any]:
+def metadata_of(spec: Spec | None) -> Mapping[str, Any]:
     """Nothing, if the spec is not from xarray."""
     return {} if spec is None else spec.source.get("xarray", {})
 
@@ -46,11 +45,19 @@ def require(names: Iterable[Any], there: Iterable[Any], what: str) -> None:
             raise error(f"there is no {what} {name!r}. The {what}s are {there}.")
 
 
-@contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """Say which variable an error is about."""
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError) as error:
-        cls = TypeError if isinstance(error, TypeError) else ValueError
-        raise cls(f"{what}: {error}") from error
+class KeyInErrors:
+    """A block whose errors are about one entry. A number that does not fit is a ValueError."""
+
+    def __init__(self, *path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OverflowError):
+            converted = ValueError(str(error))
+            add_key_path(converted, *self._path)
+            raise converted from error
+        if isinstance(error, (TypeError, ValueError)):
+            add_key_path(error, *self._path)
