@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import accelerate
 import described
+import hiding
 import pytest
 import rows as every
 import torch
@@ -516,3 +517,33 @@ def keeps_specs_and_nulls(rank, dispatch):
 @on_or_off["dispatch"]
 def test_specs_and_nulls_are_kept(run, dispatch):
     run(keeps_specs_and_nulls, dispatch)
+
+
+def uses_fields_that_hide_methods(rank):
+    def make(ids):
+        return hiding.make(ids, x=torch.ones(len(ids), 2), text=[str(i) for i in ids])
+
+    for options in [{}, {"dispatch": True}, {"dispatch": True, "split": True}, {"even": False}]:
+        host = accelerator(**options)
+        loader = loader_of(host, make(range(11)))
+        same(cat([host.gather_for_metrics(batch) for batch in loader]), make(range(11)))
+    count = host.num_processes
+    same(host.gather(make([rank])), make(range(count)))
+    same(host.reduce(make([1]), "max"), make([1]))
+    with host.split_between_processes(make(range(count))) as share:
+        same(share, make([rank]))
+    uneven = hiding.make(range(rank + 1), x=torch.ones(rank + 1, rank + 1))
+    padded = host.pad_across_processes(host.pad_across_processes(uneven), dim=1)
+    assert isinstance(padded.inner, hiding.Hiding)
+    assert padded.x.shape == (count, count)
+    assert padded.x.sum() == (rank + 1) ** 2
+
+
+def test_fields_may_hide_methods(run):
+    run(uses_fields_that_hide_methods)
+
+
+def test_the_classes_in_a_loader_that_the_release_pickled_are_found():
+    module = b"ctdinterop.adapters.accelerate._tails\n"
+    assert list(pickle.loads(module + b"CountedStream\n.")(range(2))) == [0, 1]
+    assert pickle.loads(module + b"Tail\n.")(3, 4).total == 4

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from tdinterop import TensorCollection, distributed
 from tdinterop.adapters.accelerate._dispatching import Dispatcher, DispatchOptions
+from tdinterop.adapters.accelerate._flatten import has_container, map_leaves
 from tdinterop.adapters.accelerate._gathering import gather, gather_for_metrics
 from tdinterop.adapters.accelerate._padding import pad_across_processes
-from tdinterop.adapters.accelerate._parts import has_container, map_leaves
-from tdinterop.adapters.accelerate._tails import CountedStream
+from tdinterop.adapters.accelerate._remainder import CountedStream
 
 _T = TypeVar("_T")
 # Accelerate sums for "none" too.

@@ -15,13 +15,13 @@ from accelerate.utils import broadcast_object_list, send_to_device, slice_tensor
 from torch.utils.data import IterableDataset
 
 from tdinterop import NonTensorData, TensorCollection, TensorDict, distributed
-from tdinterop.adapters.accelerate._dealing import Dealer, take
-from tdinterop.adapters.accelerate._parts import flatten, has_container, unflatten
-from tdinterop.adapters.accelerate._tails import Tail
+from tdinterop.adapters.accelerate._flatten import flatten, has_container, unflatten
+from tdinterop.adapters.accelerate._remainder import StepRows
+from tdinterop.adapters.accelerate._sharding import BatchSharder, take
 
 
 class DispatchOptions(NamedTuple):
-    """What Accelerate's dispatcher keeps to itself, or does not heed."""
+    """The loader's options that Accelerate's dispatcher keeps private or ignores."""
 
     drop_last: bool
     even_batches: bool
@@ -32,12 +32,12 @@ class _Step(NamedTuple):
     """What every process must know of a step."""
 
     last: bool
-    tail: Tail
+    rows: StepRows
     state: Any
 
 
 class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
-    """A second face of Accelerate's dispatcher, which still runs epochs of other batch types.
+    """Wraps Accelerate's dispatcher, which still runs the epochs that hold no containers.
 
     The two share their attributes and compare equal, so the Accelerator's record of its loaders,
     which `save_state` and `prepare` go by, holds for both.
@@ -49,7 +49,7 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
     def __init__(self, stock: DataLoaderDispatcher, options: DispatchOptions) -> None:
         self.__dict__ = vars(stock)
         self.dispatch_options = options
-        self.tail: Tail | None = None
+        self.step_rows: StepRows | None = None
 
     def __eq__(self, other: object) -> bool:
         return getattr(other, "__dict__", None) is vars(self)
@@ -64,7 +64,7 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
         return max(int(super().__len__() - self.skip_batches), 0)
 
     def __iter__(self) -> Iterator[Any]:
-        self.tail = None
+        self.step_rows = None
         self.set_epoch(self.iteration)
         # On every process, since it draws a random number.
         batches = iter(self.base_dataloader)
@@ -75,10 +75,10 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
             failure = error
         ours = has_container(first) or not first
         ours, failed = broadcast_object_list([ours, _describe(failure)])
-        _raise_alike(failure, failed)
+        _raise_on_all_ranks(failure, failed)
         batches = itertools.chain(first, batches)
         del first
-        yield from self._containers(batches) if ours else self._others(batches)
+        yield from self._container_epoch(batches) if ours else self._stock_epoch(batches)
 
     def resumed(self, steps: int) -> Dispatcher:
         """A loader for the rest of the epoch, whose last step is filled with the same rows."""
@@ -88,7 +88,7 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
         if indexed and out.skip_batches > 1:
             out.base_dataloader = skip_first_batches(self).base_dataloader
             each = self._batches_a_step()
-            gap = _Gap(self.batch_sampler, each, each * out.skip_batches)
+            gap = _SkipRange(self.batch_sampler, each, each * out.skip_batches)
             out.batch_sampler.batch_sampler = gap
             out.batch_sampler.sampler = getattr(self.batch_sampler, "sampler", None)  # set_epoch
             out.skip_batches = 1
@@ -97,10 +97,10 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
     def _batches_a_step(self) -> int:
         return 1 if self.split_batches or self.submesh_tp else int(self.state.num_processes)
 
-    def _others(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _stock_epoch(self, batches: Iterator[Any]) -> Iterator[Any]:
         # Accelerate starts the loader itself, and a stream may not give its first batch twice.
         epoch, loader = super().__iter__(), self.base_dataloader
-        self.base_dataloader = _Started(loader, batches)
+        self.base_dataloader = _StartedLoader(loader, batches)
         try:
             first = list(itertools.islice(epoch, 1))
         finally:
@@ -109,7 +109,7 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
             yield first.pop()
         yield from epoch
 
-    def _containers(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _container_epoch(self, batches: Iterator[Any]) -> Iterator[Any]:
         self.begin()
         steps = itertools.islice(self._steps(batches), self.skip_batches, None)
         while not self.end_of_dataloader:
@@ -119,7 +119,8 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
             if step.state is not None:
                 self.dl_state_dict = step.state
             if step.last:
-                self.end_of_dataloader, self.remainder, self.tail = True, step.tail.real, step.tail
+                self.end_of_dataloader = True
+                self.remainder, self.step_rows = step.rows.real, step.rows
             yield send_to_device(batch, self.state.device, self.dispatch_options.non_blocking)
         self.iteration += 1
         self.end()
@@ -129,7 +130,7 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
         count, each = self.state.num_processes, self._batches_a_step()
         options = self.dispatch_options
         slice_fn = None if self.slice_fn is slice_tensors else self.slice_fn
-        dealer = Dealer(count, self.split_batches, slice_fn)
+        sharder = BatchSharder(count, self.split_batches, slice_fn)
 
         def read() -> list[Any]:
             group = list(itertools.islice(batches, each))
@@ -138,12 +139,12 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
             return group * count if self.submesh_tp and not self.split_batches else group
 
         group = read()
-        spare = take(group[0], slice(count)) if group and options.even_batches else None
+        filler = take(group[0], slice(count)) if group and options.even_batches else None
         while group:
             state, following = self._position(), read()
             last = not following
-            shares, tail = dealer.deal(group, spare if last else None, last=last)
-            yield shares, _Step(last, tail, self._position() if last else state)
+            shares, step_rows = sharder.shard(group, filler if last else None, last=last)
+            yield shares, _Step(last, step_rows, self._position() if last else state)
             group = following
 
     def _position(self) -> Any:
@@ -155,30 +156,30 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
         if count == 1:
             shares, step = next(steps, ([None], None))
             return shares[0], step
-        letters, failure = None, None
+        messages, failure = None, None
         if self.state.is_main_process:
             try:
                 shares, step = next(steps, ([None] * count, None))
-                letters = [_letter(share, step, None) for share in shares]
+                messages = [_to_message(share, step, None) for share in shares]
             except Exception as error:
-                letters, failure = [_letter(None, None, _describe(error))] * count, error
-        letter = distributed.scatter(letters)
-        layout, step, failed = letter["note"]
-        _raise_alike(failure, failed)
-        return unflatten(letter.exclude("note").values(), layout), step
+                messages, failure = [_to_message(None, None, _describe(error))] * count, error
+        message = distributed.scatter(messages)
+        layout, step, failed = message["header"]
+        _raise_on_all_ranks(failure, failed)
+        return unflatten(message.exclude("header").values(), layout), step
 
 
-def _letter(share: Any, step: _Step | None, failed: str | None) -> TensorCollection:
+def _to_message(share: Any, step: _Step | None, failed: str | None) -> TensorCollection:
     parts, layout = flatten(share)
     entries = {str(number): part for number, part in enumerate(parts)}
-    return TensorDict({**entries, "note": NonTensorData((layout, step, failed))}, [])
+    return TensorDict({**entries, "header": NonTensorData((layout, step, failed))}, [])
 
 
 def _describe(error: Exception | None) -> str | None:
     return None if error is None else f"{type(error).__name__}: {error}"
 
 
-def _raise_alike(own: Exception | None, described: str | None) -> None:
+def _raise_on_all_ranks(own: Exception | None, described: str | None) -> None:
     if own is not None:
         raise own
     if described is not None:
@@ -191,7 +192,7 @@ def _restore(attributes: dict[str, Any]) -> Dispatcher:
     return loader
 
 
-class _Started:
+class _StartedLoader:
     """Stands for a DataLoader whose iteration has begun."""
 
     def __init__(self, loader: Any, batches: Iterator[Any]) -> None:
@@ -205,7 +206,7 @@ class _Started:
 
 
 @dataclass
-class _Gap:
+class _SkipRange:
     """A batch sampler without the batches from `start` to `stop`."""
 
     batches: Any

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import accelerate
 import torch
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 
-from tdinterop import TensorCollection, distributed
-from tdinterop.adapters._values import join_rows
-from tdinterop.adapters.accelerate._parts import flatten, has_container, unflatten
-from tdinterop.adapters.accelerate._tails import (
-    Tail,
-    find_tail,
+from tdinterop import TensorCollection, cat, distributed
+from tdinterop.adapters.accelerate._flatten import flatten, has_container, unflatten
+from tdinterop.adapters.accelerate._remainder import (
+    StepRows,
+    find_step_rows,
     repeats_a_whole_batch,
     sampler_shard,
 )
@@ -62,26 +62,30 @@ def _gather_once(accelerator: accelerate.Accelerator, parts: _Parts) -> _Parts:
         )
     if repeats_a_whole_batch(loader):
         return _gather(accelerator, _emptied(parts))
-    tail = find_tail(loader, accelerator.num_processes)
+    step_rows = find_step_rows(loader, accelerator.num_processes)
     gathered = _gather(accelerator, parts)
-    if tail is None:
+    if step_rows is None:
         return gathered
-    return [_trim(out, tail, part) for out, part in zip(gathered, parts, strict=True)]
+    return [_trim(out, step_rows, part) for out, part in zip(gathered, parts, strict=True)]
 
 
-def _trim(gathered: TensorCollection, tail: Tail, own: TensorCollection) -> TensorCollection:
-    if len(gathered) == tail.total:
-        return gathered[: tail.real]
+def _trim(
+    gathered: TensorCollection, step_rows: StepRows, own: TensorCollection
+) -> TensorCollection:
+    if len(gathered) == step_rows.total:
+        return gathered[: step_rows.real]
     if not own.batch_size:  # One value a process, such as a loss.
         return gathered
     raise RuntimeError(
-        f"gather_for_metrics expected the {tail.total} rows of this step, of which "
-        f"{tail.total - tail.real} are repeats, got {len(gathered)} with the keys "
+        f"gather_for_metrics expected the {step_rows.total} rows of this step, of which "
+        f"{step_rows.total - step_rows.real} are repeats, got {len(gathered)} with the keys "
         f"{list(gathered.keys())}. Filter rows after gathering, or use gather()."
     )
 
 
-def _gather_uneven(accelerator: accelerate.Accelerator, parts: _Parts, loader: Any) -> _Parts:
+def _gather_uneven(
+    accelerator: accelerate.Accelerator, parts: _Parts, loader: DataLoaderShard
+) -> _Parts:
     """With `even_batches=False` some processes may have a step fewer, and must join it now."""
     shard = sampler_shard(loader)
     if _leaves_a_process_idle(shard):
@@ -92,10 +96,10 @@ def _gather_uneven(accelerator: accelerate.Accelerator, parts: _Parts, loader: A
         return gathered
     _states(accelerator, _DONE)
     rest = _gather(accelerator, _emptied(parts))
-    return [join_rows(pair) for pair in zip(gathered, rest, strict=True)]
+    return [cat(pair, uneven="ragged") for pair in zip(gathered, rest, strict=True)]
 
 
-def _leaves_a_process_idle(shard: Any) -> bool:
+def _leaves_a_process_idle(shard: BatchSamplerShard) -> bool:
     batches = shard.batch_sampler
     if not shard.split_batches:
         return bool(len(batches) < shard.num_processes)

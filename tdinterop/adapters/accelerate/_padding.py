@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
 from tdinterop import TensorCollection, cat
-from tdinterop.adapters._values import replace_values, with_type_of
 
 _Path = tuple[str, ...]
 
@@ -26,13 +24,20 @@ def pad_across_processes(
     out = batch.copy()
     for (path, axis), size in own.items():
         missing = max(sizes.get((path, axis), 0) for sizes in everyone) - size
-        pad = functools.partial(_pad, path=path, axis=axis, count=missing, first=first)
-        if missing and path and isinstance(out[path], Tensor):
-            replace_values(out, path, pad(out[path], fill=fill), functools.partial(pad, fill=True))
-        elif missing and path:
-            out[path] = pad(out[path], fill=fill)
-        elif missing:
-            out = pad(out, fill=fill)
+        if not missing:
+            continue
+        if not path:
+            out = _pad_rows(out, path, axis, missing, fill, first)
+        elif isinstance(out[path], TensorCollection):
+            out[path] = _pad_rows(out[path], path, axis, missing, fill, first)
+        else:
+            column = TensorCollection.column(out, path)
+            pad = functools.partial(_pad, path=path, axis=axis, count=missing, first=first)
+            masks = [column.valid_rows] if column.has_nulls else []
+            if column.has_null_items:
+                masks.append(pad(column.valid_items.view(out[path].shape), fill=True))
+            values, valid = pad(column.data, fill=fill), tuple(masks) or None
+            TensorCollection.set(out, path, values, spec=column.spec, valid=valid)
     return out
 
 
@@ -63,18 +68,26 @@ def _dense(node: TensorCollection) -> list[tuple[_Path, Tensor]]:
     ]
 
 
-def _pad(entry: Any, path: _Path, axis: int, count: int, fill: float, first: bool) -> Any:
-    shape = [*entry.shape[:axis], count, *entry.shape[axis + 1 :]]
-    if isinstance(entry, TensorCollection):
-        rows = TensorCollection.new_zeros(entry, shape)
-        rows.names = entry.names
-        for key, tensor in _dense(rows):
-            spec = TensorCollection.spec(rows, key)
-            if spec is None or spec.logical is None:  # pad_index may be no code or time.
-                _fill(tensor, fill, path + key)
-        return cat([rows, entry] if first else [entry, rows], axis)
-    blank = _fill(entry.new_empty(shape), fill, path)
-    return with_type_of(torch.cat([blank, entry] if first else [entry, blank], axis), entry)
+def _pad_rows(
+    td: TensorCollection, path: _Path, axis: int, count: int, fill: float, first: bool
+) -> TensorCollection:
+    rows = TensorCollection.new_zeros(td, [*td.shape[:axis], count, *td.shape[axis + 1 :]])
+    rows.names = td.names
+    for key, tensor in _dense(rows):
+        spec = TensorCollection.spec(rows, key)
+        if spec is None or spec.logical is None:  # pad_index may be no code or time.
+            _fill(tensor, fill, path + key)
+    return cat([rows, td] if first else [td, rows], axis)
+
+
+def _pad(tensor: Tensor, path: _Path, axis: int, count: int, fill: float, first: bool) -> Tensor:
+    shape = [*tensor.shape[:axis], count, *tensor.shape[axis + 1 :]]
+    blank = _fill(tensor.new_empty(shape), fill, path)
+    padded = torch.cat([blank, tensor] if first else [tensor, blank], axis)
+    if type(tensor) not in (Tensor, torch.nn.Parameter):  # torch.cat drops a subclass.
+        padded = padded.as_subclass(type(tensor))
+        vars(padded).update(vars(tensor))
+    return padded
 
 
 def _fill(tensor: Tensor, fill: float, path: _Path) -> Tensor:

@@ -14,7 +14,10 @@ _VALUE = "value"
 
 
 def has_container(tree: Any, *or_else: type) -> bool:
-    """Whether `tree` is a container, or one of the other types, or has one inside."""
+    """Whether a container, or one of the other types, is where Accelerate looks for tensors.
+
+    Unlike `find_containers`, Accelerate does not look inside dataclasses.
+    """
     if isinstance(tree, (TensorCollection, *or_else)):
         return True
     if isinstance(tree, Mapping):

@@ -8,41 +8,43 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdinterop import cat
-from tdinterop.adapters.accelerate._parts import flatten, unflatten
-from tdinterop.adapters.accelerate._tails import Tail
+from tdinterop.adapters.accelerate._flatten import flatten, unflatten
+from tdinterop.adapters.accelerate._remainder import StepRows
 
 
 @dataclass
-class Dealer:
+class BatchSharder:
     """Gives each process the rows that Accelerate's dispatcher would, where that loses none."""
 
     processes: int
     split: bool
     slice_fn: Callable[..., Any] | None
 
-    def deal(self, batches: list[Any], spare: Any, *, last: bool) -> tuple[list[Any], Tail]:
-        """A batch for each process. Rows of `spare`, unless it is None, even out the shares."""
+    def shard(self, batches: list[Any], filler: Any, *, last: bool) -> tuple[list[Any], StepRows]:
+        """A batch for each process. Rows of `filler`, unless it is None, even out the shares."""
         counts = [count_rows(batch) for batch in batches]
         real = sum(counts)
         one_each = not self.split and len(batches) == self.processes
         if one_each and self.slice_fn is None and (not last or len(set(counts)) == 1):
-            return batches, Tail(real, real)
-        missing = 0 if spare is None else -real % self.processes
+            return batches, StepRows(real, real)
+        missing = 0 if filler is None else -real % self.processes
         try:
-            joined = _join([*batches, _repeat(spare, missing)] if missing else batches)
+            joined = _join([*batches, _repeat(filler, missing)] if missing else batches)
         except RuntimeError:
             # They were padded to different lengths, say. No share may then mix two batches.
             if self.slice_fn is not None:
                 raise
             if not self.split:
-                extra = take(batches[0], slice(0 if spare is None else None))
+                extra = take(batches[0], slice(0 if filler is None else None))
                 idle = self.processes - len(batches)
-                return batches + [extra] * idle, Tail(real, real + idle * count_rows(extra))
+                return batches + [extra] * idle, StepRows(real, real + idle * count_rows(extra))
             joined = _join([*batches, _repeat(batches[0], missing)] if missing else batches)
         each, more = divmod(real + missing, self.processes)
         ends = [rank * each + min(rank, more) for rank in range(self.processes + 1)]
         spans = enumerate(itertools.starmap(slice, itertools.pairwise(ends)))
-        return [self._share(joined, span, rank) for rank, span in spans], Tail(real, real + missing)
+        return [self._share(joined, span, rank) for rank, span in spans], StepRows(
+            real, real + missing
+        )
 
     def _share(self, batch: Any, span: slice, rank: int) -> Any:
         if self.slice_fn is None:
