@@ -85,7 +85,8 @@ def from_objects(values: Sequence[Any], field: pa.Field | None) -> pa.Array:
             return _typed(values, field)
         except (TypeError, ValueError, OverflowError):
             pass
-    plain = list(values) if set(map(type, values)) <= {str} else [_plain(v) for v in values]
+    is_text = set(map(type, values)) <= {str, type(None)}
+    plain = list(values) if is_text else [_plain(v) for v in values]
     _check_alike(plain)
     array = pa.array(plain)
     # Arrow infers microseconds even for pandas' times, which are finer.
