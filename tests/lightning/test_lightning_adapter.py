@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import described
+import hiding
 import lightning
 import pytest
 import torch
@@ -17,7 +18,7 @@ from processes import Processes
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
-from tdinterop import TensorDict, UnbatchedTensor, cat, distributed
+from tdinterop import RaggedTensor, TensorCollection, TensorDict, UnbatchedTensor, cat, distributed
 from tdinterop.adapters.lightning import BatchHooks, DataModule, Fabric, predict
 from tdinterop.testing import assert_close
 
@@ -474,3 +475,36 @@ def test_a_list_is_rows_or_datasets_and_never_a_guess():
     assert len(DataModule(val=list(data)).val_dataloader()) == 4
     loaders = DataModule(val=(Subset(data, [0]), Subset(data, [1, 2]))).val_dataloader()
     assert [[batch["x"].item() for batch in loader] for loader in loaders] == [[0], [1, 2]]
+
+
+def uses_fields_that_hide_methods(rank, devices):
+    def make(ids):
+        ids = torch.as_tensor(ids)
+        x, ragged = ids[:, None].expand(-1, 3).float(), [torch.ones(i % 3) for i in ids]
+        return hiding.make(ids, ids=ids, x=x, ragged=RaggedTensor.from_list(ragged))
+
+    def start(**options):
+        return ddp(**options) if devices > 1 else trainer(**options)
+
+    rows, model = make(range(7)), Model()
+    data = DataModule(rows, rows, predict=rows, batch_size=3)
+    assert_close(predict(start(), model, data), rows)
+    fitted = start(precision="64-true")
+    fitted.fit(model, data)
+    assert metrics(fitted)["id"] == pytest.approx(3)
+    assert model.received[-1].inner.column.dtype == torch.float64
+    everyone = model.all_gather(make([rank + 1]), sync_grads=True)
+    assert_close(TensorCollection.reshape(everyone, -1), make(range(1, devices + 1)))
+
+
+def test_fields_may_hide_methods(processes):
+    uses_fields_that_hide_methods(0, 1)
+    processes.run(uses_fields_that_hide_methods, 2)
+
+
+def test_fabric_takes_fields_that_hide_methods(tmp_path):
+    logger = lightning.fabric.loggers.CSVLogger(tmp_path)
+    fabric, td = Fabric(accelerator="cpu", loggers=logger), hiding.make([0])
+    assert_close(fabric.all_reduce(fabric.to_device(td)), td)
+    fabric.log_dict(td)
+    assert logger.experiment.metrics[0]["inner/mean"] == td.inner.mean

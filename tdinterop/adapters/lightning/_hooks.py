@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
+from tdinterop import find_containers
 from tdinterop.adapters.lightning import _collectives
 from tdinterop.adapters.lightning._metrics import to_metrics
 from tdinterop.adapters.lightning._moving import move_containers
 from tdinterop.adapters.lightning._precision import with_container_casts
-from tdinterop.adapters.lightning._search import row_counts
 
 _LOG_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 _TRANSFER = LightningModule.transfer_batch_to_device
@@ -51,7 +52,7 @@ class BatchHooks(LightningModule):
             trainer.strategy.precision_plugin = with_container_casts(trainer.precision_plugin)
             watch(trainer)
 
-    def on_after_setup(self, fabric: Any, module: Any) -> None:
+    def on_after_setup(self, fabric: Fabric, module: torch.nn.Module) -> None:
         """Fabric calls this when it has set the module up."""
         fabric.strategy.precision = with_container_casts(fabric.strategy.precision)
 
@@ -71,7 +72,7 @@ class BatchHooks(LightningModule):
         self._watch_trial()
         super().on_test_start()
 
-    # As a wrapper it is no override to Lightning, which would warn beside a data module.
+    # Lightning warns if both this and a data module override the hook. `wraps` hides ours.
     @functools.wraps(_TRANSFER, assigned=())
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -151,6 +152,14 @@ class CurrentBatch(Callback):
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = _hold  # type: ignore[assignment]
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _drop
     on_validation_start = on_exception = teardown = _drop
+
+
+def row_counts(data: object) -> list[int]:
+    """The length of each batch in `data`. A container with no batch dims may hold some."""
+    counts = []
+    for container in find_containers(data):
+        counts += [len(container)] if container.batch_dims else row_counts(container.values())
+    return counts
 
 
 def watch(trainer: Trainer) -> CurrentBatch:

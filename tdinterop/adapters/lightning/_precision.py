@@ -7,10 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from lightning_utilities import apply_to_collection
 
-from tdinterop import TensorCollection
-from tdinterop.adapters.lightning._search import has_container
+from tdinterop import find_containers, map_containers
 
 _P = TypeVar("_P")
 _Convert = Callable[[Any], Any]
@@ -49,10 +47,10 @@ def _subclass(base: type) -> type:
 
 def _cast(data: Any, convert: _Convert) -> Any:
     data = convert(data)
-    dtype = _target(convert) if has_container(data) else None
+    dtype = _target(convert) if find_containers(data) else None
     if dtype is None:
         return data
-    return apply_to_collection(data, TensorCollection, lambda c: c.to(dtype, floats_only=True))
+    return map_containers(lambda container: container.to(dtype, floats_only=True), data)
 
 
 def _target(convert: _Convert) -> torch.dtype | None:

@@ -17,9 +17,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from tdinterop import TensorCollection, TensorDict
-from tdinterop.adapters._values import join_rows
-from tdinterop.adapters.lightning._search import row_counts
+from tdinterop import TensorCollection, TensorDict, cat
+from tdinterop.adapters.lightning._hooks import row_counts
 
 
 def predict(
@@ -36,14 +35,14 @@ def predict(
             "predict: expected loaders, got a container. Pass DataLoader(data, batch_size) or "
             "DataModule(predict=data, batch_size=...)."
         )
-    host: Any = trainer  # Its `callbacks` is public, but has no annotation.
+    untyped: Any = trainer  # Its `callbacks` is public, but has no annotation.
     with tempfile.TemporaryDirectory() as folder:
         collector = _Collector(Path(folder, "predictions"))
-        host.callbacks = [*host.callbacks, collector]
+        untyped.callbacks = [*untyped.callbacks, collector]
         try:
             trainer.predict(model, dataloaders, return_predictions=False, **options)
         finally:
-            host.callbacks = [other for other in host.callbacks if other is not collector]
+            untyped.callbacks = [other for other in untyped.callbacks if other is not collector]
         by_rank = collector.by_rank
         if collector.file.exists():
             by_rank = torch.load(collector.file, weights_only=False)
@@ -70,7 +69,7 @@ class _Collector(BasePredictionWriter):
         super().__init__("batch")
         self.file, self.caller = file, os.getpid()
         self.shares: list[_Share] = []
-        self.by_rank: list[Any] = []
+        self.by_rank: list[list[_Share]] = []
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders = CombinedLoader(trainer.predict_dataloaders, "sequential").flattened
@@ -89,7 +88,8 @@ class _Collector(BasePredictionWriter):
         share = self.shares[dataloader_idx]
         indices = None if share.total is None else [int(i) for i in batch_indices or ()]
         try:
-            share.outputs.append(_to_rows(prediction, batch, indices).detach().cpu())
+            rows = _to_rows(prediction, batch, indices)
+            share.outputs.append(TensorCollection.cpu(TensorCollection.detach(rows)))
         except (TypeError, ValueError, RuntimeError) as error:
             if trainer.world_size == 1:
                 raise
@@ -146,7 +146,7 @@ def _join(shares: Sequence[_Share], is_limited: bool) -> TensorCollection:
     outputs, total = [output for share in shares for output in share.outputs], shares[0].total
     if not outputs:
         return TensorDict(batch_size=[0])
-    joined = join_rows(outputs)
+    joined = cat(outputs, uneven="ragged")
     if total is None:
         return joined
     places: dict[int, int] = {}
