@@ -2,6 +2,7 @@
 
 import pickle
 
+import hiding
 import numpy as np
 import pytest
 import torch
@@ -210,3 +211,11 @@ def test_flat_patches_are_split_by_image(convert):
     td = from_encoding({"pixel_values": convert(patches.numpy()), "image_grid_thw": convert(grid)})
     assert td["pixel_values"].lengths.tolist() == [4, 8]
     assert torch.equal(td[1]["pixel_values"], patches[4:])
+
+
+@pytest.mark.parametrize("labels", ["auto", "token", "sequence"])
+def test_fields_may_hide_methods(tokenizer, labels):
+    ids = tokenize(tokenizer, TEXTS)["input_ids"]
+    td = hiding.plain(range(len(ids)), input_ids=ids, labels=ids)
+    collator = DataCollator(tokenizer, labels=labels)
+    assert_close(collator(list(hiding.hide(td))), hiding.hide(collator(td)))

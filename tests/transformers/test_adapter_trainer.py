@@ -5,6 +5,7 @@ import tempfile
 import time
 
 import described
+import hiding
 import numpy as np
 import pytest
 import torch
@@ -551,3 +552,39 @@ def test_rows_with_a_label_and_a_string(tmp_path, form, foreign):
     result = trainer.evaluate(data)
     assert result["eval_labels"] == label.tolist()
     assert result["eval_loss"] == pytest.approx(trainer.model(ids, labels=label)["loss"].item())
+
+
+class Hidden(Keywords):
+    """Takes a class whose fields hide the methods, and returns one."""
+
+    def forward(self, batch):
+        y = self.layer(batch.x)
+        return hiding.make(batch.ids, y=y, loss=UnbatchedTensor(y.square().mean()))
+
+
+class Named(Keywords):
+    def forward(self, x):
+        return {"loss": self.layer(x).square().mean()}
+
+
+def uses_fields_that_hide_methods(rank):
+    ids = torch.arange(ROWS)
+    text, labels = [str(i) for i in range(ROWS)], [torch.ones(i % 3).long() for i in range(ROWS)]
+    data = hiding.make(ids, ids=ids, x=torch.ones(ROWS, 3), text=text, labels=labels)
+    with tempfile.TemporaryDirectory() as folder:
+        args = arguments(folder, label_names=["ids", "text"], num_train_epochs=1)
+        trainer = Trainer(Hidden(), args, None, data)
+        trainer.train()
+        result = trainer.predict(data)
+        # A collator of the user's own gets only the entries that `forward` names.
+        filtering = Trainer(Named(), arguments(folder), lambda rows: collate(rows), data)
+        assert filtering.train().training_loss > 0
+    assert isinstance(result.predictions, hiding.Hiding)
+    assert result.predictions.inner.column.tolist() == data.inner.column.tolist()
+    assert "loss" not in result.predictions
+    assert result.label_ids.text == text
+
+
+def test_fields_may_hide_methods(processes):
+    uses_fields_that_hide_methods(0)
+    processes.run(uses_fields_that_hide_methods)

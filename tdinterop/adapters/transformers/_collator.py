@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from tdinterop import Collator, RaggedTensor, TensorCollection, TensorDict, collate
+from tdinterop import Collator, Column, RaggedTensor, TensorCollection, TensorDict, collate
 
 IGNORED = -100
 
@@ -82,7 +82,7 @@ class DataCollator:
         }
         pad = {key: fill for key, fill in pad.items() if key in batch}
         for key in pad:
-            if not _same(_lengths(batch.get(key)), lengths):
+            if not _same(_lengths(find_column(batch, key)), lengths):
                 raise RuntimeError(
                     f"DataCollator: entry {key!r} must be as long as {main!r} in every row. "
                     "Tokenize again, or leave the entry out."
@@ -104,10 +104,10 @@ class DataCollator:
         return padded
 
     def _pads_labels(self, batch: TensorCollection, key: str, tokens: Tensor) -> bool:
-        labels = batch.get(key)
-        lengths, is_ragged = _lengths(labels), isinstance(labels, RaggedTensor)
+        labels = find_column(batch, key)
+        lengths, is_ragged = _lengths(labels), labels is not None and labels.is_ragged
         if self.labels == "auto":
-            return is_ragged or (_same(lengths, tokens) and not labels.is_floating_point())
+            return is_ragged or (_same(lengths, tokens) and not batch[key].is_floating_point())
         if self.labels == "fixed":
             if is_ragged and len(batch):
                 rows = batch.get(key, as_list=True)
@@ -131,7 +131,8 @@ class DataCollator:
         return True
 
     def _checked_lengths(self, batch: TensorCollection, main: str) -> Tensor:
-        lengths = _lengths(batch[main])
+        is_nested = isinstance(batch[main], TensorCollection)  # A missing key raises here.
+        lengths = None if is_nested else _lengths(TensorCollection.column(batch, main))
         if lengths is None:
             raise TypeError(f"DataCollator: entry {main!r} must hold a sequence of ids a row.")
         if self.max_length is not None and (lengths > self.max_length).any():
@@ -170,12 +171,21 @@ def _with_offsets(sample: Any) -> Any:
     return sample
 
 
-def _lengths(entry: Any) -> Tensor | None:
-    if isinstance(entry, RaggedTensor):
-        return entry.lengths
-    if isinstance(entry, Tensor) and entry.ndim > 1:
-        return torch.full(entry.shape[:1], entry.shape[1])
-    return None
+def find_column(batch: TensorCollection, key: str) -> Column | None:
+    """The entry under `key` if it holds numbers, else None."""
+    entry = batch.get(key)
+    if entry is None or isinstance(entry, TensorCollection):
+        return None
+    column = TensorCollection.column(batch, key)
+    return None if column.dtype is None else column
+
+
+def _lengths(column: Column | None) -> Tensor | None:
+    """The size of each row's first dim, if there are rows of numbers that have one."""
+    if column is None or column.dtype is None or not column.follows_rows:
+        return None
+    sizes = column.sizes
+    return sizes[..., 0] if sizes.shape[-1] else None
 
 
 def _same(lengths: Tensor | None, expected: Tensor) -> bool:

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from transformers import EvalPrediction
 
-from tdinterop import TensorCollection, TensorDict, UnbatchedTensor, distributed
-from tdinterop.adapters._values import join_rows
+from tdinterop import TensorCollection, TensorDict, cat, distributed
+from tdinterop.adapters.transformers._collator import find_column
 
 
 @contextlib.contextmanager
-def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+def override_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Give an attribute of one object another value for a while."""
     own, old = name in vars(owner), getattr(owner, name)
     setattr(owner, name, value)
@@ -58,7 +58,7 @@ class Evaluation(contextlib.ExitStack):
         self._losses: list[Tensor] = []
         self._started = False
         # Between the loop and `prediction_step`, so that overrides see no stand-ins.
-        self.enter_context(setting(trainer, "prediction_step", self._run_step))
+        self.enter_context(override_attribute(trainer, "prediction_step", self._run_step))
 
     def results(self) -> dict[str, Any]:
         """The values that were carried, by their names in an `EvalPrediction`."""
@@ -67,8 +67,8 @@ class Evaluation(contextlib.ExitStack):
         if not self._trainer.args.eval_do_concat_batches:
             return {key: [part[key] for part in self._parts] for key in {**self._parts[0]}}
         if self._joined is None:
-            with _advice():
-                self._joined = {**join_rows(self._parts)}
+            with _suggest_ignore_keys():
+                self._joined = {**cat(self._parts, uneven="ragged")}
         return self._joined
 
     def _first_container(self) -> None:
@@ -78,11 +78,13 @@ class Evaluation(contextlib.ExitStack):
         if trainer.gather_function == trainer.accelerator.gather:
             trainer.gather_function = trainer.accelerator.gather_for_metrics
         if self._metrics is not None:
-            self.enter_context(setting(trainer, "compute_metrics", self._compute_metrics))
+            self.enter_context(
+                override_attribute(trainer, "compute_metrics", self._compute_metrics)
+            )
         others = [name for name in args.include_for_metrics if name != "inputs"]
-        self.enter_context(setting(args, "include_for_metrics", others))
+        self.enter_context(override_attribute(args, "include_for_metrics", others))
 
-    def _run_step(self, model: Any, batch: Any, loss_only: bool, **options: Any) -> Any:
+    def _run_step(self, model: torch.nn.Module, batch: Any, loss_only: bool, **options: Any) -> Any:
         if not isinstance(batch, TensorCollection):
             return self._step(model, batch, loss_only, **options)
         if not self._started:
@@ -94,7 +96,9 @@ class Evaluation(contextlib.ExitStack):
             self._record_loss(loss, model, batch, own, options)
         if self._preprocess is not None and not (is_plain(predictions) and is_plain(labels)):
             if trainer.preprocess_logits_for_metrics is not None:
-                self.enter_context(setting(trainer, "preprocess_logits_for_metrics", None))
+                self.enter_context(
+                    override_attribute(trainer, "preprocess_logits_for_metrics", None)
+                )
             predictions = self._preprocess(predictions, labels)
         values = {"predictions": predictions, "label_ids": labels}
         carried = {key: value for key, value in values.items() if not is_plain(value)}
@@ -106,7 +110,7 @@ class Evaluation(contextlib.ExitStack):
             values |= dict.fromkeys(carried, stand_in)
         return loss, values["predictions"], values["label_ids"]
 
-    def _filled(self, batch: Any) -> tuple[Any, int]:
+    def _filled(self, batch: TensorCollection) -> tuple[TensorCollection, int]:
         """A batch as long as the other ranks', and how many of its rows are no repeats."""
         accelerator = self._trainer.accelerator
         state, rows = accelerator.gradient_state, len(batch)
@@ -123,12 +127,14 @@ class Evaluation(contextlib.ExitStack):
         filled = batch if rows == max(sizes) else batch[torch.arange(max(sizes)) % rows]
         return filled, own[accelerator.process_index]
 
-    def _record_loss(self, loss: Tensor, model: Any, batch: Any, own: int, options: Any) -> None:
+    def _record_loss(
+        self, loss: Tensor, model: torch.nn.Module, batch: Any, own: int, options: Any
+    ) -> None:
         state = self._trainer.accelerator.gradient_state
         if state.end_of_dataloader and state.remainder > 0:
             # Again, as the mean of this rank's own rows. One with none steps too, since a step
             # may hold collectives.
-            with setting(self._trainer.args, "average_tokens_across_devices", False):
+            with override_attribute(self._trainer.args, "average_tokens_across_devices", False):
                 loss = self._step(model, batch[: max(own, 1)], True, **options)[0]
         self._losses.append(torch.stack([loss.float(), loss.new_tensor(own, dtype=torch.float32)]))
 
@@ -146,7 +152,7 @@ class Evaluation(contextlib.ExitStack):
     def _keep(self, part: TensorDict, stand_in: Tensor) -> None:
         accelerator = self._trainer.accelerator
         if accelerator.num_processes > 1:
-            with _advice():
+            with _suggest_ignore_keys():
                 part = distributed.all_gather(part)
             part = part[: len(accelerator.gather_for_metrics(stand_in))]
         self._latest = part
@@ -164,7 +170,7 @@ class Evaluation(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def _advice() -> Iterator[None]:
+def _suggest_ignore_keys() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, KeyError) as error:
@@ -175,10 +181,10 @@ def _advice() -> Iterator[None]:
 def to_predictions(outputs: Any, rows: int, ignore_keys: list[str], has_loss: bool) -> Any:
     """What the loop keeps of a model's outputs."""
     if isinstance(outputs, TensorCollection):
-        kept = outputs.exclude(*[key for key in ignore_keys if key in outputs])
-        loss = kept.get("loss", None)
-        if isinstance(loss, UnbatchedTensor) or (isinstance(loss, Tensor) and not loss.ndim):
-            kept = kept.exclude("loss")
+        kept = TensorCollection.exclude(outputs, *ignore_keys)
+        loss = find_column(kept, "loss")
+        if loss is not None and not (loss.follows_rows and loss.shape):
+            kept = TensorCollection.exclude(kept, "loss")
         if not kept.batch_dims:
             kept.batch_size = torch.Size([rows])
         if len(kept) != rows:

@@ -12,14 +12,20 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tdinterop import Collator, RaggedTensor, TensorCollection, collate
+from tdinterop import Collator, TensorCollection, collate
 from tdinterop.adapters.accelerate import Accelerator
 from tdinterop.adapters.transformers._calls import Call
-from tdinterop.adapters.transformers._collator import IGNORED, DataCollator, label_key, with_labels
+from tdinterop.adapters.transformers._collator import (
+    IGNORED,
+    DataCollator,
+    find_column,
+    label_key,
+    with_labels,
+)
 from tdinterop.adapters.transformers._evaluation import (
     Evaluation,
     is_plain,
-    setting,
+    override_attribute,
     to_predictions,
 )
 
@@ -91,7 +97,7 @@ class TrainerMixin(_Base):
         # The loop takes the batch that comes last for the one with the repeated rows.
         if getattr(self.args, "dataloader_in_order", True):
             return contextlib.nullcontext()
-        return setting(self.args, "dataloader_in_order", True)
+        return override_attribute(self.args, "dataloader_in_order", True)
 
     def _columns_kept(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
         # The Trainer's filter would also split a gathered batch into rows, to be stacked again.
@@ -101,11 +107,11 @@ class TrainerMixin(_Base):
             or isinstance(collator, (Collator, DataCollator))
             or (isinstance(collator, _DefaultCollator) and isinstance(dataset, TensorCollection))
         ):
-            return setting(self.args, "remove_unused_columns", False)
+            return override_attribute(self.args, "remove_unused_columns", False)
         if self.args.remove_unused_columns and not isinstance(collator, _DefaultCollator):
             # The Trainer's filter passes over rows that are not dicts.
             filtered = _NamedEntries(collator, self._call(), self.label_names)
-            return setting(self, "data_collator", filtered)
+            return override_attribute(self, "data_collator", filtered)
         return contextlib.nullcontext()
 
     def get_batch_samples(
@@ -163,10 +169,11 @@ class TrainerMixin(_Base):
         """As in the Trainer, also when the main input is ragged."""
         main = getattr(self.model, "main_input_name", "input_ids")
         if isinstance(inputs, TensorCollection):
-            value = inputs.get(main, None)
-            if isinstance(value, RaggedTensor):
-                value = torch.empty(int(value.lengths.sum()), device="meta")
-            inputs = {main: value} if isinstance(value, Tensor) else {}
+            column, inputs = find_column(inputs, main), {}
+            if column is not None and column.is_ragged:
+                inputs[main] = torch.empty(int(column.sizes[..., 0].sum()), device="meta")
+            elif column is not None and column.follows_rows:
+                inputs[main] = column.data
         return super().floating_point_ops(inputs)
 
     def evaluation_loop(
@@ -294,7 +301,7 @@ class TrainerMixin(_Base):
         labels = tuple(batch.get(name) for name in names)
         if len(labels) == 1:
             return labels[0]
-        return labels if is_plain(labels) else batch.select(*names)
+        return labels if is_plain(labels) else TensorCollection.select(batch, *names)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
@@ -335,7 +342,9 @@ class _NamedEntries:
         if not isinstance(row, TensorCollection):
             return row
         if self._call.names and not self._call.takes(row):
-            row = row.select(*[key for key in list(row.keys()) if key in self._names])
+            row = TensorCollection.select(
+                row, *[key for key in list(row.keys()) if key in self._names]
+            )
         return {**row} if self._as_dicts else row
 
 
@@ -347,9 +356,9 @@ def _with_dense_labels(batch: Any) -> Any:
     if not isinstance(batch, TensorCollection):
         return batch
     padded = {
-        key: labels.float().padded(IGNORED)  # Floats, since not every dtype holds the fill.
+        key: labels.data.float().padded(IGNORED)  # Not every dtype holds the fill.
         for key in ("labels", "shift_labels")
-        if isinstance(labels := batch.get(key, None), RaggedTensor)
+        if (labels := find_column(batch, key)) is not None and labels.is_ragged
     }
     return {**batch, **padded} if padded else batch
 
