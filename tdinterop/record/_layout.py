@@ -14,7 +14,7 @@ from torch import Size, Tensor, nn
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.base import Buffers
 from tdinterop._entries.dense import Dense
-from tdinterop._entries.described import from_buffers
+from tdinterop._entries.described import Described
 from tdinterop._entries.flattening import masks_of, to_buffers
 from tdinterop._entries.nulls import has_null
 from tdinterop._entries.spec import Spec, check_own_dtype, from_fields, is_exact, null_of, to_fields
@@ -149,7 +149,7 @@ class Layout:
             value = part._build(tensors, batch, names)
             # Not set(spec=), whose check of the codes would wait for the device at each read.
             has_spec = part.entries is None and part.spec is not None
-            out[key] = from_buffers(Buffers(Dense, value, spec=part.spec)) if has_spec else value
+            out[key] = Described(value, part.spec) if has_spec else value
         if self.spec is not None:
             out.set_spec(self.spec)
         return out if self.cls is None else self.cls._root(out)

@@ -88,7 +88,7 @@ class Dispatcher(DataLoaderDispatcher):  # type: ignore[misc]
         if indexed and out.skip_batches > 1:
             out.base_dataloader = skip_first_batches(self).base_dataloader
             each = self._batches_a_step()
-            gap = _SkipRange(self.batch_sampler, each, each * out.skip_batches)
+            gap = _Gap(self.batch_sampler, each, each * out.skip_batches)
             out.batch_sampler.batch_sampler = gap
             out.batch_sampler.sampler = getattr(self.batch_sampler, "sampler", None)  # set_epoch
             out.skip_batches = 1
@@ -206,7 +206,7 @@ class _StartedLoader:
 
 
 @dataclass
-class _SkipRange:
+class _Gap:
     """A batch sampler without the batches from `start` to `stop`."""
 
     batches: Any

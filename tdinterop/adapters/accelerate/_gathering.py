@@ -62,23 +62,21 @@ def _gather_once(accelerator: accelerate.Accelerator, parts: _Parts) -> _Parts:
         )
     if repeats_a_whole_batch(loader):
         return _gather(accelerator, _emptied(parts))
-    step_rows = find_step_rows(loader, accelerator.num_processes)
+    step = find_step_rows(loader, accelerator.num_processes)
     gathered = _gather(accelerator, parts)
-    if step_rows is None:
+    if step is None:
         return gathered
-    return [_trim(out, step_rows, part) for out, part in zip(gathered, parts, strict=True)]
+    return [_trim(out, step, part) for out, part in zip(gathered, parts, strict=True)]
 
 
-def _trim(
-    gathered: TensorCollection, step_rows: StepRows, own: TensorCollection
-) -> TensorCollection:
-    if len(gathered) == step_rows.total:
-        return gathered[: step_rows.real]
+def _trim(gathered: TensorCollection, step: StepRows, own: TensorCollection) -> TensorCollection:
+    if len(gathered) == step.total:
+        return gathered[: step.real]
     if not own.batch_size:  # One value a process, such as a loss.
         return gathered
     raise RuntimeError(
-        f"gather_for_metrics expected the {step_rows.total} rows of this step, of which "
-        f"{step_rows.total - step_rows.real} are repeats, got {len(gathered)} with the keys "
+        f"gather_for_metrics expected the {step.total} rows of this step, of which "
+        f"{step.total - step.real} are repeats, got {len(gathered)} with the keys "
         f"{list(gathered.keys())}. Filter rows after gathering, or use gather()."
     )
 

@@ -24,13 +24,11 @@ def pad_across_processes(
     out = batch.copy()
     for (path, axis), size in own.items():
         missing = max(sizes.get((path, axis), 0) for sizes in everyone) - size
-        if not missing:
-            continue
-        if not path:
+        if missing and not path:
             out = _pad_rows(out, path, axis, missing, fill, first)
-        elif isinstance(out[path], TensorCollection):
+        elif missing and isinstance(out[path], TensorCollection):
             out[path] = _pad_rows(out[path], path, axis, missing, fill, first)
-        else:
+        elif missing:
             column = TensorCollection.column(out, path)
             pad = functools.partial(_pad, path=path, axis=axis, count=missing, first=first)
             masks = [column.valid_rows] if column.has_nulls else []

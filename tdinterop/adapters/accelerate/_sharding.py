@@ -42,9 +42,8 @@ class BatchSharder:
         each, more = divmod(real + missing, self.processes)
         ends = [rank * each + min(rank, more) for rank in range(self.processes + 1)]
         spans = enumerate(itertools.starmap(slice, itertools.pairwise(ends)))
-        return [self._share(joined, span, rank) for rank, span in spans], StepRows(
-            real, real + missing
-        )
+        shares = [self._share(joined, span, rank) for rank, span in spans]
+        return shares, StepRows(real, real + missing)
 
     def _share(self, batch: Any, span: slice, rank: int) -> Any:
         if self.slice_fn is None:

@@ -131,8 +131,7 @@ class DataCollator:
         return True
 
     def _checked_lengths(self, batch: TensorCollection, main: str) -> Tensor:
-        is_nested = isinstance(batch[main], TensorCollection)  # A missing key raises here.
-        lengths = None if is_nested else _lengths(TensorCollection.column(batch, main))
+        lengths = _lengths(find_column(batch, main, required=True))
         if lengths is None:
             raise TypeError(f"DataCollator: entry {main!r} must hold a sequence of ids a row.")
         if self.max_length is not None and (lengths > self.max_length).any():
@@ -171,10 +170,9 @@ def _with_offsets(sample: Any) -> Any:
     return sample
 
 
-def find_column(batch: TensorCollection, key: str) -> Column | None:
+def find_column(batch: TensorCollection, key: str, *, required: bool = False) -> Column | None:
     """The entry under `key` if it holds numbers, else None."""
-    entry = batch.get(key)
-    if entry is None or isinstance(entry, TensorCollection):
+    if not (required or key in batch) or isinstance(batch.get(key), TensorCollection):
         return None
     column = TensorCollection.column(batch, key)
     return None if column.dtype is None else column
@@ -182,7 +180,7 @@ def find_column(batch: TensorCollection, key: str) -> Column | None:
 
 def _lengths(column: Column | None) -> Tensor | None:
     """The size of each row's first dim, if there are rows of numbers that have one."""
-    if column is None or column.dtype is None or not column.follows_rows:
+    if column is None or not column.follows_rows:
         return None
     sizes = column.sizes
     return sizes[..., 0] if sizes.shape[-1] else None

@@ -21,7 +21,7 @@ from tdinterop.adapters.transformers._collator import find_column
 
 
 @contextlib.contextmanager
-def override_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Give an attribute of one object another value for a while."""
     own, old = name in vars(owner), getattr(owner, name)
     setattr(owner, name, value)
@@ -58,7 +58,7 @@ class Evaluation(contextlib.ExitStack):
         self._losses: list[Tensor] = []
         self._started = False
         # Between the loop and `prediction_step`, so that overrides see no stand-ins.
-        self.enter_context(override_attribute(trainer, "prediction_step", self._run_step))
+        self.enter_context(patched(trainer, "prediction_step", self._run_step))
 
     def results(self) -> dict[str, Any]:
         """The values that were carried, by their names in an `EvalPrediction`."""
@@ -78,11 +78,9 @@ class Evaluation(contextlib.ExitStack):
         if trainer.gather_function == trainer.accelerator.gather:
             trainer.gather_function = trainer.accelerator.gather_for_metrics
         if self._metrics is not None:
-            self.enter_context(
-                override_attribute(trainer, "compute_metrics", self._compute_metrics)
-            )
+            self.enter_context(patched(trainer, "compute_metrics", self._compute_metrics))
         others = [name for name in args.include_for_metrics if name != "inputs"]
-        self.enter_context(override_attribute(args, "include_for_metrics", others))
+        self.enter_context(patched(args, "include_for_metrics", others))
 
     def _run_step(self, model: torch.nn.Module, batch: Any, loss_only: bool, **options: Any) -> Any:
         if not isinstance(batch, TensorCollection):
@@ -96,9 +94,7 @@ class Evaluation(contextlib.ExitStack):
             self._record_loss(loss, model, batch, own, options)
         if self._preprocess is not None and not (is_plain(predictions) and is_plain(labels)):
             if trainer.preprocess_logits_for_metrics is not None:
-                self.enter_context(
-                    override_attribute(trainer, "preprocess_logits_for_metrics", None)
-                )
+                self.enter_context(patched(trainer, "preprocess_logits_for_metrics", None))
             predictions = self._preprocess(predictions, labels)
         values = {"predictions": predictions, "label_ids": labels}
         carried = {key: value for key, value in values.items() if not is_plain(value)}
@@ -134,7 +130,7 @@ class Evaluation(contextlib.ExitStack):
         if state.end_of_dataloader and state.remainder > 0:
             # Again, as the mean of this rank's own rows. One with none steps too, since a step
             # may hold collectives.
-            with override_attribute(self._trainer.args, "average_tokens_across_devices", False):
+            with patched(self._trainer.args, "average_tokens_across_devices", False):
                 loss = self._step(model, batch[: max(own, 1)], True, **options)[0]
         self._losses.append(torch.stack([loss.float(), loss.new_tensor(own, dtype=torch.float32)]))
 

@@ -25,7 +25,7 @@ from tdinterop.adapters.transformers._collator import (
 from tdinterop.adapters.transformers._evaluation import (
     Evaluation,
     is_plain,
-    override_attribute,
+    patched,
     to_predictions,
 )
 
@@ -97,7 +97,7 @@ class TrainerMixin(_Base):
         # The loop takes the batch that comes last for the one with the repeated rows.
         if getattr(self.args, "dataloader_in_order", True):
             return contextlib.nullcontext()
-        return override_attribute(self.args, "dataloader_in_order", True)
+        return patched(self.args, "dataloader_in_order", True)
 
     def _columns_kept(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
         # The Trainer's filter would also split a gathered batch into rows, to be stacked again.
@@ -107,11 +107,11 @@ class TrainerMixin(_Base):
             or isinstance(collator, (Collator, DataCollator))
             or (isinstance(collator, _DefaultCollator) and isinstance(dataset, TensorCollection))
         ):
-            return override_attribute(self.args, "remove_unused_columns", False)
+            return patched(self.args, "remove_unused_columns", False)
         if self.args.remove_unused_columns and not isinstance(collator, _DefaultCollator):
             # The Trainer's filter passes over rows that are not dicts.
             filtered = _NamedEntries(collator, self._call(), self.label_names)
-            return override_attribute(self, "data_collator", filtered)
+            return patched(self, "data_collator", filtered)
         return contextlib.nullcontext()
 
     def get_batch_samples(
@@ -342,9 +342,7 @@ class _NamedEntries:
         if not isinstance(row, TensorCollection):
             return row
         if self._call.names and not self._call.takes(row):
-            row = TensorCollection.select(
-                row, *[key for key in list(row.keys()) if key in self._names]
-            )
+            row = TensorCollection.select(row, *(self._names & row.keys()))
         return {**row} if self._as_dicts else row
 
 
