@@ -41,6 +41,7 @@ nav:
   - The core:
       - container.md
       - entries.md
+      - ragged.md
       - specs.md
       - collating.md
       - files.md

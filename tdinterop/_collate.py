@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
+from tdinterop._entries.base import Leaf
 from tdinterop._entries.convert import is_mapping, stack_values
-from tdinterop._entries.dense import as_ragged
-from tdinterop._entries.described import Described, as_described
+from tdinterop._entries.described import as_described
 from tdinterop._entries.ragged import RaggedTensor
-from tdinterop._entries.ragged_rows import check_side
+from tdinterop._entries.ragged.rows import check_side
 from tdinterop._errors import (
     ArgumentError,
     BatchError,
@@ -25,11 +27,14 @@ from tdinterop._errors import (
 )
 from tdinterop._join import lazy_stack
 from tdinterop._keys import Key, Path, to_key
+from tdinterop._padding import Padded, Padding, on_canvas, pad_entry, to_rows
+from tdinterop._plans.dims import NO_BATCH, to_ints
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import default_collate_fn_map
 from tdinterop._tree.insert import put
-from tdinterop._tree.node import ABSENT, Node, attach, find, item, shallow_copy
+from tdinterop._tree.node import ABSENT, Node, Stored, attach, find, item, leaves, shallow_copy
+from tdinterop._tree.sizing import resized
 
 
 def collate(samples: Any) -> Any:
@@ -96,9 +101,23 @@ class Collator:
         side: Where the padding goes: "right" or "left".
         multiple_of: Round padded lengths up to a multiple of this.
         max_length: The greatest length of a padded key's rows. A longer row is an error.
-        truncate: Instead, keep the first `max_length` items of a longer row.
+        truncate: Instead, keep `max_length` items of a longer row.
         into: A TensorClass to convert the batch to.
+        dims: For a padded key, the dim or dims of one sample's tensor on which its mask,
+            `multiple_of` and `max_length` act. By default that is the first, or the last two of
+            torchvision's images, videos and masks. If another dim varies, that is an error.
+        keep: Which items `truncate` keeps: the "first" or the "last".
+
+    Examples:
+        >>> clips = [{"mel": torch.ones(8, 2)}, {"mel": torch.ones(8, 3)}]
+        >>> Collator(pad={"mel": 0}, mask={"mel": "real"}, dims={"mel": -1})(clips)["real"]
+        tensor([[ True,  True, False],
+                [ True,  True,  True]])
     """
+
+    # For those that were pickled before they had these.
+    _dims: Mapping[Path, tuple[int, ...]] = MappingProxyType({})
+    _keep = "first"
 
     def __init__(
         self,
@@ -110,9 +129,12 @@ class Collator:
         max_length: int | None = None,
         truncate: bool = False,
         into: type[TensorClass] | None = None,
+        *,
+        dims: Mapping[Any, int | Sequence[int]] | None = None,
+        keep: str = "first",
     ) -> None:
-        if not all(option is None or isinstance(option, Mapping) for option in (pad, mask)):
-            raise EntryTypeError("pad and mask are mappings, such as pad={'input_ids': 0}.")
+        if not all(option is None or isinstance(option, Mapping) for option in (pad, mask, dims)):
+            raise EntryTypeError("pad, mask and dims are mappings, such as pad={'input_ids': 0}.")
         self._pad = {require_path(key): fill for key, fill in (pad or {}).items()}
         self._mask = {require_path(key): require_path(to) for key, to in (mask or {}).items()}
         self._ragged = [require_path(k) for k in ([ragged] if isinstance(ragged, str) else ragged)]
@@ -120,6 +142,10 @@ class Collator:
         self._multiple_of = 1 if multiple_of is None else multiple_of
         self._max_length = max_length
         self._truncate = truncate
+        if dims:
+            self._dims = {require_path(key): to_ints([own]) for key, own in dims.items()}
+        if keep != "first":
+            self._keep = keep
         if into is not None and not (isinstance(into, type) and issubclass(into, TensorClass)):
             raise EntryTypeError(f"expected a TensorClass as into, got {into!r}.")
         self._into = into and into._root
@@ -128,6 +154,13 @@ class Collator:
     def _check(self) -> None:
         for path in self._mask.keys() - self._pad.keys():
             raise ArgumentError("has a mask, but is not padded. Add it to pad.", path)
+        for path, dims in self._dims.items():
+            if path not in self._pad or not dims:
+                raise ArgumentError("dims needs a key that is in pad, and at least one dim.", path)
+        if self._keep not in ("first", "last"):
+            raise ArgumentError(f"expected keep='first' or 'last', got {self._keep!r}.")
+        if self._keep == "last" and not self._truncate:
+            raise ArgumentError("keep='last' needs truncate=True.")
         for path in self._pad.keys() & set(self._ragged):
             raise ArgumentError("cannot be both padded and ragged.", path)
         if len(set(self._mask.values())) != len(self._mask):
@@ -144,7 +177,7 @@ class Collator:
 
     def __call__(self, samples: Any) -> Any:
         """Collate samples, or finish a batch that a container dataset has gathered."""
-        batch = collate(samples)
+        batch = collate(self._as_episodes(samples))
         parts = list(batch) if isinstance(batch, tuple) else [batch]
         places = [i for i, part in enumerate(parts) if isinstance(part, Node)]
         if not places:
@@ -161,91 +194,114 @@ class Collator:
             return parts[0]
         return type(batch)(*parts) if _is_namedtuple(batch) else tuple(parts)
 
+    def _as_episodes(self, samples: Any) -> Any:
+        """Samples whose own batch dims are what is padded, as samples with none."""
+        if not isinstance(samples, (list, tuple)) or _is_namedtuple(samples) or not samples:
+            return samples
+        if all(type(sample) is tuple for sample in samples) and len(set(map(len, samples))) == 1:
+            columns = [self._as_episodes(list(column)) for column in zip(*samples, strict=True)]
+            return list(zip(*columns, strict=True))
+        first = samples[0]
+        if not isinstance(first, Node) or not first._batch_size:
+            return samples
+        if not all(isinstance(sample, Node) for sample in samples):
+            return samples
+        declared = [path for path in (*self._pad, *self._ragged) if _has(first, path)]
+        has_steps = any(
+            path in self._dims or _is_one_a_step(find(first, path), first._batch_size)
+            for path in declared
+        )
+        if has_steps or (declared and any(s._batch_size != first._batch_size for s in samples)):
+            return [resized(sample, NO_BATCH) for sample in samples]
+        return samples
+
     def _finish(self, batch: Node) -> Node:
         # With `into`, the samples' own class may have no field for a mask.
         out = shallow_copy(batch) if self._into is None else TensorDict(batch)  # type: ignore[arg-type]
-        own_masks = {
-            to: 0 for key, to in self._mask.items() if _has(batch, key) and _has(batch, to)
-        }
+        padded: dict[Path, Padded] = {}
+        # Pictures first, so that their boxes have the new canvas before they are padded too.
+        paths = [path for path in self._pad if _has(batch, path)]
+        for path in sorted(paths, key=lambda path: _is_points(find(batch, path))):
+            padded[path] = _on_entry(out, path, pad_entry, self._padding(path))
+            put(out, path, padded[path].entry)
+            if len(padded[path].shape) > 1:
+                _follow_picture(out, padded[path])
         for path in self._ragged:
             if _has(batch, path):
-                put(out, path, _changed(batch, path, lambda rows, fill: rows, 0))
-        for path, fill in (own_masks | self._pad).items():
-            if not _has(batch, path):
-                continue
-            put(out, path, _changed(batch, path, self._padded, fill))
+                entry, real = _on_entry(out, path, to_rows)
+                if real is not None and not real.all():
+                    raise BatchError("has uneven lists within a row. Pad it instead.", path)
+                put(out, path, entry if entry.is_masked or entry.spec else entry.data)
+        for path in paths:
             target = self._mask.get(path)
-            if target in own_masks:
-                _check_mask(_rows(batch, path), _rows(batch, target), path, target)
-            elif target is not None:
-                rows = self._shortened(_rows(batch, path))
-                put(out, target, rows._mask(self._side, self._shape(rows)[:1]))
+            if target is not None:
+                own = _has(batch, target)
+                put(
+                    out,
+                    target,
+                    self._own_mask(batch, path, padded[path]) if own else padded[path].mask(),
+                )
         return out
 
-    def _shape(self, rows: RaggedTensor) -> list[int]:
-        shape = rows._longest()
-        shape[0] += -shape[0] % self._multiple_of
-        return shape
+    def _padding(self, path: Path) -> Padding:
+        return Padding(
+            self._pad[path],
+            self._side,
+            self._dims.get(path),
+            self._multiple_of,
+            self._max_length,
+            self._truncate,
+            self._keep,
+            path in self._mask,
+        )
 
-    def _padded(self, rows: RaggedTensor, fill: complex) -> Tensor:
-        rows = self._shortened(rows)
-        shape = self._shape(rows)
-        if not shape[0] and isinstance(fill, int) and rows.dtype == torch.get_default_dtype():
-            rows = rows.to(torch.int64)  # Empty lists say nothing of their dtype.
-        return rows._padded(fill, self._side, shape)
-
-    def _shortened(self, rows: RaggedTensor) -> RaggedTensor:
-        longest = 0 if self._max_length is None else rows._longest()[0]
-        if self._max_length is None or longest <= self._max_length:
-            return rows
-        if not self._truncate:
+    def _own_mask(self, batch: Node, path: Path, data: Padded) -> Leaf:
+        """The mask that the samples have, padded as their data was."""
+        target = self._mask[path]
+        ndim = _on_entry(batch, target, to_rows)[0].data._sizes().shape[-1]
+        dims = data.dims if ndim == len(data.shape) else range(min(ndim, len(data.dims)))
+        options = {"fill": self._pad.get(target, 0), "dims": tuple(dims), "has_mask": False}
+        padding = dataclasses.replace(self._padding(path), **options)  # type: ignore[arg-type]
+        mask: Padded = _on_entry(batch, target, pad_entry, padding)
+        if not torch.equal(mask.before, data.before):
             raise BatchError(
-                f"expected rows of at most max_length={self._max_length}, got one of {longest}. "
-                "Raise max_length, or pass truncate=True."
+                f"expected a mask as long as {to_key(path)!r} in each sample. Use another key.",
+                target,
             )
-        return rows._truncated(self._max_length)
+        return mask.entry
 
 
 def _has(batch: Node, path: Path) -> bool:
     return find(batch, path, required=False) is not ABSENT
 
 
-def _rows(batch: Node, path: Path) -> RaggedTensor:
-    return as_described(_changed(batch, path, lambda rows, fill: rows, 0)).data  # type: ignore[return-value]
-
-
-def _changed(batch: Node, path: Path, change: Callable[..., Any], fill: complex) -> Any:
-    """An entry after `change` to its rows, with its spec and nulls. Padding is no null."""
+def _on_entry(batch: Node, path: Path, fn: Callable[..., Any], *args: object) -> Any:
     entry, rank = find(batch, path), len(find(batch, path[:-1])._batch_size)
-    own = as_described(entry)
     try:
-        if not isinstance(own.data, (Tensor, RaggedTensor)) or not rank:
-            raise EntryTypeError(
-                "expected a batch with a tensor in each row, to pad or keep ragged."
-            )
-        data = change(as_ragged(own.data, rank), fill)
-        items = None if own.items is None else change(as_ragged(own.items, rank), True)
+        return fn(entry, rank, *args)
     except Exception as error:
         add_key_path(error, *path)
         raise
-    return (
-        Described(
-            data,
-            own.spec,
-            own.rows if data is own.data or own.rows is None else own.rows.clone(),
-            items,
-        )
-        if own is entry
-        else data
+
+
+def _is_one_a_step(entry: Stored, batch: Size) -> bool:
+    data = entry if isinstance(entry, Node) else as_described(entry).data
+    return isinstance(data, Tensor) and data.shape == batch
+
+
+def _is_points(entry: Stored) -> bool:
+    data = entry if isinstance(entry, Node) else as_described(entry).data
+    return isinstance(data, RaggedTensor) and any(
+        s and s.is_point_set for s in data._arena.subclasses
     )
 
 
-def _check_mask(rows: RaggedTensor, mask: RaggedTensor, path: Path, target: Path) -> None:
-    if not torch.equal(rows.lengths, mask.lengths):
-        raise BatchError(
-            f"expected a mask as long as {to_key(path)!r} in every sample. Use another mask key.",
-            target,
-        )
+def _follow_picture(batch: Node, picture: Padded) -> None:
+    for path, entry in leaves(batch):
+        if _is_points(entry):
+            moved = _on_entry(batch, path, lambda leaf, _: on_canvas(leaf, picture))
+            if moved is not None:
+                put(batch, path, moved)
 
 
 def _to_container(sample: Any) -> TensorCollection:

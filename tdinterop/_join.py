@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal, overload
 
 import torch
+from torch import Tensor
 
 from tdinterop._disguises.tensordict import is_foreign
 from tdinterop._entries.flattening import values_of
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.ragged.joins import cat_ragged
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
 from tdinterop._keys import Path
 from tdinterop._plans.dims import Dim, find_dim
@@ -29,18 +32,24 @@ def lazy_stack(samples: Iterable[N], dim: int = 0) -> N:
     return _stack(samples, dim, lazy=True)
 
 
+@overload
 def cat(
     containers: Iterable[N],
     dim: Dim = 0,
     *,
     out: N | None = None,
     uneven: Literal["raise", "ragged"] = "raise",
-) -> N:
-    """Join containers along a batch dim that they have.
+) -> N: ...
+@overload
+def cat(containers: Iterable[RaggedTensor | Tensor], dim: int = 0) -> RaggedTensor: ...
+def cat(containers: Iterable[Any], dim: Dim = 0, *, out: Any = None, uneven: str = "raise") -> Any:
+    """Join containers along a batch dim that they have, or RaggedTensors along any dim.
 
     Args:
         containers: They must have one class, the same keys, and the same other batch dims.
-        dim: The batch dim, by number or by name.
+            Among RaggedTensors there may be tensors, such as one more token for each row.
+        dim: The batch dim, by number or by name. For ragged rows it is counted as in the padded
+            tensor, so with 1 each row is joined to its partners.
         out: A container of the result's batch size to write it into.
         uneven: With "ragged", an entry whose rows differ in shape between the containers, as
             in batches that were padded apart, becomes a RaggedTensor.
@@ -56,8 +65,12 @@ def cat(
     """
     if uneven not in ("raise", "ragged"):
         raise ArgumentError(f"expected uneven='raise' or 'ragged', got {uneven!r}.")
-    nodes = _check(containers)
-    sizes = [node._batch_size for node in nodes]
+    nodes = list(containers)
+    if nodes and not isinstance(nodes[0], Node) and out is None and isinstance(dim, int):
+        for part in nodes:
+            if isinstance(part, RaggedTensor):
+                return cat_ragged(part, nodes, dim)
+    sizes = [node._batch_size for node in _check(nodes)]
     op = plan_cat(sizes, find_dim(dim, len(sizes[0]), nodes[0]._names), lazy=uneven == "ragged")
     return _into(out, join_nodes(nodes, op))
 

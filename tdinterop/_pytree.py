@@ -240,11 +240,11 @@ def _unflatten(children: Iterable[Any], context: _Context) -> Node:
 
 def _check_vmap(children: list[Any], hidden: _Hidden, above: Path) -> None:
     """`torch.vmap` has no hook by which a pytree could refuse, but it unflattens its arguments."""
-    if vmap_level() > hidden.level:
-        tensors = _tensors(children)
-        is_taken = is_batched if torch.compiler.is_compiling() else depends_on_vmap
-        if not tensors or any(is_taken(tensor) for tensor in tensors):
-            raise vmap_refusal(hidden.label, (*above, *hidden.path))
+    # The tensors come first: the compiler tells one call from another by them, not by the level.
+    tensors = _tensors(children)
+    is_taken = is_batched if torch.compiler.is_compiling() else depends_on_vmap
+    if (not tensors or any(is_taken(t) for t in tensors)) and vmap_level() > hidden.level:
+        raise vmap_refusal(hidden.label, (*above, *hidden.path))
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Size
 
-from tdinterop._entries.base import Nested
+from tdinterop._entries.base import Entry, Nested
 from tdinterop._entries.objects import NonTensorStack
 from tdinterop._errors import EntryTypeError
 
@@ -37,10 +37,10 @@ _ADAPTERS = {
 def is_array_like(value: Any) -> bool:
     """Whether a value has rows of its own, so that keeping it as one object would misalign them."""
     cls = type(value)
-    if isinstance(value, (str, bytes, Nested)):
+    if isinstance(value, (str, bytes, Nested, Entry)):
         return False
     if any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS):
-        return True
+        return _library(value) != "tdinterop"  # A Column has one only to refuse.
     return hasattr(cls, "shape") and _library(value) in _ADAPTERS
 
 

@@ -46,6 +46,7 @@ class Buffers:
     spec: Spec | None = None
     valid_rows: Tensor | None = None
     valid_items: Leaf | None = None
+    ragged_dim: int = 0
 
 
 class Entry(Opaque):

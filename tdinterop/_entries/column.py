@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from torch import Size, Tensor
 
 from tdinterop._entries import nulls
 from tdinterop._entries.arrays import from_numpy
-from tdinterop._entries.base import Leaf, nest
+from tdinterop._entries.base import Leaf
 from tdinterop._entries.codec import to_python
+from tdinterop._entries.comparing import compare, is_in
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described, as_described, describe
 from tdinterop._entries.flattening import flat, to_buffers, values_of
@@ -34,6 +36,10 @@ class Column:
     """An entry of any kind, with its spec and its nulls. `td.column(key)` gives one.
 
     It shares the entry's memory. Assigning it to a key stores the entry with its spec and nulls.
+
+    It compares by meaning, with the six operators and `isin`: strings, a categorical's labels,
+    times given as datetimes, NumPy values or ISO text, decimals, numbers, or another Column. The
+    result has a bool for each value, on the container's device, and is false on nulls.
 
     Args:
         values: The numbers: a tensor or NumPy array whose shape starts with the batch size, or a
@@ -265,6 +271,50 @@ class Column:
         result = result if result.data is entry.data else result.with_own_masks()
         return self._of(result, self._batch, self._home)
 
+    def isin(self, values: Iterable[Any]) -> Any:
+        """Where the entry equals one of some values, each of which is read as by `==`.
+
+        Args:
+            values: Strings, labels, times, decimals or numbers.
+
+        Examples:
+            >>> Column(objects=["train", "test", None]).isin(["train", "dev"])
+            tensor([ True, False, False])
+        """
+        return is_in(self._entry, self._batch, self.device, values)
+
+    def _compare(self, op: Any, other: object) -> Any:
+        if isinstance(other, Column):
+            other = other._entry
+        return compare(self._entry, self._batch, self.device, op, other)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(operator.ne, other)
+
+    def __lt__(self, other: object) -> Any:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: object) -> Any:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: object) -> Any:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: object) -> Any:
+        return self._compare(operator.ge, other)
+
+    __hash__ = None  # type: ignore[assignment]
+    __array_ufunc__ = None  # So that NumPy's scalars leave a comparison to us.
+
+    def __bool__(self) -> NoReturn:
+        raise BatchError("a Column has no truth value. Compare it, or use len() or `is None`.")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise EntryTypeError("an array would lose a Column's nulls. Use tolist() or values.")
+
     def __len__(self) -> int:
         if not self._batch:
             raise EntryTypeError("a column with no batch dims has no rows to count.")
@@ -284,7 +334,7 @@ def mask_lists(values: Any, valid: Any) -> Any:
 
 def _to_lists(data: Leaf) -> Any:
     if isinstance(data, RaggedTensor):
-        return nest([row.tolist() for row in data.to(CPU)._rows()], data.batch_size)
+        return data.tolist()
     return kind(data)._item().tolist()
 
 

@@ -17,9 +17,11 @@ from tdinterop._entries.arrays import from_array, from_numpy, is_array_like, ref
 from tdinterop._entries.base import Entry, Leaf, Nested, unnest
 from tdinterop._entries.column import Column
 from tdinterop._entries.dense import kind
+from tdinterop._entries.described import Described
 from tdinterop._entries.layout import make_layout
 from tdinterop._entries.objects import NonTensorStack, to_objects
 from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.subclasses import as_plain, subclass_of, with_subclass
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.indexing import int_tensor
 
@@ -124,7 +126,11 @@ def _is_number(value: Any) -> bool:
 
 
 def _from_nested(tensor: Tensor) -> RaggedTensor:
-    return RaggedTensor.from_list(tensor.unbind())
+    ragged = RaggedTensor.from_list(tensor.unbind())
+    if tensor.layout is torch.jagged:  # The size of its ragged dim is a symbol.
+        dims = [isinstance(size, torch.SymInt) for size in tensor.shape[1:]]
+        ragged._arena.ragged_dim = dims.index(True)
+    return ragged
 
 
 def _from_list(value: list[Any], batch: Size) -> Any:
@@ -141,12 +147,30 @@ def _from_list(value: list[Any], batch: Size) -> Any:
             return _from_numbers(value)
         if batch and all(isinstance(item, list) and _is_even(item) for item in items):
             return RaggedTensor._from_rows([_from_numbers(item) for item in items], batch)
-    if batch and all(isinstance(item, Tensor) or _is_numeric_array(item) for item in items):
-        rows = [item if isinstance(item, Tensor) else from_array(item) for item in items]
-        if all(row.ndim == 0 for row in rows):
-            return torch.stack(rows).view(batch)
-        return RaggedTensor._from_rows(rows, batch)
+    present = [item for item in items if item is not None] if batch else []
+    if present and all(isinstance(item, Tensor) or _is_numeric_array(item) for item in present):
+        return _from_tensors(
+            [
+                item if item is None or isinstance(item, Tensor) else from_array(item)
+                for item in items
+            ],
+            batch,
+        )
     return to_objects(value, batch)
+
+
+def _from_tensors(rows: list[Tensor | None], batch: Size) -> Leaf:
+    """A tensor for each row, or None for a null one."""
+    model = next(row for row in rows if row is not None)
+    blank = as_plain(model).new_zeros((0, *model.shape[1:]) if model.ndim else ())
+    filled = [with_subclass(blank, subclass_of(model)) if row is None else row for row in rows]
+    is_dense = all(row.ndim == 0 for row in filled)
+    data = torch.stack(filled).view(batch) if is_dense else RaggedTensor._from_rows(filled, batch)
+    if all(row is not None for row in rows):
+        return data
+    valid = torch.tensor([row is not None for row in rows], device="cpu").view(batch)
+    entry = Described(data, None, valid).gathered()
+    return entry.blanked() if is_dense else entry
 
 
 def _from_int_rows(rows: Sequence[list[Any]]) -> Any:

@@ -12,12 +12,12 @@ from tdinterop._entries import nulls
 from tdinterop._entries.base import Buffers, Entry, Leaf
 from tdinterop._entries.dense import join_entries, kind
 from tdinterop._entries.flattening import extent, flat, shape_of, to_buffers, values_of
-from tdinterop._entries.labels import recode, to_codes
+from tdinterop._entries.labels import check_codes, recode, to_codes
 from tdinterop._entries.spec import Spec, check_columns, check_meaning, is_exact, unite, unite_all
 from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.ops import CLONE, JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
-from tdinterop._torch_private import has_values, is_readable
+from tdinterop._torch_private import is_readable
 
 
 class Described(Entry):
@@ -231,8 +231,8 @@ class Described(Entry):
 
     def _accept(self, value: object, batch: Size, rank: int) -> object:
         data, has_numbers = kind(self.data), values_of(self.data) is not None
-        if value is None and (isinstance(self.data, Tensor) or not has_numbers):
-            blank: Any = data._accept(0 if has_numbers else None, batch, rank)
+        if value is None and not (has_numbers and data._whole):
+            blank: Any = data._accept(0 if isinstance(self.data, Tensor) else None, batch, rank)
             rows = torch.zeros(batch, dtype=torch.bool, device="cpu")
             return blank if data._whole else Described(blank, self.spec, rows).gathered().blanked()
         if self.spec is not None and self.spec.labels:
@@ -245,6 +245,8 @@ class Described(Entry):
             check_meaning(self.spec, new.spec)
             new = new.recoded(self.spec)
         data = kind(self.data)._write(region, new.data, writes)
+        if new.spec is None:
+            check_codes(new.data, self.spec)
         rows = nulls.write_rows(self.rows, new.rows, region, writes, nulls.device_of(self.data))
         items = self.items
         if items is None and nulls.has_null(new.items):
@@ -295,15 +297,7 @@ def describe(
     entry.gathered()
     if any(not is_readable(mask) or not mask.all() for mask in masks):
         entry.blanked()
-    if spec is not None and spec.logical == "categorical":
-        codes = flat(entry.data)
-        if codes.numel() and has_values(codes):
-            low, high = torch.stack(torch.aminmax(codes)).tolist()
-            if low < -1 or high >= len(spec.labels):
-                raise BatchError(
-                    f"expected codes from -1, for null, to {len(spec.labels) - 1}, got some from "
-                    f"{low} to {high}. Add labels to the spec."
-                )
+    check_codes(entry.data, spec)
     return entry._fit(batch)
 
 

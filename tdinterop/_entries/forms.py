@@ -66,6 +66,7 @@ def to_children(leaf: Leaf) -> tuple[list[Any], Form | None]:
         return [leaf.value], leaf.form
     own = to_buffers(leaf)
     form = Buffers(own.kind, None, None, None, None, own.spec, own.valid_rows, own.valid_items)
+    form.ragged_dim = own.ragged_dim
     child: Any = own.values
     if own.values is None:
         form.source = own.source
@@ -125,7 +126,9 @@ def _around(form: Form, child: Tensor) -> Leaf:
     if child.shape != (int(counts(layout).sum()),):
         raise rows_cannot_follow(cls)
     with outside_transforms():
-        return cls._from_buffers(Buffers(cls, child, layout.clone(), (None,)))
+        return cls._from_buffers(
+            Buffers(cls, child, layout.clone(), (None,), ragged_dim=form.buffers.ragged_dim)
+        )
 
 
 def vmap_refusal(label: str, path: Path = ()) -> BatchError:

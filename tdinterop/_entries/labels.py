@@ -10,6 +10,7 @@ from tdinterop._entries.flattening import flat
 from tdinterop._entries.spec import Spec, codes_in, same_labels
 from tdinterop._errors import BatchError, listing
 from tdinterop._plans.devices import upload
+from tdinterop._torch_private import has_values
 
 _UNKNOWN = -2
 
@@ -20,6 +21,18 @@ def code_of(spec: Spec, label: object) -> int:
     if code is None:
         raise BatchError(f"expected one of the labels {listing(spec.labels)}, got {label!r}.")
     return code
+
+
+def check_codes(data: Leaf, spec: Spec | None) -> None:
+    """Refuse codes that have no label. On a device, this waits for them."""
+    codes = flat(data) if spec is not None and spec.logical == "categorical" else None
+    if spec is not None and codes is not None and codes.numel() and has_values(codes):
+        low, high = torch.stack(torch.aminmax(codes)).tolist()
+        if low < -1 or high >= len(spec.labels):
+            raise BatchError(
+                f"expected codes from -1, for null, to {len(spec.labels) - 1}, got some from "
+                f"{low} to {high}. Add labels to the spec."
+            )
 
 
 def to_codes(spec: Spec, value: object) -> object:

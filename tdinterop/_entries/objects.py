@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -96,6 +96,17 @@ class NonTensorStack(_Objects):
         source = to_objects(value, region.read.batch + self.batch_size[region.read.rank :])
         self._write(region, source, writes)
         writes.commit()
+
+    def __eq__(self, other: object) -> bool:
+        """Whether all objects equal those of a list or another column, as for two lists."""
+        if isinstance(other, (str, int, float)):
+            raise EntryTypeError("to compare each row's object, write td.column(key) == value.")
+        return same_object(
+            self.tolist(), other.tolist() if isinstance(other, NonTensorStack) else other
+        )
+
+    def __hash__(self) -> int:
+        return id(self)  # It may change, so it is a key by its identity, as a tensor is.
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{item!r:.40}" for item in self._first(5))
@@ -288,6 +299,13 @@ class NonTensorData(_Objects):
         return same_object(self.data, other.data if isinstance(other, NonTensorData) else other)
 
     __hash__ = None  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        return bool(self.data)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        # NumPy would wrap it in an array with no dims.
+        raise EntryTypeError("a NonTensorData is no array. Convert its .data.")
 
     def __repr__(self) -> str:
         return f"NonTensorData({self.data!r}, batch_size={list(self._batch_size)})"

@@ -18,6 +18,7 @@ from torch import Size, Tensor
 
 from tdinterop._entries.codec import NANOSECONDS, NAT, to_python, to_steps
 from tdinterop._entries.equality import same_object
+from tdinterop._entries.pandas_text import with_text_as_objects
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, listing
 
 # For each logical type, the value that stands for a null, if one does.
@@ -290,6 +291,8 @@ def unite(spec: Spec, other: Spec) -> Spec:
     if spec == other:
         return spec
     check_meaning(spec, other)
+    if not same_object(spec.source.get("pandas"), other.source.get("pandas")):
+        spec, other = with_text_as_objects(spec), with_text_as_objects(other)
     mine, theirs = spec.source.get("storage", {}), other.source.get("storage", {})
     if not same_object(mine, theirs):
         agreed = {n: v for n, v in mine.items() if n in theirs and same_object(v, theirs[n])}

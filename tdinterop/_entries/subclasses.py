@@ -10,8 +10,6 @@ from torch.nn import Parameter
 
 from tdinterop._entries.equality import same_object
 
-_POINT_SETS = ("BoundingBoxes", "KeyPoints")
-
 
 @dataclass(frozen=True, eq=False)
 class Subclass:
@@ -38,8 +36,16 @@ class Subclass:
     @property
     def is_point_set(self) -> bool:
         """Whether this is torchvision's boxes or key points, of which a row has any number."""
+        return self._is_one_of(("BoundingBoxes", "KeyPoints"))
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether this is one of torchvision's types whose last dims are height and width."""
+        return self._is_one_of(("Image", "Video", "Mask"))
+
+    def _is_one_of(self, names: tuple[str, ...]) -> bool:
         return any(
-            base.__name__ in _POINT_SETS and base.__module__.startswith("torchvision.")
+            base.__name__ in names and base.__module__.startswith("torchvision.")
             for base in self.cls.__mro__
         )
 

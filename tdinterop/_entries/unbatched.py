@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Size, Tensor
 
@@ -112,6 +114,29 @@ class UnbatchedTensor(Entry):
             writes.commit()
         if own is not None:
             self._data, self._borrowed = own._data, False
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return self._compare(operator.ne, other)
+
+    def _compare(self, fn: Callable[[Tensor, Any], Any], other: object) -> Tensor:
+        result = fn(self._data, other._data if isinstance(other, UnbatchedTensor) else other)
+        if not isinstance(result, Tensor):
+            raise EntryTypeError(f"expected a number or a tensor, got {type(other).__name__}.")
+        return result
+
+    def __hash__(self) -> int:
+        return id(self)  # As a tensor's is.
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return (
+            np.array(self._data.numpy(), dtype) if copy else np.asarray(self._data.numpy(), dtype)
+        )
 
     def __repr__(self) -> str:
         return f"UnbatchedTensor({self._data!r}, batch_size={list(self._batch_size)})"

@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tdinterop._errors import ArgumentError
+from tdinterop._entries.ragged.maths import clamp
 from tdinterop._methods.combine import Operand, combine, combine_, lerp
+from tdinterop._plans.ops import all_valid
 from tdinterop._tree.node import Node
 
 
@@ -109,11 +110,11 @@ class MathsMethods(Node):
 
     def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Self:
         """Keep the values between two bounds."""
-        return combine(self, _clamp, min, max)
+        return combine(self, clamp, min, max)
 
     def clamp_(self, min: Operand | None = None, max: Operand | None = None) -> Self:
         """`clamp` in place."""
-        return combine_(self, _clamp, min, max)
+        return combine_(self, clamp, min, max)
 
     def clamp_min(self, min: Operand) -> Self:
         """Raise the values to a lower bound."""
@@ -148,8 +149,8 @@ class MathsMethods(Node):
         return combine_(self, _minimum, other)
 
     def isnan(self) -> Self:
-        """Which values are NaN."""
-        return combine(self, torch.isnan)
+        """Which values are NaN, as those in a float's null slots are."""
+        return combine(self, torch.isnan, on_valid=all_valid)
 
     def isfinite(self) -> Self:
         """Which values are neither infinite nor NaN."""
@@ -163,14 +164,6 @@ def _scaled(plain: Any, fn: Any, alpha: complex) -> Any:
 
 def _divider(mode: str | None) -> Any:
     return operator.truediv if mode is None else functools.partial(torch.div, rounding_mode=mode)
-
-
-def _clamp(tensor: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:
-    # torch.clamp refuses a tensor for one bound and a number for the other.
-    if low is None and high is None:
-        raise ArgumentError("give at least one of min and max.")
-    tensor = tensor if low is None else tensor.clamp_min(low)
-    return tensor if high is None else tensor.clamp_max(high)
 
 
 def _maximum(tensor: Tensor, other: Tensor | float) -> Tensor:

@@ -3,114 +3,203 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self, TypeAlias, overload
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, overload
 
 import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.dense import kind
+from tdinterop._entries.flattening import flat
+from tdinterop._entries.ragged.segments import neutral, to_floats
 from tdinterop._errors import ArgumentError, BatchError
 from tdinterop._plans.dims import NO_BATCH, Dim, find_dim, find_dims
 from tdinterop._plans.ops import ReduceOp, ValueOp
 from tdinterop._tree.describing import holds_nulls
 from tdinterop._tree.node import N, Node, leaves
+from tdinterop._tree.nulls import fill_nulls, reduce_present
 from tdinterop._tree.values import map_values, reduce_values
 
 Dims: TypeAlias = Dim | Sequence[Dim]
 
 
 class ReductionMethods(Node):
-    """Per-row objects are left out of the result, and whole-batch entries stay as they are."""
+    """Per-row objects are left out of the result, and whole-batch entries stay as they are.
+
+    One null makes a result null, as a NaN does. With `skip_nulls`, both are left out instead.
+    """
 
     __slots__ = ()
 
     @overload
-    def sum(self, dim: Dims | None = None, keepdim: bool = False) -> Self: ...
+    def sum(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Self: ...
     @overload
-    def sum(self, *, reduce: Literal[True]) -> Tensor: ...
-    def sum(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
+    def sum(self, *, reduce: Literal[True], skip_nulls: bool = False) -> Tensor: ...
+    def sum(
+        self,
+        dim: Dims | None = None,
+        keepdim: bool = False,
+        *,
+        reduce: bool = False,
+        skip_nulls: bool = False,
+    ) -> Any:
         """The sums; with `reduce`, one tensor for all the numbers there are."""
         if reduce:
-            return _pooled(self, dim, keepdim).sum()
-        return _reduce(self, torch.sum, dim, keepdim)
+            return _pooled(self, dim, keepdim, skip_nulls).sum()
+        return _reduce(self, torch.sum, dim, keepdim, _Skip(0) if skip_nulls else None)
 
     @overload
-    def mean(self, dim: Dims | None = None, keepdim: bool = False) -> Self: ...
+    def mean(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Self: ...
     @overload
-    def mean(self, *, reduce: Literal[True]) -> Tensor: ...
-    def mean(self, dim: Dims | None = None, keepdim: bool = False, *, reduce: bool = False) -> Any:
+    def mean(self, *, reduce: Literal[True], skip_nulls: bool = False) -> Tensor: ...
+    def mean(
+        self,
+        dim: Dims | None = None,
+        keepdim: bool = False,
+        *,
+        reduce: bool = False,
+        skip_nulls: bool = False,
+    ) -> Any:
         """The means, which are floats; with `reduce`, one tensor for all the numbers there are."""
         if reduce:
-            return _floats(_pooled(self, dim, keepdim)).mean()
-        return _reduce(self, _mean, dim, keepdim)
+            return to_floats(_pooled(self, dim, keepdim, skip_nulls)).mean()
+        return _reduce(
+            self, _mean, dim, keepdim, _Skip(0, True, _present_mean) if skip_nulls else None
+        )
 
-    def prod(self, dim: Dims | None = None, keepdim: bool = False) -> Self:
+    def prod(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Self:
         """The products."""
-        return _reduce(self, _prod, dim, keepdim)
+        return _reduce(self, _prod, dim, keepdim, _Skip(1) if skip_nulls else None)
 
-    def std(self, dim: Dims | None = None, keepdim: bool = False, *, correction: float = 1) -> Self:
+    def std(
+        self,
+        dim: Dims | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        skip_nulls: bool = False,
+    ) -> Self:
         """The standard deviations."""
-        return _reduce(self, lambda t, d: _floats(t).std(d, correction=correction), dim, keepdim)
+        skip = (
+            _Skip(0, True, lambda t, v, d: _present_var(t, v, d, correction).sqrt())
+            if skip_nulls
+            else None
+        )
+        return _reduce(
+            self, lambda t, d: to_floats(t).std(d, correction=correction), dim, keepdim, skip
+        )
 
-    def var(self, dim: Dims | None = None, keepdim: bool = False, *, correction: float = 1) -> Self:
+    def var(
+        self,
+        dim: Dims | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        skip_nulls: bool = False,
+    ) -> Self:
         """The variances."""
-        return _reduce(self, lambda t, d: _floats(t).var(d, correction=correction), dim, keepdim)
+        skip = (
+            _Skip(0, True, lambda t, v, d: _present_var(t, v, d, correction))
+            if skip_nulls
+            else None
+        )
+        return _reduce(
+            self, lambda t, d: to_floats(t).var(d, correction=correction), dim, keepdim, skip
+        )
 
-    def amax(self, dim: Dims | None = None, keepdim: bool = False) -> Self:
+    def amax(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Self:
         """The greatest values."""
-        return _reduce(self, torch.amax, dim, keepdim)
+        return _reduce(self, torch.amax, dim, keepdim, _extremes("amax") if skip_nulls else None)
 
-    def amin(self, dim: Dims | None = None, keepdim: bool = False) -> Self:
+    def amin(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Self:
         """The least values."""
-        return _reduce(self, torch.amin, dim, keepdim)
+        return _reduce(self, torch.amin, dim, keepdim, _extremes("amin") if skip_nulls else None)
 
     @overload
-    def max(self, dim: None = None) -> Self: ...
+    def max(self, dim: None = None, *, skip_nulls: bool = False) -> Self: ...
     @overload
-    def max(self, dim: Dim, keepdim: bool = False) -> tuple[Self, Self]: ...
-    def max(self, dim: Dim | None = None, keepdim: bool = False) -> Any:
+    def max(
+        self, dim: Dim, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> tuple[Self, Self]: ...
+    def max(
+        self, dim: Dim | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Any:
         """The greatest values; along a dim, the named tuple `(values, indices)`."""
-        return _extreme(self, torch.max, torch.return_types.max, dim, keepdim)
+        return _extreme(
+            self,
+            torch.max,
+            torch.return_types.max,
+            dim,
+            keepdim,
+            _extremes("amax") if skip_nulls else None,
+        )
 
     @overload
-    def min(self, dim: None = None) -> Self: ...
+    def min(self, dim: None = None, *, skip_nulls: bool = False) -> Self: ...
     @overload
-    def min(self, dim: Dim, keepdim: bool = False) -> tuple[Self, Self]: ...
-    def min(self, dim: Dim | None = None, keepdim: bool = False) -> Any:
+    def min(
+        self, dim: Dim, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> tuple[Self, Self]: ...
+    def min(
+        self, dim: Dim | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Any:
         """The least values; along a dim, the named tuple `(values, indices)`."""
-        return _extreme(self, torch.min, torch.return_types.min, dim, keepdim)
+        return _extreme(
+            self,
+            torch.min,
+            torch.return_types.min,
+            dim,
+            keepdim,
+            _extremes("amin") if skip_nulls else None,
+        )
 
     @overload
-    def all(self, dim: None = None) -> bool: ...
+    def all(self, dim: None = None, *, skip_nulls: bool = False) -> bool: ...
     @overload
-    def all(self, dim: Dims, keepdim: bool = False) -> Self: ...
-    def all(self, dim: Dims | None = None, keepdim: bool = False) -> Any:
+    def all(self, dim: Dims, keepdim: bool = False, *, skip_nulls: bool = False) -> Self: ...
+    def all(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Any:
         """Whether all values are true: along dims, or as one bool for every tensor there is."""
         if dim is None:
-            return all(_truths(self, torch.all))
-        return _reduce(self, torch.all, dim, keepdim)
+            return all(_truths(fill_nulls(self, 1) if skip_nulls else self, torch.all))
+        return _reduce(self, torch.all, dim, keepdim, _Skip(1) if skip_nulls else None)
 
     @overload
-    def any(self, dim: None = None) -> bool: ...
+    def any(self, dim: None = None, *, skip_nulls: bool = False) -> bool: ...
     @overload
-    def any(self, dim: Dims, keepdim: bool = False) -> Self: ...
-    def any(self, dim: Dims | None = None, keepdim: bool = False) -> Any:
+    def any(self, dim: Dims, keepdim: bool = False, *, skip_nulls: bool = False) -> Self: ...
+    def any(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Any:
         """Whether any value is true: along dims, or as one bool for every tensor there is."""
         if dim is None:
-            return any(_truths(self, torch.any))
-        return _reduce(self, torch.any, dim, keepdim)
+            return any(_truths(fill_nulls(self, 0) if skip_nulls else self, torch.any))
+        return _reduce(self, torch.any, dim, keepdim, _Skip(0) if skip_nulls else None)
 
-    def logsumexp(self, dim: Dims | None = None, keepdim: bool = False) -> Self:
+    def logsumexp(
+        self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
+    ) -> Self:
         """The logarithm of the sum of exponentials, by default over all batch dims."""
         dims = tuple(range(len(self._batch_size))) or None if dim is None else dim
-        return _reduce(self, torch.logsumexp, dims, keepdim)
+        skip = _Skip(0, False, _present_logsumexp) if skip_nulls else None
+        return _reduce(self, torch.logsumexp, dims, keepdim, skip)
 
     def softmax(self, dim: Dim, dtype: torch.dtype | None = None) -> Self:
         """The softmax along a batch dim. The rows stay, so per-row objects stay too."""
         batch, rank = self._batch_size, len(self._batch_size)
         at = find_dim(dim, rank, self._names)
         op = ReduceOp(
-            lambda t: _floats(t).softmax(at, dtype),
+            lambda t: to_floats(t).softmax(at, dtype),
             rank,
             batch,
             range(rank),
@@ -120,48 +209,118 @@ class ReductionMethods(Node):
         return reduce_values(self, op)
 
 
-def _reduce(node: N, fn: Callable[..., Tensor], dim: Dims | None, keepdim: bool) -> N:
+class _Skip(NamedTuple):
+    """How a reduction leaves out nulls."""
+
+    blank: float | str  # What stands in for them, or the extreme that it must not change.
+    needs_one: bool = False  # Whether the result of no value at all is null.
+    fn: Callable[[Tensor, Tensor, tuple[int, ...]], Tensor] | None = None  # If it needs the mask.
+
+
+def _extremes(name: str) -> _Skip:
+    return _Skip(name, needs_one=True)
+
+
+def _reduce(
+    node: N, fn: Callable[..., Tensor], dim: Dims | None, keepdim: bool, skip: _Skip | None = None
+) -> N:
     """`fn` takes a tensor and a tuple of dims, and drops those."""
     batch, rank = node._batch_size, len(node._batch_size)
     if dim is None:
         size = Size([1] * rank) if keepdim else NO_BATCH
-        op = ReduceOp(lambda t: fn(t.reshape(-1), (0,)).reshape(size), rank, size, (), whole=True)
+        dims: tuple[int, ...] = (0,)
+        op = ReduceOp(lambda t: fn(t.reshape(-1), dims).reshape(size), rank, size, (), whole=True)
+    else:
+        dims = find_dims(dim, rank, node._names)
+        if not dims:
+            raise ArgumentError("expected at least one dim. Leave out dim to reduce whole entries.")
+        kept = [d for d in range(rank) if keepdim or d not in dims]
+        size = Size([1 if d in dims else batch[d] for d in kept])
+
+        def reduce(tensor: Tensor) -> Tensor:
+            result = fn(tensor, dims)
+            return result.reshape((*size, *tensor.shape[rank:])) if keepdim else result
+
+        op = ReduceOp(reduce, rank, size, kept, dims)
+    if skip is None:
         return reduce_values(node, op)
-    dims = find_dims(dim, rank, node._names)
-    if not dims:
-        raise ArgumentError("expected at least one dim. Leave out dim to reduce whole entries.")
-    kept = [d for d in range(rank) if keepdim or d not in dims]
-    size = Size([1 if d in dims else batch[d] for d in kept])
 
-    def reduce(tensor: Tensor) -> Tensor:
-        result = fn(tensor, dims)
-        return result.reshape((*size, *tensor.shape[rank:])) if keepdim else result
+    def reduce_valid(tensor: Tensor, valid: Tensor | None) -> Tensor:
+        if valid is None:
+            return op.fn(tensor)
+        blank = neutral(skip.blank, tensor.dtype) if isinstance(skip.blank, str) else skip.blank
+        filled = tensor.masked_fill(~valid, blank)
+        result = fn(filled, dims) if skip.fn is None else skip.fn(filled, valid, dims)
+        if skip.needs_one and result.is_floating_point():
+            result = result.masked_fill(~valid.any(dims), float("nan"))
+        return result.reshape(size if op.whole else (*size, *tensor.shape[rank:]))
 
-    return reduce_values(node, ReduceOp(reduce, rank, size, kept, dims))
+    return reduce_present(node, op, reduce_valid, needs_one=skip.needs_one)
 
 
-def _extreme(node: Node, fn: Any, pair: Any, dim: Dim | None, keepdim: bool) -> Any:
+def _present_mean(filled: Tensor, valid: Tensor, dims: tuple[int, ...]) -> Tensor:
+    floats = to_floats(filled)
+    wide = (
+        floats.float() if floats.itemsize < 4 else floats
+    )  # A sum may overflow where no mean does.
+    return (wide.sum(dims) / valid.sum(dims).clamp_min(1)).to(floats.dtype)
+
+
+def _present_var(filled: Tensor, valid: Tensor, dims: tuple[int, ...], correction: float) -> Tensor:
+    floats, count = to_floats(filled), valid.sum(dims, keepdim=True)
+    wide = floats.float() if floats.itemsize < 4 else floats
+    offsets = (wide - wide.sum(dims, keepdim=True) / count.clamp_min(1)).masked_fill(~valid, 0)
+    result = offsets.abs().square().sum(dims) / (count.squeeze(dims) - correction).clamp_min(0)
+    return result.to(floats.real.dtype)
+
+
+def _present_logsumexp(filled: Tensor, valid: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return to_floats(filled).masked_fill(~valid, float("-inf")).logsumexp(dims)
+
+
+def _extreme(
+    node: Node, fn: Any, pair: Any, dim: Dim | None, keepdim: bool, skip: _Skip | None
+) -> Any:
     if dim is None:
-        return _reduce(node, lambda t, _: fn(t), None, keepdim)
+        return _reduce(node, lambda t, _: fn(t), None, keepdim, skip)
     at = find_dim(dim, len(node._batch_size), node._names)
-    values = _reduce(node, lambda t, _: fn(t, at).values, at, keepdim)
-    return pair((values, _reduce(node, lambda t, _: fn(t, at).indices, at, keepdim)))
+    values = _reduce(node, lambda t, _: fn(t, at).values, at, keepdim, skip)
+
+    def first_valid(filled: Tensor, valid: Tensor, dims: tuple[int, ...]) -> Tensor:
+        # What stands in for a null may be as extreme as a value.
+        extreme: Tensor = fn(filled, at, keepdim=True).values
+        return ((filled == extreme) & valid).byte().argmax(at)
+
+    skip = skip and skip._replace(fn=first_valid)
+    return pair((values, _reduce(node, lambda t, _: fn(t, at).indices, at, keepdim, skip)))
 
 
-def _pooled(node: Node, dim: Dims | None, keepdim: bool) -> Tensor:
+def _pooled(node: Node, dim: Dims | None, keepdim: bool, skip_nulls: bool) -> Tensor:
     """All the numbers, in one dim."""
     if dim is not None or keepdim:
         raise ArgumentError("reduce=True takes no dim. Reduce along it, then join the values().")
-    for path, entry in leaves(node):
+    for path, entry in () if skip_nulls else leaves(node):
         if kind(entry)._numeric and holds_nulls(entry):
-            raise BatchError("has nulls, so there is no total. Fill or drop those rows.", path)
+            raise BatchError(
+                "has nulls, so there is no total. Fill them, or pass skip_nulls=True.", path
+            )
     parts: list[Tensor] = []
 
     def record(tensor: Tensor) -> Tensor:
         parts.append(tensor.reshape(-1))
         return tensor
 
-    map_values(node, ValueOp(record))
+    def record_valid(tensor: Tensor, valid: Tensor | None) -> Tensor:
+        return record(tensor if valid is None else tensor[valid])
+
+    if skip_nulls:
+        op = ReduceOp(record, len(node._batch_size), NO_BATCH, (), whole=True)
+        reduce_present(node, op, record_valid, needs_one=False)
+        parts += [
+            flat(leaf) for _, leaf in leaves(node) if kind(leaf)._whole and kind(leaf)._numeric
+        ]
+    else:
+        map_values(node, ValueOp(record))
     if len({part.dtype for part in parts}) > 1:  # Or half precision would have to hold the ints.
         parts = [p.float() if p.is_floating_point() and p.itemsize < 4 else p for p in parts]
     return torch.cat(parts) if parts else torch.zeros(0)
@@ -179,15 +338,10 @@ def _truths(node: Node, fn: Callable[[Tensor], Tensor]) -> list[bool]:
 
 
 def _mean(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
-    return (tensor if tensor.is_floating_point() else _floats(tensor)).mean(dims)
+    return (tensor if tensor.is_floating_point() else to_floats(tensor)).mean(dims)
 
 
 def _prod(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
     for dim in sorted(dims, reverse=True):
         tensor = tensor.prod(dim)
     return tensor
-
-
-def _floats(tensor: Tensor) -> Tensor:
-    exact = tensor.is_floating_point() or tensor.is_complex()
-    return tensor if exact else tensor.to(torch.get_default_dtype())

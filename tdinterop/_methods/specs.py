@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from torch import Size
+from torch import Size, Tensor
 
 from tdinterop._entries.column import Column
 from tdinterop._entries.spec import Spec
@@ -20,6 +21,7 @@ from tdinterop._tree.describing import (
     validity,
 )
 from tdinterop._tree.node import Node, find
+from tdinterop._tree.nulls import fill_nulls
 
 
 class SpecMethods(Node):
@@ -71,6 +73,25 @@ class SpecMethods(Node):
         except Exception as error:
             add_key_path(error, *path)
             raise
+
+    def fill_nulls(self, value: complex | Tensor | Mapping[Any, Any] | Node) -> Self:
+        """A copy with no nulls and no NaN where a value is given, so that a model can read it.
+
+        Args:
+            value: One number for all entries of numbers. Or a mapping or container with a value
+                for some keys, which may be a label, a time or a string too. A container's rows
+                broadcast, so a mean will do.
+
+        Raises:
+            RuntimeError: If an entry's dtype cannot hold its value.
+            KeyError: If a value's key is missing.
+
+        Examples:
+            >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
+            >>> td.fill_nulls(33)["age"]
+            tensor([30, 33])
+        """
+        return fill_nulls(self, value)
 
     def like(self, other: Node) -> Self:
         """These entries with the specs that `other` has for their keys, and its coordinates.

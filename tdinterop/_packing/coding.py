@@ -14,6 +14,7 @@ from tdinterop._entries.base import Buffers, Entry, Leaf
 from tdinterop._entries.dense import Dense, kind
 from tdinterop._entries.described import Described, check_described
 from tdinterop._entries.flattening import shape_of, to_buffers
+from tdinterop._entries.layout import SIZES
 from tdinterop._entries.objects import NonTensorData, NonTensorStack
 from tdinterop._entries.placeholder import Placeholder
 from tdinterop._entries.pool import Box, Pool
@@ -96,6 +97,7 @@ def encode_leaf(leaf: Leaf, encoder: Encoder) -> Description:
         description = _encode_tensor(name, values, encoder, rows=not buffers.kind._whole)
     elif values is not None and index is not None:
         description = {"kind": name, "data": encoder.ragged(values, index, buffers.extra)}
+        description |= {"ragged_dim": buffers.ragged_dim} if buffers.ragged_dim else {}
     elif index is not None:
         description = {"kind": name, "data": encoder.column(buffers.extra.open(), index)}
     else:
@@ -155,7 +157,11 @@ def _decode_bare(description: Description, decoder: Decoder, batch: Size) -> Lea
     if cls in (Dense, UnbatchedTensor):
         buffers = Buffers(cls, _decode_tensor(description, decoder))
     elif cls is RaggedTensor:
-        buffers = Buffers(cls, *decoder.ragged(data))
+        values, layout, subclasses = decoder.ragged(data)
+        dim = description.get("ragged_dim", 0)
+        if type(dim) is not int or not 0 <= dim < layout.shape[-1] - SIZES:
+            raise BatchError(f"expected one of the rows' dims as the ragged one, got {dim!r:.40}.")
+        buffers = Buffers(cls, values, layout, subclasses, ragged_dim=dim)
     elif cls is NonTensorStack:
         objects, index = decoder.column(data)
         check_rows(index.shape, batch)  # Fitting it to more dims would read it all.

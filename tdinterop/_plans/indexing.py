@@ -181,6 +181,7 @@ def int_tensor(lists: Sequence[list[Any]]) -> Tensor | None:
 
 def to_mask(mask: Any, batch: Size) -> Tensor:
     """A bool for each row."""
+    _check_not_bool(mask)
     tensor = to_index_tensor(mask)
     leading = tensor.reshape((*tensor.shape, *[1] * (len(batch) - tensor.ndim)))
     # A mask with too few dims is for the first ones in an index, and for the last in broadcasting.
@@ -235,12 +236,20 @@ def _clamp(end: Any, size: int) -> int:
     return max(position + size, 0) if position < 0 else min(position, size)
 
 
+def _check_not_bool(index: object) -> None:
+    """One bool is what comes of comparing a list, or codes, with a string."""
+    if isinstance(index, (bool, np.bool_)):
+        raise EntryTypeError(
+            f"expected a bool for each row, got the one bool {index}. If you compared td[key] "
+            "with a string or a time, write td.column(key) == value."
+        )
+
+
 def _to_part(part: Any) -> Any:
     # By type, since `part is None` would fix a symbolic size in a slice.
     if type(part) in (slice, NoneType, EllipsisType) or isinstance(part, torch.SymInt):
         return part
-    if isinstance(part, (bool, np.bool_)):
-        return torch.tensor(bool(part), device="cpu")
+    _check_not_bool(part)
     if isinstance(part, (int, np.integer)):
         return part if isinstance(part, int) else int(part)
     if isinstance(part, (Tensor, np.ndarray, list, range, tuple)):
@@ -251,6 +260,11 @@ def _to_part(part: Any) -> Any:
         raise EntryTypeError(
             "a container is no index. Iterating a container gives its rows; keys() gives its "
             "keys. A DataLoader with batch_size=None needs collate_fn=tdinterop.collate."
+        )
+    if hasattr(part, "to_numpy"):
+        raise EntryTypeError(
+            f"a {type(part).__name__} is no index, since its rows might be in another order. To go "
+            "by position, pass np.asarray() of it, with any nulls filled."
         )
     raise EntryTypeError(
         "expected a key, or an index made of ints, slices, None, ..., lists, arrays and tensors; "

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tdinterop._entries import nulls
-from tdinterop._entries.base import Leaf
+from tdinterop._entries.base import Entry, Leaf
 from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
@@ -144,7 +144,7 @@ def put(node: Node, path: Path, value: Any, journal: Journal | None = None) -> N
             node._entries[key] = value
             return
     old = node._entries.get(key, ABSENT)
-    if old is not ABSENT and isinstance(value, (Tensor, Node)) and _is_same(old, value):
+    if old is not ABSENT and isinstance(value, (Tensor, Node, Entry)) and _is_same(old, value):
         return  # The end of `td[key] += 1`, which has written in place.
     check_unlocked(node, path)
     for inner in reversed(rest):

@@ -270,9 +270,14 @@ def home_of(node: Node) -> torch.device:
     """The device of a container's numbers, where its masks belong too; the CPU if they differ."""
     if node._device is not None:
         return node._device
-    found = [values_of(entry) for _, entry in leaves(node)]
-    devices = [values.device for values in found if values is not None]
-    return devices[0] if devices and all(each == devices[0] for each in devices) else CPU
+    home = None
+    for _, entry in walk(node):
+        values = None if isinstance(entry, Node) else values_of(entry)
+        if values is not None:
+            if values.is_cpu or (home is not None and values.device != home):
+                return CPU
+            home = values.device
+    return home or CPU
 
 
 def shallow_copy(node: N, keep: Callable[[Leaf], bool] | None = None) -> N:

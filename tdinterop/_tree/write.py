@@ -241,7 +241,9 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
                     else value
                 )
             elif not isinstance(old, Node):
-                value = kind(old)._accept(value, batch, rank)
+                # Ragged rows take a null even with no spec or mask, as a list with None does.
+                is_null = value is None and Column._of(old, batch).is_ragged
+                value = (as_described(old) if is_null else kind(old))._accept(value, batch, rank)
         except Exception as error:
             add_key_path(error, *path)
             raise

@@ -79,3 +79,21 @@ def test_its_values_also_under_a_later_pandas(major, form):
     assert old.decode("seen") == [dt.datetime(2020, 1, 1), None, dt.datetime(2020, 1, 3)]
     assert to_pandas(old)["name"].dropna().tolist() == ["Ada", "Cy"]
     assert from_pandas(pd.DataFrame({"species": ["Gentoo"]}), categories=old)["species"] == 1
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", frames())
+def test_what_pandas_2_imported_joins_with_a_later_import(name, form):
+    df = frames()[name]
+    # pandas 2 counted in nanoseconds, and a join never changes the unit of times.
+    for key in {"seen", "zoned", "age"} & set(df.columns):
+        df[key] = df[key].dt.as_unit("ns")
+    df.index = df.index.as_unit("ns") if name == "grouped" else df.index
+    old, fresh = stored(f"pandas2_{name}", form), from_pandas(df, groups=GROUPS.get(name))
+    for parts in ([old, fresh], [fresh, old], [fresh, fresh, old]):
+        joined, expected = to_pandas(tdinterop.cat(parts)), pd.concat([df] * len(parts))
+        assert joined.columns.tolist() == expected.columns.tolist()
+        assert joined.index.tolist() == expected.index.tolist()
+        values = [each.astype(object).where(each.notna(), None) for each in (joined, expected)]
+        assert values[0].to_numpy().tolist() == values[1].to_numpy().tolist()
+        assert joined.attrs == df.attrs

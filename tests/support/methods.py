@@ -448,6 +448,25 @@ def viewing_a_column(s):
     assert_close(td.exclude(s.kind).set(s.kind, column), td)
 
 
+@row("fill_nulls")
+def filling_nulls(s):
+    td, expected = s.make(), s.make()
+    if s.kind in ("whole", "unbatched"):
+        assert_close(td.fill_nulls(7), expected)
+        return
+    valid = MASK[..., None].expand(2, 3, 3) if s.kind == "nested" else MASK
+    td.set(s.kind, td.get(s.kind), valid=valid.to(s.operands))
+    filled = td.fill_nulls({s.kind: "-" if s.kind in OBJECTS else 7})
+    assert td.has_nulls(s.kind)
+    assert not filled.has_nulls(s.kind)
+    assert_close(filled[MASK], expected[MASK])
+    if s.kind in OBJECTS:
+        assert set(filled[~MASK][s.kind]) == {"-"}
+    else:
+        assert (filled[~MASK].select(s.kind) == 7).all()
+        assert_close(td.fill_nulls(7).select(s.kind), filled.select(s.kind))
+
+
 @row("from_pandas", "to_pandas", "__arrow_c_stream__")
 def calling_an_adapter(s):
     """What these give is tested with their libraries. Without one, the error names its extra."""

@@ -28,7 +28,7 @@ OPERATIONS = [
     "x[None]",
     "x[...]",
     "x[()]",
-    "x[True]",
+    "x[torch.tensor(True)]",
     "x[..., 0]",
     "x[..., None]",
     "x[:, None, 0]",

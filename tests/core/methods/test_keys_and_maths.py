@@ -116,7 +116,7 @@ def test_with_no_dim_each_entry_is_reduced_whole():
 def test_equality_notices_every_kind(key):
     td = make(ids_of(3))
     changes = {"column": ["a"] * 3, "whole": "else", "unbatched": UnbatchedTensor(torch.ones(3))}
-    other = td.replace({key: changes.get(key) or (td + 1)["ragged"]})
+    other = td.replace({key: changes.get(key, (td + 1)["ragged"])})
     assert (td == td.clone()).all()
     assert not (td == other).all()
     assert (td != other).any()

@@ -38,10 +38,11 @@ from tdinterop._torch_private import to_list
 
 
 class RaggedArena(Arena[Tensor]):
-    """A flat buffer, and the tensor subclasses that its layout refers to."""
+    """A flat buffer, and what is known of all its rows."""
 
-    __slots__ = ("subclasses",)
-    subclasses: Subclasses
+    __slots__ = ("ragged_dim", "subclasses")
+    subclasses: Subclasses  # Those that the layout refers to.
+    ragged_dim: int  # The dim of a row that is taken to vary, even among rows that are alike.
 
     def add(self, values: Tensor) -> int:
         """Append values and give the position of the first."""
@@ -75,14 +76,20 @@ class RaggedRows(Entry):
     _shown: tuple[Tensor, object, Tensor] | None
 
     @classmethod
-    def _of(cls, values: Tensor, layout: Tensor, subclasses: Subclasses = (None,)) -> Self:
+    def _of(
+        cls, values: Tensor, layout: Tensor, subclasses: Subclasses = (None,), ragged_dim: int = 0
+    ) -> Self:
         """Rows that own their layout."""
         entry = object.__new__(cls)
         entry._arena = RaggedArena(values, layout, values.shape[0])
-        entry._arena.subclasses = subclasses
+        entry._arena.subclasses, entry._arena.ragged_dim = subclasses, ragged_dim
         entry._seen, entry._shown = (0, values, layout), None
         entry._is_view = entry._is_alias = False
         return entry
+
+    def _like(self, values: Tensor, layout: Tensor) -> Self:
+        """Rows of the same types in another buffer."""
+        return self._of(values, layout, self._arena.subclasses, self._arena.ragged_dim)
 
     def _sharing(self, seen: tuple[int, Tensor, Tensor], *, is_view: bool, is_alias: bool) -> Self:
         """Other rows of the same arena, or another handle on these."""
@@ -119,7 +126,9 @@ class RaggedRows(Entry):
             torch.tensor(ids, dtype=torch.int64, device="cpu").view(shape),
         )
         values = concatenate([as_plain(row).reshape(-1) for row in rows])
-        return cls._of(values, layout, tuple(subclasses) or (None,))
+        columns = enumerate(zip(*shapes, strict=True))
+        varying = [dim for dim, own in columns if own.count(own[0]) < len(own)]
+        return cls._of(values, layout, tuple(subclasses) or (None,), varying[0] if varying else 0)
 
     @classmethod
     def _from_dense(cls, tensor: Tensor, rank: int) -> Self:
@@ -141,14 +150,14 @@ class RaggedRows(Entry):
             return cls._from_rows(dense, batch)  # A stack of samples.
         depth = max([rank, *(p._layout.ndim - 1 for p in parts if isinstance(p, RaggedRows))])
         entries = [cls._from_dense(p, depth) if isinstance(p, Tensor) else p for p in parts]
-        return cls._joined([entry for entry in entries if isinstance(entry, RaggedRows)], op)
+        return cls._joined([entry for entry in entries if isinstance(entry, cls)], op)
 
     @classmethod
-    def _joined(cls, entries: list[RaggedRows], op: JoinOp) -> Self:
+    def _joined(cls, entries: list[Self], op: JoinOp) -> Self:
         arena, states = entries[0]._arena, [entry._read() for entry in entries]
         buffer = states[0][1]
         if all(e._arena is arena and s[1] is buffer for e, s in zip(entries, states, strict=True)):
-            return cls._copy_of(buffer, op.fn([state[2] for state in states]), arena.subclasses)
+            return entries[0]._copy_of(buffer, op.fn([state[2] for state in states]))
         ndim = max(state[2].shape[-1] for state in states) - SIZES
         subclasses: dict[Subclass | None, int] = {}
         flats, layouts, start = [], [], 0
@@ -159,12 +168,12 @@ class RaggedRows(Entry):
             layouts[-1][..., START] += start
             start += flats[-1].shape[0]
         layout = op.fn(layouts)
-        return cls._of(gather(concatenate(flats), layout), tidy(layout), tuple(subclasses))
+        dim = max(entry._arena.ragged_dim for entry in entries)
+        return cls._of(gather(concatenate(flats), layout), tidy(layout), tuple(subclasses), dim)
 
-    @classmethod
-    def _copy_of(cls, values: Tensor, layout: Tensor, subclasses: Subclasses) -> Self:
-        """The rows that `layout` shows of a buffer, in memory of their own."""
-        return cls._of(gather(values, layout, copy=True), tidy(layout), subclasses)
+    def _copy_of(self, values: Tensor, layout: Tensor) -> Self:
+        """The rows that `layout` shows of this entry's buffer, in memory of their own."""
+        return self._like(gather(values, layout, copy=True), tidy(layout))
 
     def _sizes(self) -> Tensor:
         return self._layout[..., SIZES:]
@@ -176,7 +185,7 @@ class RaggedRows(Entry):
 
     def _with_values(self, values: Tensor) -> Self:
         """Rows of the same shapes that hold `values`."""
-        return self._of(values, tidy(self._layout), self._arena.subclasses)
+        return self._like(values, tidy(self._layout))
 
     def _rows(self) -> list[Tensor]:
         """A view of each row, as a flat list."""

@@ -12,12 +12,13 @@ from tdinterop._entries.base import Buffers, Leaf
 from tdinterop._entries.casts import cast_exactly
 from tdinterop._entries.layout import SIZES, START, SUBCLASS, counts, repeat, scatter
 from tdinterop._entries.objects import rows_cannot_follow
-from tdinterop._entries.ragged_rows import RaggedRows, tidy_as
+from tdinterop._entries.ragged.rows import RaggedRows, tidy_as
 from tdinterop._entries.subclasses import keep_subclass, reshape_subclass
 from tdinterop._entries.writes import Writes, assign, check_writable
 from tdinterop._errors import BatchError, LockedError
 from tdinterop._plans.dims import check_rows
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
+from tdinterop._plans.shapes import plan_blank
 from tdinterop._torch_private import check_in_graph, is_view, owner
 
 UNEVEN = "expected ragged rows of equal shapes"
@@ -45,7 +46,14 @@ class RaggedEntry(RaggedRows):
 
     def _to_buffers(self) -> Buffers:
         _, values, layout = self._read()
-        return Buffers(type(self), values, layout, self._arena.subclasses, self)
+        return Buffers(
+            type(self),
+            values,
+            layout,
+            self._arena.subclasses,
+            self,
+            ragged_dim=self._arena.ragged_dim,
+        )
 
     @classmethod
     def _from_buffers(cls, buffers: Buffers) -> Leaf:
@@ -53,7 +61,7 @@ class RaggedEntry(RaggedRows):
         assert buffers.index is not None
         if isinstance(buffers.source, RaggedEntry):
             return buffers.source._with_buffer(buffers.values)
-        return cls._of(buffers.values, buffers.index, buffers.extra)
+        return cls._of(buffers.values, buffers.index, buffers.extra, buffers.ragged_dim)
 
     def _with_buffer(self, values: Tensor) -> Self:
         """These rows in a buffer like theirs. If that is the same memory, they are shared."""
@@ -64,7 +72,7 @@ class RaggedEntry(RaggedRows):
             raise rows_cannot_follow(self)
         if owner(values) == owner(buffer):
             return self._sharing((generation, values, layout), is_view=False, is_alias=True)
-        return self._of(values, layout.clone(), self._arena.subclasses)
+        return self._like(values, layout.clone())
 
     def _view(self) -> Any:
         return self if self.batch_size else self._row()
@@ -92,7 +100,7 @@ class RaggedEntry(RaggedRows):
             # Rows not yet written are empty, with the other dims of the rows seen so far.
             new[..., SIZES + 1 :] = layout.new_tensor(self._longest()[1:])
         if not (op.view and is_view(new, layout)):
-            return self._copy_of(values, new, self._arena.subclasses)
+            return self._copy_of(values, new)
         is_part = self._is_view or new is not layout
         return self._sharing((generation, values, new), is_view=is_part, is_alias=self._is_alias)
 
@@ -187,6 +195,12 @@ class RaggedEntry(RaggedRows):
                 f"{sorted(map(list, inner))}. Pad them with padded(), or join the rows with cat()."
             )
         return self._from_parts(parts, op, batch)
+
+    def _accept(self, value: object, batch: Size, rank: int) -> object:
+        if value is not None:
+            return value
+        op = plan_blank(self.batch_size[:rank], batch)  # A null row is empty.
+        return self._map_rows(op, batch)
 
     def _write(self, region: Region, source: Leaf, writes: Writes) -> None:
         arena, (_, buffer, layout) = self._arena, self._read()

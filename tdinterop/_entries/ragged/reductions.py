@@ -1,0 +1,161 @@
+"""Reductions and scans within ragged rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdinterop._entries.ragged.items import Ints, RaggedItems
+from tdinterop._entries.ragged.segments import cumsum_runs, reduce_runs, softmax_runs, to_floats
+from tdinterop._entries.subclasses import as_plain
+from tdinterop._errors import ArgumentError
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+class RaggedReductions(RaggedItems):
+    """Only the real items count, as if the padding were not there."""
+
+    __slots__ = ()
+
+    def sum(self, dim: Dims = None, keepdim: bool = False) -> Any:
+        """The sums. That of an empty row is 0.
+
+        Args:
+            dim: One dim or several, counted as in the padded tensor; by default all. The result
+                is a tensor if no ragged dim is left. Batch dims alone need rows of one shape.
+            keepdim: Whether those dims stay, with size 1.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.tensor([1, 2, 4]), torch.tensor([2, 0, 1])).sum(1)
+            tensor([3, 0, 4])
+        """
+        return self._reduce_dims("sum", dim, keepdim)
+
+    def mean(self, dim: Dims = None, keepdim: bool = False) -> Any:
+        """The means, which are floats, as `sum` takes dims. An empty row gives NaN."""
+        return self._reduce_dims("mean", dim, keepdim)
+
+    def amax(self, dim: Dims = None, keepdim: bool = False) -> Any:
+        """The greatest items, over dims as for `sum`.
+
+        An empty row gives minus infinity, or the least integer.
+        """
+        return self._reduce_dims("amax", dim, keepdim)
+
+    def amin(self, dim: Dims = None, keepdim: bool = False) -> Any:
+        """The least items, over dims as for `sum`.
+
+        An empty row gives infinity, or the greatest integer.
+        """
+        return self._reduce_dims("amin", dim, keepdim)
+
+    def any(self, dim: Dims = None, keepdim: bool = False) -> Any:
+        """Whether any item is true, as `sum` takes dims. An empty row gives False."""
+        return self._reduce_dims("any", dim, keepdim)
+
+    def all(self, dim: Dims = None, keepdim: bool = False) -> Any:
+        """Whether all items are true, as `sum` takes dims. An empty row gives True."""
+        return self._reduce_dims("all", dim, keepdim)
+
+    def logsumexp(self, dim: Dims = None, keepdim: bool = False) -> Any:
+        """The logarithm of the sum of exponentials, over dims as for `sum`.
+
+        An empty row gives minus infinity.
+        """
+        return self._reduce_dims("logsumexp", dim, keepdim)
+
+    def softmax(self, dim: int) -> Self:
+        """The softmax along one dim.
+
+        Args:
+            dim: Counted as in the padded tensor, so 1 is within the rows of one batch dim.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.ones(3), torch.tensor([2, 1])).softmax(1).tolist()
+            [[0.5, 0.5], [1.0]]
+        """
+        runs = functools.partial(softmax_runs, log=False)
+        return self._scan(lambda tensor, at: to_floats(tensor).softmax(at), runs, dim)
+
+    def log_softmax(self, dim: int) -> Self:
+        """The logarithm of `softmax`."""
+        runs = functools.partial(softmax_runs, log=True)
+        return self._scan(lambda tensor, at: to_floats(tensor).log_softmax(at), runs, dim)
+
+    def cumsum(self, dim: int) -> Self:
+        """The running sums along one dim, which is counted as for `softmax`."""
+        return self._scan(torch.cumsum, cumsum_runs, dim)
+
+    def _scan(
+        self,
+        dense: Callable[[Tensor, int], Tensor],
+        runs: Callable[[Tensor, Ints], Tensor],
+        dim: int,
+    ) -> Self:
+        rank, dim = len(self.batch_size), self._dim(dim)
+        if dim < rank:
+            return self._from_dense(dense(as_plain(self._dense()), dim), rank)
+        if self._item_shape() is None:
+            rows = [dense(row, dim - rank) for row in self._plain_rows()]
+            return self._from_rows(rows, self.batch_size)
+        items = self._items()
+        return self._with_items(
+            runs(items, self._table()[:, 0]) if dim == rank else dense(items, dim - rank)
+        )
+
+    def _reduce_dims(self, name: str, dim: Dims, keepdim: bool) -> Any:
+        batch, rank = self.batch_size, len(self.batch_size)
+        given = range(self.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+        dims = sorted(map(self._dim, given))
+        if not dims or len(set(dims)) < len(dims):
+            raise ArgumentError(f"expected at least one dim, and each once, got {dim}.")
+        inner = [at - rank for at in dims if at >= rank]
+        if len(dims) == self.ndim:
+            result = _reduce(name, self._values(), [0])
+        elif dims[0] < rank and (
+            len(dims) - len(inner) < rank or 0 not in inner or self._item_shape() is None
+        ):
+            result = _reduce(name, as_plain(self._dense()), dims)
+        elif dims[0] < rank:
+            result = _reduce(name, self._items(), inner)
+        elif len(inner) == self.ndim - rank:
+            table = self._table()
+            counts = table[:, 0] if table.shape[1] == 1 else table.prod(1)
+            result = reduce_runs(name, self._values(), counts).view(batch)
+        elif self._item_shape() is None:
+            return self._from_results(
+                [_reduce(name, row, inner, keepdim) for row in self._plain_rows()]
+            )
+        elif inner[0]:
+            return self._with_items(_reduce(name, self._items(), inner, keepdim))
+        else:  # The other reduced dims become more items of each run.
+            items = self._items().movedim(inner, list(range(len(inner))))
+            lengths = self._table()[:, 0] * items.shape[1 : len(inner)].numel()
+            result = reduce_runs(name, items.flatten(0, len(inner) - 1), lengths)
+            result = result.view(*batch, *result.shape[1:])
+        for at in dims if keepdim else ():
+            result = result.unsqueeze(at)
+        return result
+
+
+def _reduce(name: str, tensor: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
+    """torch's reduction, but over no items it gives what an empty row does."""
+    if tensor.numel() and (
+        name != "sum" or tensor.ndim > 1 or tensor.itemsize > 2 or tensor.is_floating_point()
+    ):
+        tensor = to_floats(tensor) if name in ("mean", "logsumexp") else tensor
+        result: Tensor = getattr(tensor.bool() if name in ("any", "all") else tensor, name)(
+            dims, keepdim
+        )
+        return result
+    moved = tensor.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
+    result = reduce_runs(name, moved, np.array([len(moved)]))[0]
+    for at in dims if keepdim else ():
+        result = result.unsqueeze(at)
+    return result

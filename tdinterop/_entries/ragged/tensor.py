@@ -1,0 +1,328 @@
+"""One tensor for each row, of any shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries.base import describe_tensor, nest, unnest
+from tdinterop._entries.layout import SIZES, START, make_layout, positions
+from tdinterop._entries.ragged.elementwise import elementwise, is_elementwise
+from tdinterop._entries.ragged.entry import RaggedEntry
+from tdinterop._entries.ragged.indexing import RaggedIndexing
+from tdinterop._entries.ragged.items import to_array
+from tdinterop._entries.ragged.joins import cat_ragged
+from tdinterop._entries.ragged.maths import RaggedMaths
+from tdinterop._entries.ragged.nested import offsets_of, to_jagged
+from tdinterop._entries.ragged.reductions import RaggedReductions
+from tdinterop._entries.subclasses import as_plain, subclass_of
+from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
+from tdinterop._plans.devices import upload
+from tdinterop._plans.dims import SizeLike, find_dim, to_size
+from tdinterop._plans.indexing import as_signed
+from tdinterop._plans.shapes import plan_unbind
+
+_PAD = "For one tensor, call padded() or values(), or collate with Collator(pad={key: 0})."
+_MAP = "map_values() calls a function or a module on all the items."
+_METHODS = frozenset(
+    {"sum", "mean", "amax", "amin", "any", "all", "logsumexp", "softmax", "log_softmax", "cumsum"}
+    | {"narrow", "clone", "detach", "clamp", "masked_fill", "numel"}
+)
+
+
+class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
+    """One tensor for each row. Rows have the same dtype and number of dims, and any sizes.
+
+    It behaves as its padded tensor would on the real items, with dims counted as there: it has
+    the operators, torch's element-wise functions, reductions, and slices within rows.
+
+    Examples:
+        >>> ids = RaggedTensor.from_list([torch.tensor([1, 2, 3]), torch.tensor([4, 5])])
+        >>> (ids[:, 1:] * 10).sum(1)
+        tensor([50, 50])
+    """
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        raise EntryTypeError("make a RaggedTensor with RaggedTensor.from_list(rows).")
+
+    @staticmethod
+    def from_list(rows: Sequence[Any], batch_size: SizeLike | None = None) -> RaggedTensor:
+        """Copy a list of tensors, or nested lists whose lengths are `batch_size`."""
+        batch = Size([len(rows)]) if batch_size is None else to_size(batch_size)
+        return RaggedTensor._from_rows(unnest(list(rows), batch), batch)
+
+    @staticmethod
+    def from_values(values: Tensor, lengths: Tensor) -> RaggedTensor:
+        """Cut `values` along dim 0 into rows of the given lengths, sharing them if it can."""
+        if lengths.dtype not in (torch.int32, torch.int64) or not (lengths.ndim and values.ndim):
+            raise ArgumentError("expected integer lengths and values, each with at least one dim.")
+        counts = lengths.to("cpu", torch.int64)
+        if int(counts.sum()) != len(values) or (counts.numel() and int(counts.min()) < 0):
+            raise BatchError(
+                f"expected lengths of 0 or more that add up to {len(values)}, got {counts.sum()}."
+            )
+        sizes = counts.new_tensor(values.shape).repeat(*counts.shape, 1)
+        sizes[..., 0] = counts
+        flat = as_plain(values).reshape(-1).contiguous()
+        return RaggedTensor._of(flat, make_layout(sizes), (subclass_of(values),))
+
+    @staticmethod
+    def from_padded(padded: Tensor, mask: Tensor) -> RaggedTensor:
+        """Copy the real items of a padded tensor, on whichever side they are.
+
+        Args:
+            padded: Its shape starts with that of the mask.
+            mask: True, or 1, on the real items. Its last dim becomes the ragged one. To read a
+                mask on a device, this waits for it.
+
+        Examples:
+            >>> ids = torch.tensor([[0, 7, 8], [0, 0, 9]])
+            >>> RaggedTensor.from_padded(ids, ids != 0).tolist()
+            [[7, 8], [9]]
+        """
+        if not (isinstance(padded, Tensor) and isinstance(mask, Tensor)):
+            raise EntryTypeError("expected a padded tensor, and a tensor as its mask.")
+        if mask.ndim < 2 or padded.shape[: mask.ndim] != mask.shape:
+            raise BatchError(
+                f"expected a mask of two dims or more that the shape {list(padded.shape)} starts "
+                f"with, got {list(mask.shape)}."
+            )
+        given = as_plain(mask).cpu()
+        flags = given.bool()
+        if given.dtype != torch.bool and not torch.equal(flags.to(given.dtype), given):
+            raise BatchError("expected a mask of bools, or of zeros and ones, got other numbers.")
+        picks = upload(flags.reshape(-1).nonzero()[:, 0], padded.device)
+        block = as_plain(padded).flatten(0, mask.ndim - 1)
+        items = as_signed(lambda signed: signed.index_select(0, picks), block)
+        lengths = to_array(flags.count_nonzero(-1)[..., None])[:, 0]
+        return RaggedTensor._from_items(items, lengths, mask.shape[:-1])
+
+    def values(self) -> Tensor:
+        """The rows joined along their first dim, the reverse of `from_values`. It may be a view."""
+        return self._items()
+
+    def map_values(self, fn: Callable[..., Tensor], *others: RaggedTensor) -> RaggedTensor:
+        """Call a function once, on the items of all rows, and cut its result into the same rows.
+
+        Args:
+            fn: Takes `values()`, and returns a tensor with one item for each. A module will do.
+            others: Rows of the same lengths, whose `values()` are the next arguments.
+
+        Examples:
+            >>> ids = RaggedTensor.from_list([torch.tensor([1, 2]), torch.tensor([0])])
+            >>> ids.map_values(torch.nn.Embedding(3, 8))
+            RaggedTensor(batch_size=[2], rows=f32[*, 8])
+        """
+        for other in others:
+            if not isinstance(other, RaggedTensor):
+                raise EntryTypeError(f"expected ragged rows after fn, got {type(other).__name__}.")
+            self._check_lengths(other)
+        items = self._items()
+        result = fn(items, *[other._items() for other in others])
+        if not isinstance(result, Tensor) or result.shape[:1] != items.shape[:1]:
+            came = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise BatchError(f"expected a tensor with {len(items)} items from fn, got {came}.")
+        return self._with_items(result)
+
+    def offsets(self) -> Tensor:
+        """Where each row starts in `values()`, and where the last ends, on the rows' device.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.ones(3), torch.tensor([2, 1])).offsets()
+            tensor([0, 2, 3])
+        """
+        return offsets_of(self._table()[:, 0], self.device)
+
+    def positions(self) -> RaggedTensor:
+        """Each item's position in its row, such as a model's `position_ids`.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.ones(3), torch.tensor([2, 1])).positions().tolist()
+            [[0, 1], [0]]
+        """
+        lengths = self._table()[:, 0]
+        steps = positions(np.zeros_like(lengths), lengths.copy(), self.device).long()
+        return self._from_items(steps, lengths, self.batch_size)
+
+    def dense(self) -> Tensor:
+        """The rows as one tensor, which may be a view.
+
+        Raises:
+            RuntimeError: If they differ in shape.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.arange(4), torch.tensor([2, 2])).dense().shape
+            torch.Size([2, 2])
+        """
+        return self._dense()
+
+    def tolist(self) -> Any:
+        """The numbers in nested lists."""
+        rows = self.detach().to("cpu")._rows()
+        return nest([row.tolist() for row in rows], self.batch_size)
+
+    def numel(self) -> int:
+        """How many numbers the rows hold."""
+        return int(self._table().prod(1).sum())
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether the values require grad."""
+        return self._read()[1].requires_grad
+
+    @property
+    def grad(self) -> RaggedTensor | None:
+        """The gradient of a leaf's values, in the same rows; None if there is none."""
+        values = self._read()[1]
+        grad = values.grad if values.is_leaf or values.retains_grad else None
+        return None if grad is None else self._with_buffer(grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set whether the values require grad.
+
+        Args:
+            requires_grad: Only a leaf can be given False.
+        """
+        for values in self._grad_leaves():
+            values.requires_grad_(requires_grad)
+        return self
+
+    def detach(self) -> RaggedTensor:
+        """The same rows, cut off from the autograd graph."""
+        return self._with_buffer(self._read()[1].detach())
+
+    def clone(self) -> RaggedTensor:
+        """A copy of the rows."""
+        _, values, layout = self._read()
+        return self._copy_of(values, layout)
+
+    @property
+    def lengths(self) -> Tensor:
+        """The size of each row's first dim, on the CPU."""
+        return self._layout[..., SIZES].clone()
+
+    def unbind(self, dim: int = 0) -> tuple[Any, ...]:
+        """Views of the rows along a batch dim: tensors, or ragged if batch dims remain."""
+        op = plan_unbind(self.batch_size, find_dim(dim, len(self.batch_size)))
+        return tuple(self._rows() if op.rank == 1 else self._split(op, op.batches))
+
+    def padded(
+        self, fill: complex = 0, side: str = "right", *, length: int | None = None
+    ) -> Tensor:
+        """One tensor, in which each dim of each row is filled up to the longest.
+
+        Args:
+            fill: A number that the dtype can hold.
+            side: Where the padding goes: "right" or "left".
+            length: The size of the rows' first dim in the result. A longer row is an error.
+
+        Examples:
+            >>> RaggedTensor.from_list([torch.tensor([1, 2]), torch.tensor([3])]).padded(length=3)
+            tensor([[1, 2, 0],
+                    [3, 0, 0]])
+        """
+        return self._padded(fill, side, self._padded_shape(length))
+
+    def _padded_shape(self, length: int | None) -> list[int]:
+        shape = self._longest()
+        if length is not None and length < shape[0]:
+            raise BatchError(
+                f"expected rows of at most length={length}, got one of {shape[0]}. "
+                f"Cut them first, as in r[:, :{length}]."
+            )
+        return shape if length is None else [length, *shape[1:]]
+
+    def mask(self, side: str = "right", dims: int = 1, *, length: int | None = None) -> Tensor:
+        """True where `padded(side=side, length=length)` holds data.
+
+        It has the batch dims, and each row's first `dims`.
+        """
+        longest = self._padded_shape(length)
+        if not 1 <= dims <= len(longest):
+            raise ArgumentError(f"expected dims from 1 to {len(longest)}, got {dims}.")
+        return self._mask(side, longest[:dims])
+
+    def to_nested(self) -> Tensor:
+        """A jagged tensor of torch's. That needs one batch dim, and one dim that varies.
+
+        It shares the memory where torch's layout allows: if the rows' first dim is the ragged
+        one. Those made from rows of equal lengths can be combined.
+        """
+        return to_jagged(self)
+
+    def to(self, *args: Any, **kwargs: Any) -> RaggedTensor:
+        """Move or cast the rows, as `Tensor.to` does."""
+        values = self._values()
+        moved = values.to(*args, **kwargs)
+        return self if moved is values else self._with_values(moved)
+
+    def float(self) -> RaggedTensor:
+        """Cast the rows to float32."""
+        return self.to(torch.float32)
+
+    def long(self) -> RaggedTensor:
+        """Cast the rows to int64."""
+        return self.to(torch.int64)
+
+    def cpu(self) -> RaggedTensor:
+        """Move the rows to the CPU."""
+        return self.to("cpu")
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, options = getattr(func, "__name__", ""), dict(kwargs or {})
+        if not (options.get("out") is not None or options.get("inplace")):
+            if not args:  # torch's names for the first argument.
+                args = [options.pop(key) for key in ("input", "tensors") if key in options]
+            if name in ("cat", "concat", "concatenate"):
+                like = next(part for part in args[0] if isinstance(part, RaggedTensor))
+                return cat_ragged(like, args[0], args[1] if args[1:] else options.get("dim", 0))
+            if name in _METHODS and args and isinstance(args[0], RaggedTensor):
+                # torch.nn.functional passes these on, though they were not given.
+                given = {k: v for k, v in options.items() if k != "_stacklevel" and v is not None}
+                return getattr(args[0], name)(*args[1:], **given)
+            operands = [*args, *options.values()]
+            if is_elementwise(name) and (name != "where" or len(operands) == 3):
+
+                def call(*items: Any) -> Any:
+                    return func(
+                        *items[: len(args)], **dict(zip(options, items[len(args) :], strict=True))
+                    )
+
+                like = next(each for each in operands if isinstance(each, RaggedTensor))
+                return elementwise(like, call, operands)
+        raise EntryTypeError(f"expected a tensor, got a RaggedTensor. {_PAD} {_MAP}")
+
+    if not TYPE_CHECKING:
+        # This only turns a newcomer's mistake into an error that has the fix.
+
+        @property
+        def shape(self):
+            """There is none; see `batch_size` and `lengths`."""
+            raise AttributeError(f"a RaggedTensor has a batch_size and lengths, no shape. {_PAD}")
+
+    def __len__(self) -> int:
+        return len(self._layout[..., START])
+
+    def __repr__(self) -> str:
+        return f"RaggedTensor(batch_size={list(self.batch_size)}, rows={describe_rows(self, ())})"
+
+
+def describe_rows(ragged: RaggedEntry, before: Sequence[int]) -> str:
+    """Such as `f32[*, 4]`, with the dims `before` in front."""
+    dims = ["*" if size is None else size for size in ragged._even_dims()]
+    text = describe_tensor(ragged.dtype, [*before, *dims])
+    classes = {subclass.cls.__name__ for subclass in ragged._arena.subclasses if subclass}
+    return f"{classes.pop()} {text}" if len(classes) == 1 else text
