@@ -13,8 +13,9 @@ from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.base import Leaf
-from tdinterop._entries.convert import is_mapping, stack_values
+from tdinterop._entries.convert import is_mapping, stack_values, to_entry
 from tdinterop._entries.described import as_described
+from tdinterop._entries.objects import to_objects
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.ragged.rows import check_side
 from tdinterop._errors import (
@@ -177,7 +178,7 @@ class Collator:
 
     def __call__(self, samples: Any) -> Any:
         """Collate samples, or finish a batch that a container dataset has gathered."""
-        batch = collate(self._as_episodes(samples))
+        batch = collate(self._prepared(samples))
         parts = list(batch) if isinstance(batch, tuple) else [batch]
         places = [i for i, part in enumerate(parts) if isinstance(part, Node)]
         if not places:
@@ -194,18 +195,25 @@ class Collator:
             return parts[0]
         return type(batch)(*parts) if _is_namedtuple(batch) else tuple(parts)
 
-    def _as_episodes(self, samples: Any) -> Any:
-        """Samples whose own batch dims are what is padded, as samples with none."""
+    def _prepared(self, samples: Any) -> Any:
+        """Samples in a form in which their padded entries can be stacked."""
         if not isinstance(samples, (list, tuple)) or _is_namedtuple(samples) or not samples:
             return samples
-        if all(type(sample) is tuple for sample in samples) and len(set(map(len, samples))) == 1:
-            columns = [self._as_episodes(list(column)) for column in zip(*samples, strict=True)]
-            return list(zip(*columns, strict=True))
         first = samples[0]
-        if not isinstance(first, Node) or not first._batch_size:
-            return samples
-        if not all(isinstance(sample, Node) for sample in samples):
-            return samples
+        if type(first) is tuple and all(type(s) is tuple and len(s) == len(first) for s in samples):
+            columns = [self._prepared(list(column)) for column in zip(*samples, strict=True)]
+            return list(zip(*columns, strict=True))
+        if isinstance(first, Node) and first._batch_size:
+            return (
+                self._as_episodes(samples) if all(isinstance(s, Node) for s in samples) else samples
+            )
+        for path in self._pad if is_mapping(first) else ():
+            samples = _as_nested_lists(samples, path)
+        return samples
+
+    def _as_episodes(self, samples: Sequence[Node]) -> Sequence[Node]:
+        """Samples whose own batch dims are what is padded, as samples with none."""
+        first = samples[0]
         declared = [path for path in (*self._pad, *self._ragged) if _has(first, path)]
         has_steps = any(
             path in self._dims or _is_one_a_step(find(first, path), first._batch_size)
@@ -273,6 +281,35 @@ class Collator:
 
 def _has(batch: Node, path: Path) -> bool:
     return find(batch, path, required=False) is not ABSENT
+
+
+def _as_nested_lists(samples: Sequence[Any], path: Path) -> Sequence[Any]:
+    """Where some samples have uneven nested lists, the even ones must not become tensors."""
+
+    def value_in(sample: Any) -> Any:
+        for key in path:
+            sample = sample.get(key) if is_mapping(sample) else None
+        return sample
+
+    first = value_in(samples[0])
+    if isinstance(first, Tensor):
+        may_nest = first.ndim > 1 or not first.numel()
+    else:
+        may_nest = isinstance(first, list) and (not first or isinstance(first[0], list))
+    if not may_nest:
+        return samples
+    values = list(map(value_in, samples))
+    if all(not isinstance(v, list) or isinstance(to_entry(v, NO_BATCH), Tensor) for v in values):
+        return samples
+    copies = [shallow_copy(_to_container(sample)) for sample in samples]
+    for copy, value in zip(copies, values, strict=True):
+        if isinstance(value, Tensor | list):
+            put(
+                copy,
+                path,
+                to_objects(value.tolist() if isinstance(value, Tensor) else value, NO_BATCH),
+            )
+    return copies
 
 
 def _on_entry(batch: Node, path: Path, fn: Callable[..., Any], *args: object) -> Any:

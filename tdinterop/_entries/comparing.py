@@ -38,8 +38,7 @@ def compare(
     entry: Described, batch: Size, device: torch.device, op: Operator, other: object
 ) -> Any:
     """`op` of each value and one value, or the value that another entry has in its place."""
-    if isinstance(other, (Tensor, np.ndarray)) and not other.ndim:
-        other = other[()] if isinstance(other, np.ndarray) else other.item()
+    other = _unboxed(other)
     if isinstance(other, Tensor):
         other = Described(upload(other, device))
     if isinstance(other, Described):
@@ -57,7 +56,7 @@ def is_in(entry: Described, batch: Size, device: torch.device, given: Iterable[A
     """Whether each value equals one of those given."""
     if isinstance(given, (str, bytes)) or not isinstance(given, Iterable):
         raise EntryTypeError(f"expected a list of values, got {given!r:.60}. For one, use ==.")
-    wanted = given.tolist() if isinstance(given, Tensor) else list(given)
+    wanted = given.tolist() if isinstance(given, Tensor) else list(map(_unboxed, given))
     for value in wanted:
         _check_single(value)
     if values_of(entry) is None:
@@ -75,6 +74,12 @@ def is_in(entry: Described, batch: Size, device: torch.device, given: Iterable[A
     if dtype == torch.bool or dtype.is_complex or not dtype.is_signed:  # torch's lacks these.
         return _where_valid(entry, lambda values: _any_equal(values, table))
     return _where_valid(entry, lambda values: torch.isin(values, table))
+
+
+def _unboxed(value: object) -> object:
+    if isinstance(value, (Tensor, np.ndarray)) and not value.ndim:
+        return value[()] if isinstance(value, np.ndarray) else value.item()
+    return value
 
 
 def _dtype(entry: Described) -> torch.dtype:

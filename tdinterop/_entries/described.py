@@ -39,7 +39,10 @@ class Described(Entry):
         rows: Tensor | None = None,
         items: Leaf | None = None,
     ) -> None:
-        self.data, self.spec, self.rows, self.items = data, spec, rows, items
+        self.data = data
+        self.spec = spec
+        self.rows = rows
+        self.items = items
 
     @property
     def _numeric(self) -> bool:  # type: ignore[override]
@@ -89,6 +92,8 @@ class Described(Entry):
 
     def _map_rows(self, op: RowOp, batch: Size) -> Described:
         data, rows, items = self.data, self.rows, self.items
+        if rows is None and items is None and type(data) is Tensor:
+            return Described(op.fn(data), self.spec)
         entry = Described(
             op.fn(data) if type(data) is Tensor else kind(data)._map_rows(op, batch),
             self.spec,
@@ -212,21 +217,6 @@ class Described(Entry):
         return entry.blanked()
 
     def _join(self, parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Described:
-        spec, rank = self.spec, op.rank
-        data, masks = [], []
-        for part in parts:  # The usual case: parts of one table.
-            if type(part) is not Described or part.spec is not spec or part.items is not None:
-                break
-            if part.rows is not None:
-                if part.rows.ndim != rank or type(part.data) is not Tensor:
-                    break
-                masks.append(part.rows)
-            data.append(part.data)
-        else:
-            if len(masks) in (0, len(parts)):
-                return Described(
-                    join_entries(data, op, batch), spec, op.fn(masks) if masks else None
-                )
         return _join_unlike([as_described(part) for part in parts], op, batch)
 
     def _accept(self, value: object, batch: Size, rank: int) -> object:
@@ -323,6 +313,23 @@ def check_described(entry: Described) -> None:
 def _dtype(data: Leaf) -> torch.dtype | None:
     values = values_of(data)
     return None if values is None else values.dtype
+
+
+def join_alike(parts: Sequence[Any], op: JoinOp) -> Described | None:
+    """The usual join, of dense parts of one table. None if these need a closer look."""
+    first = parts[0]
+    spec, is_masked, data, masks = first.spec, first.rows is not None, [], []
+    for part in parts:
+        if type(part) is not Described or part.spec is not spec or part.items is not None:
+            return None
+        if type(part.data) is not Tensor or (part.rows is not None) is not is_masked:
+            return None
+        data.append(part.data)
+        masks.append(part.rows)
+    try:
+        return Described(op.fn(data), spec, op.fn(masks) if is_masked else None)
+    except RuntimeError:
+        return None
 
 
 def _join_unlike(entries: list[Described], op: JoinOp, batch: Size) -> Described:

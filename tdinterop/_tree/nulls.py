@@ -214,11 +214,13 @@ def _fill_numbers(entry: Described, value: Any, batch: Size) -> Described:
         return result
 
     rank = 0 if entry._whole else len(batch)
-    data = nulls.each_value(entry.data, choose, present, other.data, rank=rank)
+    filler = nulls.zero_nulls(other.data, other.rows, other.items)
+    data = nulls.each_value(entry.data, choose, present, filler, rank=rank)
     result = Described(keep_subclass(data, like) if isinstance(data, Tensor) else data, entry.spec)
     if other.is_masked:  # Where the value is null too, the slot stays so.
         given = nulls.valid_items(other.data, other.spec, other.rows, other.items)
         result.items = nulls.each_value(present, operator.or_, given, rank=rank)
+        result.blanked()
     return result
 
 

@@ -10,8 +10,9 @@ from torch import Size, Tensor
 from torch.overrides import has_torch_function
 
 from tdinterop._entries import nulls
+from tdinterop._entries.base import Entry
 from tdinterop._entries.dense import join_entries, kind
-from tdinterop._entries.described import as_described, check_no_nested_nulls
+from tdinterop._entries.described import Described, as_described, check_no_nested_nulls, join_alike
 from tdinterop._entries.spec import unite_all
 from tdinterop._entries.subclasses import is_point_set
 from tdinterop._errors import BatchError, KeysDifferError, add_key_path, listing
@@ -38,6 +39,8 @@ def map_rows(node: N, op: RowOp) -> N:
         for key, entry in node._entries.items():
             if type(entry) is Tensor:
                 entries[key] = fn(entry)
+            elif isinstance(entry, Entry):
+                entries[key] = entry._map_rows(op, batch)
             elif isinstance(entry, Node):
                 entries[key] = child = map_rows(entry, op)
                 child._holders = [(ref(out), key)]
@@ -124,6 +127,9 @@ def join_nodes(nodes: Sequence[N], op: JoinOp) -> N:
                 continue
             except (RuntimeError, TypeError):
                 pass  # Uneven, or of mixed kinds. The kind explains it, or makes it ragged.
+        elif type(example) is Described and (alike := join_alike(column, op)) is not None:
+            entries[key] = alike
+            continue
         try:
             entries[key] = entry = _join_column(column, op, batch)
         except Exception as error:

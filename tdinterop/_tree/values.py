@@ -12,6 +12,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries import nulls
+from tdinterop._entries.base import Entry
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import like_partners
@@ -57,6 +58,9 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
                 ):
                     entries[key] = result
                     continue
+            elif simple and op.carry is fn and isinstance(entry, Entry):  # A copy or a move.
+                entries[key] = entry._map_values(op, ())
+                continue
             elif isinstance(entry, Node):
                 paired = operands and _pair(operands, key, entry, op)
                 entries[key] = child = map_values(entry, op, paired, (*path, key))

@@ -1,6 +1,7 @@
 """Other libraries' arrays are converted or refused, and never kept as opaque objects."""
 
 import jax.numpy as jnp
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -54,3 +55,16 @@ def test_a_list_of_jax_arrays_is_ragged():
 
 def test_a_timestamp_is_one_object():
     assert TensorDict(v=pd.Timestamp(2020, 1, 1), batch_size=[2])[0]["v"].year == 2020
+
+
+@pytest.mark.parametrize("make", [pd.Series, pa.array])
+def test_a_foreign_mask_names_its_fix(make):
+    td, mask = TensorDict(x=[1, 2], batch_size=[2]), make([False, True])
+    with pytest.raises(TypeError, match=r"np.asarray"):
+        td[mask]
+    assert td[np.asarray(mask)]["x"].tolist() == [2]
+
+
+def test_the_frame_constructor_names_the_converter():
+    with pytest.raises(TypeError, match="to_pandas"):
+        pd.DataFrame(TensorDict(x=[1, 2], batch_size=[2]))

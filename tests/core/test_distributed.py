@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from versions import needs_fsdp2_on_cpu
 
-from tdinterop import TensorDict, collate, distributed
+from tdinterop import Spec, TensorDict, collate, distributed
 from tdinterop.testing import assert_close
 
 T = torch.tensor
@@ -89,6 +89,24 @@ def reduces(rank):
 
 def test_all_reduce_pairs_entries_by_key(run):
     run(reduces)
+
+
+def refuses_what_plus_refuses(rank):
+    def metrics(**fields):
+        return TensorDict(batch_size=[1]).set("x", torch.ones(1, 2, 2), spec=Spec(**fields))
+
+    order = ["loss", "count"][:: -1 if rank else 1]
+    for field in ("columns", "dims"):
+        with pytest.raises(RuntimeError, match=f"entry 'x'.*{field}"):
+            distributed.all_reduce(metrics(**{field: order}))
+    with pytest.raises((RuntimeError, ValueError), match="name"):
+        distributed.all_reduce(metrics().rename(order[0]))
+    total = distributed.all_reduce(metrics(columns=None if rank else order))
+    assert (total["x"] == dist.get_world_size()).all()
+
+
+def test_all_reduce_refuses_what_plus_refuses(run):
+    run(refuses_what_plus_refuses)
 
 
 def uses_a_group(rank):

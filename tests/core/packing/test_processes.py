@@ -13,7 +13,7 @@ from rows import KINDS, check, ids_of, make
 from systems import START_METHODS, needs_linux, replaces_mapped_file
 from torch.utils.data import DataLoader
 
-from tdinterop import TensorDict, load
+from tdinterop import Spec, TensorDict, cat, collate, load
 from tdinterop.testing import assert_close
 
 T, IDS = torch.tensor, ids_of(4)
@@ -128,3 +128,27 @@ def test_a_file_that_is_replaced_on_the_way_is_an_error(tmp_path):
     td.save(tmp_path / "file")
     with pytest.raises(ValueError, match="was replaced"):
         pickle.loads(message)
+
+
+@pytest.mark.parametrize("start", START_METHODS)
+def test_a_workers_batches_come_with_the_spec_that_the_receiver_has(start):
+    many = Spec("categorical", labels=[f"label {i}" for i in range(1000)])
+    td = TensorDict(batch_size=[6]).set("many", torch.arange(6), spec=many)
+    td.set("few", torch.ones(6), spec=Spec(attrs={"units": "m"}))
+    batches = list(DataLoader(td, 2, num_workers=1, multiprocessing_context=start))
+    assert all(batch.spec("many") is many for batch in batches)
+    assert_close(cat(batches), td)
+
+
+class LateLabels(torch.utils.data.IterableDataset):
+    """Specs that the receiver cannot know, and more of them than it remembers."""
+
+    def __iter__(self):
+        specs = [Spec("categorical", labels=range(i, i + 300)) for i in range(140)]
+        for spec in specs * 2:
+            yield TensorDict(batch_size=[1]).set("c", [0], spec=spec)
+
+
+def test_labels_that_a_worker_made_arrive_each_time():
+    loader = DataLoader(LateLabels(), None, num_workers=1, collate_fn=collate)
+    assert [batch.decode("c")[0] for batch in loader] == [*range(140)] * 2
