@@ -143,7 +143,7 @@ def operations():
                     f"{name}, {keys} keys, {form}",
                     lambda fn=fn, s=ours: fn(s),
                     {"tensordict": lambda fn=fn, s=theirs: fn(s)},
-                    {"tensordict": 1 / 3 if is_field else 1},
+                    {"tensordict": 1 / 3 if is_field else 1 / 0.7 if name == "update_" else 1},
                     same_but_for_none,
                     rounds=7,
                 )

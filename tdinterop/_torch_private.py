@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ __all__ = [
     "DisableTorchFunctionSubclass",
     "KeyEntry",
     "MappingKey",
+    "alike_check",
     "anywhere",
     "are_untracked",
     "base_of",
@@ -201,6 +203,18 @@ def check_in_graph(condition: Tensor, message: str) -> None:
 def foreach(name: str) -> Any:
     """The form of a tensor method that takes lists, and on a GPU needs few kernels."""
     return getattr(torch, f"_foreach_{name}")
+
+
+def alike_check(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells in one step whether as many tensors have these types, devices, dtypes and shapes.
+
+    It also compares their strides, and what autograd knows of them. It keeps none of them alive.
+    """
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
 
 
 def are_untracked(*groups: list[Tensor]) -> bool:

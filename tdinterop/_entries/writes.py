@@ -27,7 +27,7 @@ from tdinterop._torch_private import (
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _INDEXABLE = FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_COPY = foreach("copy_")
+copy_each = foreach("copy_")
 
 
 class Writes:
@@ -71,7 +71,7 @@ class Writes:
             views = targets if index is None else list(map(region.read.fn, targets))
             if not all(map(Tensor.is_same_size, views, sources)):
                 return False
-            run = functools.partial(_COPY, views)
+            run = functools.partial(copy_each, views)
         elif isinstance(rows := index.parts[0], Tensor) and _fit_rows(
             targets, index.parts, sources
         ):

@@ -15,6 +15,7 @@ from tdinterop._plans.indexing import Index, plan_index, plan_region
 from tdinterop._plans.shapes import plan_unbind
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import Node, find, item
+from tdinterop._tree.repeats import write_again
 from tdinterop._tree.rows import map_rows, split_rows
 from tdinterop._tree.write import write
 
@@ -39,6 +40,8 @@ class IndexMethods(Node):
         return map_rows(self, plan_index(self._batch_size, index))
 
     def __setitem__(self, index: Key | Index, value: Any) -> None:
+        if type(index) is int and isinstance(value, Node) and write_again(self, index, value):
+            return
         path = (index,) if type(index) is str else to_path(index)
         if path is None:
             write(self, plan_region(self._batch_size, index), value, create=True)

@@ -33,6 +33,7 @@ from tdinterop._tree.node import (
     view,
     walk,
 )
+from tdinterop._tree.repeats import write_again
 from tdinterop._tree.values import map_values, to_operand
 from tdinterop._tree.write import write
 
@@ -202,7 +203,10 @@ class MappingMethods(Node):
         **entries: Any,
     ) -> Self:
         """Write into many existing entries. If one is refused, none is written."""
-        _write(self, _chosen(source, entries, keys_to_update), create=False)
+        if entries or keys_to_update is not None or not isinstance(source, Node):
+            _write(self, _chosen(source, entries, keys_to_update), create=False)
+        elif not write_again(self, None, source):
+            _write(self, source, create=False)
         return self
 
     def copy_(self, source: Source, non_blocking: bool = False) -> Self:

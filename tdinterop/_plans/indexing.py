@@ -79,7 +79,11 @@ def _download(part: object) -> object:
 def whole_region(batch: Size) -> Region:
     """The region of a write that replaces whole entries in place."""
     rank = len(batch)
-    return Region(None, RowOp(lambda tensor: tensor, rank, batch, range(rank), True), batch)
+    return Region(None, RowOp(_same, rank, batch, range(rank), True), batch)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def drop_repeats(region: Region, batch: Size) -> tuple[Region, RowOp] | None:

@@ -38,6 +38,7 @@ class Node(Nested, Ranked):
         "_entries",
         "_exits",
         "_holders",
+        "_last_write",
         "_locked",
         "_names",
         "_spec",
@@ -58,6 +59,7 @@ class Node(Nested, Ranked):
     # The nodes that were given this one, each with the key. `parents` says which still have it.
     _holders: list[tuple[weakref.ref[Node], str]] | None
     _base: weakref.ref[Any] | None  # What this one is a view of; see `check_not_view`.
+    _last_write: Any  # Unset until one; see `repeats`.
     # Unset in most nodes: what undoes the last call that `with` can follow, and the open blocks'.
     _undo: Callable[[Any], object] | None
     _exits: tuple[Callable[[Any], object], ...]

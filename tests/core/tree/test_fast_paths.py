@@ -202,3 +202,44 @@ def test_lists_of_ints_go_to_the_default_device():
 
 def test_a_total_is_not_held_in_one_entrys_half_precision():
     assert TensorDict(count=T([70000]), x=T([1.0]).half()).sum(reduce=True) == 70001
+
+
+def warmed(index):
+    """A container and a source, after the same write has been made often."""
+    td = TensorDict(a=torch.zeros(4, 2), b=torch.zeros(4, 2), batch_size=[4])
+    source = (td + torch.arange(4.0))[slice(None) if index is None else index]
+    for _ in range(3):
+        td.update_(source) if index is None else td.__setitem__(index, source)
+    return td.zero_(), source
+
+
+def inference(tensor):
+    with torch.inference_mode():
+        return tensor.clone()
+
+
+@pytest.mark.parametrize("index", [None, 1, slice(1, 3)])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda td, new: new.set("b", new["b"][..., :1].clone()),
+        lambda td, new: new.set("b", torch.full(new["b"].shape, 1e300, dtype=torch.float64)),
+        lambda td, new: td["b"].requires_grad_(),
+        lambda td, new: td["b"].resize_(4, 3),
+        lambda td, new: td.set("b", torch.zeros(2).expand(4, 2)),
+        lambda td, new: td.set("b", inference(td["b"])),
+    ],
+)
+def test_a_write_like_the_last_still_checks_the_live_entries(index, spoil):
+    td, source = warmed(index)
+    spoil(td, source)
+    with pytest.raises(RuntimeError, match="entry 'b'"):
+        td.update_(source) if index is None else td.__setitem__(index, source)
+    assert not td["a"].any()
+
+
+def test_a_write_like_the_last_reads_its_source_first():
+    td, _ = warmed(None)
+    td["a"] += 1
+    td.update_(TensorDict(a=td["b"], b=td["a"], batch_size=[4]))
+    assert (td["a"].sum(), td["b"].sum()) == (0, 8)
