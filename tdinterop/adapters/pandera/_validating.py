@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from pandera.api.base.error_handler import ErrorHandler
@@ -19,6 +19,9 @@ from tdinterop.adapters.pandera._models import to_schema
 from tdinterop.adapters.pandera._run import Run
 from tdinterop.adapters.pandera._target import required
 
+if TYPE_CHECKING:
+    from pandera.pandas import DataFrameModel, DataFrameSchema
+
 C = TypeVar("C", bound=TensorCollection)
 Schema = TensorDictSchema | type[TensorDictModel]
 Strict = bool | Literal["filter"] | None
@@ -26,7 +29,7 @@ Strict = bool | Literal["filter"] | None
 
 def validate(
     td: C,
-    schema: Schema,
+    schema: Schema | DataFrameSchema | type[DataFrameModel],
     *,
     lazy: bool = False,
     inplace: bool = False,
@@ -40,7 +43,8 @@ def validate(
 
     Args:
         td: A container of either form.
-        schema: A TensorDictSchema, or a TensorDictModel class.
+        schema: A TensorDictSchema or a TensorDictModel class; or pandas' DataFrameSchema or
+            DataFrameModel, which checks `to_pandas(td)`.
         lazy: Raise SchemaErrors with every failure, and not SchemaError with the first.
         inplace: Coerce and return `td` itself, and not a clone. A failure changes nothing.
         strict: Refuse keys that the schema lacks, or drop them with "filter". The default is
@@ -48,6 +52,10 @@ def validate(
         head: Like `tail`, `sample` and `random_state`, accepted and unused, as by Pandera's own
             back end for tensors. Every row is checked.
     """
+    if _is_for_frames(schema):
+        from tdinterop.adapters.pandera._frames import validate_frame
+
+        return validate_frame(required(td), schema, lazy=lazy, inplace=inplace, strict=strict)  # type: ignore[return-value]
     run = _start(td, schema, strict)
     config = get_config_context()
     if not config.validation_enabled:
@@ -60,12 +68,18 @@ def validate(
     return run.apply(td) if inplace else TensorCollection.clone(run.td)  # type: ignore[return-value]
 
 
-def invalid_rows(td: TensorCollection, schema: Schema) -> torch.Tensor:
+def invalid_rows(
+    td: TensorCollection, schema: Schema | DataFrameSchema | type[DataFrameModel]
+) -> torch.Tensor:
     """A bool tensor of the batch's shape that is true on the rows that fail.
 
     A failure that is not of certain rows, such as a missing key, raises SchemaErrors. This is a
     question about the data, so it is answered even while validation is turned off.
     """
+    if _is_for_frames(schema):
+        from tdinterop.adapters.pandera._frames import invalid_frame_rows
+
+        return invalid_frame_rows(required(td), schema)
     run = _start(td, schema, None)
     errors = list(_errors(run, None))
     _raise_all(run, [error for error in errors if error.check_output is None])
@@ -132,7 +146,14 @@ class Backend(BaseSchemaBackend):
         )
 
 
-def _start(td: Any, schema: Schema, strict: Strict) -> Run:
+def _is_for_frames(schema: object) -> bool:
+    """Told by name, since the other schemas must work without pandas."""
+    bases = (schema if isinstance(schema, type) else type(schema)).__mro__
+    modules = ("pandera.api.pandas.container", "pandera.api.pandas.model")
+    return any(base.__module__ in modules for base in bases)
+
+
+def _start(td: Any, schema: Any, strict: Strict) -> Run:
     return Run(required(td), to_schema(schema), strict)
 
 
