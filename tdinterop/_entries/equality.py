@@ -34,6 +34,8 @@ def same_object(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor):
         return same_tensor(first, second)
     if isinstance(first, np.ndarray):
+        if first.dtype == second.dtype == object:
+            return first.shape == second.shape and all(map(same_object, first.flat, second.flat))
         return np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
     if isinstance(first, (list, tuple)):
         return len(first) == len(second) and all(map(same_object, first, second))

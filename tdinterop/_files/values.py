@@ -50,6 +50,12 @@ def _array(dtype: str, shape: list[int], data: bytes) -> Any:
     return np.frombuffer(data, _dtype(dtype, {})).reshape(shape).copy()
 
 
+def _object_array(shape: list[int], items: list[Any]) -> Any:
+    if type(shape) is not list or type(items) is not list:
+        raise ValueError("expected an array's shape and items")
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
 def _dtype_parts(dtype: Any) -> list[Any]:
     return ["T" if dtype.kind == "T" else dtype.str, dict(dtype.metadata or {})]
 
@@ -90,6 +96,7 @@ _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[..., Any]]] = {
     "size": (torch.Size, list, lambda *sizes: torch.Size(sizes)),
     "dtype": (torch.dtype, lambda dtype: [DTYPE_NAMES[dtype]], DTYPES.__getitem__),
     "device": (torch.device, _as_text, torch.device),
+    "object_array": (np.ndarray, lambda a: [list(a.shape), list(a.flat)], _object_array),
     "array": (np.ndarray, _array_parts, _array),
     "scalar": (np.generic, lambda n: _array_parts(np.array(n)), lambda *p: _array(*p)[()]),
     "numpy_dtype": (np.dtype, _dtype_parts, _dtype),
@@ -153,6 +160,8 @@ def _tag(value: Any) -> str | None:
         is_named = value.kind in "biufcmMSUOT" and np.dtype(_dtype_parts(value)[0]) == value
         return "numpy_dtype" if is_named else None
     tag = "scalar" if isinstance(value, np.generic) else _TAG_OF.get(type(value))
+    if tag == "array" and value.dtype.kind == "O":
+        return "object_array"
     if tag in ("array", "scalar") and value.dtype.kind not in _ARRAY_KINDS:
         return None
     return None if tag == "class" and value not in _CLASSES.values() else tag

@@ -205,8 +205,6 @@ def test_a_null_container_is_null_in_each_column():
 @pytest.mark.parametrize(
     ("values", "options", "error", "text"),
     [
-        ([1, "a"], {}, TypeError, r"entry 'c'.*\['int', 'str'\].*astype"),
-        ([np.ones(1), np.ones(1, "f4")], {}, TypeError, "entry 'c'.*mixes arrays"),
         (np.ones(2, np.longdouble), {}, TypeError, "entry 'c'.*astype"),
         (pd.date_range("2020", periods=2, tz=ODD_ZONE), {}, TypeError, "'c'.*IANA"),
         ([2**53 + 1, 0], {"groups": {"x": ["c", "f"]}}, ValueError, "'c'.*9007199254740993"),

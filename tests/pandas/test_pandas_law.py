@@ -39,6 +39,8 @@ def kinds():
         "object str": objects("a", None, np.nan, pd.NA, pd.NaT, "f"),
         "object int": objects(2**70, 1, None, 3, 4, 5),
         "object bool": objects(True, False, None, True, True, False),
+        "mixed": objects(10001, "K1A", None, 2.5, True, [1]),
+        "mixed arrays": objects(*[np.ones(1), np.ones(2, "f4")] * 3),
         "nothing": objects(*[None] * N),
         "bytes": objects(b"\xff", b"", None, b"a", b"b", b"c"),
         "date": objects(*[dt.date(2020, 1, 1 + i) for i in range(N)]),

@@ -2,8 +2,10 @@
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import tdinterop
 from tdinterop.adapters.arrow import from_arrow, to_arrow
 from tdinterop.adapters.pandas import from_pandas, to_pandas
 
@@ -78,3 +80,17 @@ def test_an_error_names_the_operation_and_the_column_once():
     twice = pd.arrays.ArrowExtensionArray(pa.DictionaryArray.from_arrays([0], ["a", "a"]))
     with pytest.raises(ValueError, match=r"^from_pandas: entry 'x': expected labels that differ"):
         from_pandas(pd.DataFrame({"x": twice}))
+
+
+def test_structs_and_lists_from_read_parquet_save_without_pickle(tmp_path):
+    columns = {
+        "answers": [{"text": ["a", "b"], "start": [1, 2]}, None, {"text": [], "start": []}],
+        "turns": [[{"role": "user", "tools": ["x"]}], [], None],
+        "boxes": [[[1.0, 2.0], [3.0]], None, [[4.0]]],
+        "words": [[["a"], ["b", None]], [[]], None],
+        "counts": [[1, None], [2], None],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "in")
+    df = pd.read_parquet(tmp_path / "in")
+    from_pandas(df).save(tmp_path / "out")
+    assert repr(to_pandas(tdinterop.load(tmp_path / "out")).to_dict()) == repr(df.to_dict())

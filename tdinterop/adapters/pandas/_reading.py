@@ -126,20 +126,16 @@ def _objects(array: NDArray[np.object_], dtype: object) -> Column:
     rows = rows_of(missing)
     present = cells if rows is None else array[~missing].tolist()
     families = {_family(cls) for cls in set(map(type, present))}
-    if len(families) > 1:
-        raise TypeError(
-            f"mixes objects of the types {sorted(cls.__name__ for cls in families)}. Give it one "
-            "type with astype(), such as str or 'category', or leave it out (columns=, index=)."
-        )
     if families == {list} and (column := _lists(present, missing, dtype)) is not None:
         return column
     spec = _with_dtype(dtype)
     if families == {np.ndarray}:
-        if {(cell.dtype.kind, cell.ndim) for cell in present} == {("O", 1)}:
-            # Parquet's lists of strings. A file holds lists, but no arrays of objects.
+        forms = {(cell.dtype, cell.ndim) for cell in present}
+        if forms == {(np.dtype(object), 1)}:
+            # Parquet's lists of strings, which other adapters have as lists.
             cells = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
             spec = _with_dtype(dtype, cells="array")
-        elif all(cell.dtype.kind in "biufc" and cell.ndim for cell in present):
+        elif len(forms) == 1 and present[0].dtype.kind in "biufc" and present[0].ndim:
             return Column(_arrays(present, missing), spec=spec, valid_rows=rows)
     for row in np.flatnonzero(missing).tolist():
         cells[row] = to_plain(cells[row])
@@ -184,12 +180,6 @@ def _is_wide(number: object) -> bool:
 
 
 def _arrays(present: list[NDArray[Any]], missing: Mask) -> RaggedTensor:
-    forms = {(cell.dtype, cell.ndim) for cell in present}
-    if len(forms) > 1:
-        raise TypeError(
-            f"mixes arrays of {sorted(f'{ndim}-d {dtype}' for dtype, ndim in forms)}. Give them "
-            "one dtype and number of dims, or leave it out with columns=."
-        )
     first = present[0]
     if all(cell.shape[1:] == first.shape[1:] for cell in present):
         counts = np.zeros(len(missing), "int64")

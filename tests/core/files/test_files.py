@@ -100,6 +100,7 @@ OBJECTS = [
         uuid.UUID(int=7),
     ],
     *[np.float32(0.1), np.arange(2), np.datetime64("2020"), torch.Size([1]), torch.float16],
+    np.array([[{"text": np.array(["a", None], object)}, 1]], object),
 ]
 
 
