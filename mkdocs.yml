@@ -43,6 +43,7 @@ nav:
       - entries.md
       - ragged.md
       - specs.md
+      - types.md
       - collating.md
       - files.md
       - devices.md

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,11 +14,14 @@ from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.base import Leaf
+from tdinterop._entries.casts import from_python, is_numbers
 from tdinterop._entries.convert import is_mapping, stack_values, to_entry
 from tdinterop._entries.described import as_described
+from tdinterop._entries.flattening import values_of
 from tdinterop._entries.objects import to_objects
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.ragged.rows import check_side
+from tdinterop._entries.retyping import as_dtype
 from tdinterop._errors import (
     ArgumentError,
     BatchError,
@@ -26,7 +30,7 @@ from tdinterop._errors import (
     add_key_path,
     require_path,
 )
-from tdinterop._join import lazy_stack
+from tdinterop._join import Missing, lazy_stack, takes_nulls
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._padding import Padded, Padding, on_canvas, pad_entry, to_rows
 from tdinterop._plans.dims import NO_BATCH, to_ints
@@ -44,6 +48,10 @@ def collate(samples: Any) -> Any:
     A sample is a container, a plain dict, or a tuple or namedtuple of such. A batch that is
     finished already is passed through.
     """
+    return _collate(samples, "raise")
+
+
+def _collate(samples: Any, missing: Missing) -> Any:
     if isinstance(samples, Node) or is_mapping(samples):
         return _to_container(samples)
     if _is_namedtuple(samples):
@@ -52,19 +60,21 @@ def collate(samples: Any) -> Any:
     if not samples:
         raise BatchError("expected at least one sample, got none.")
     first = samples[0]
-    if type(first) is dict and (batch := _stack_dicts(samples)) is not None:
+    if type(first) is dict and missing == "raise" and (batch := _stack_dicts(samples)) is not None:
         return batch
     if is_mapping(first):
         ours = isinstance(first, Node) and len(set(map(type, samples))) == 1
-        return lazy_stack(samples if ours else list(map(_to_container, samples)))
+        return lazy_stack(samples if ours else list(map(_to_container, samples)), missing=missing)
     if not isinstance(first, tuple):
         entry = stack_values(samples)
         if entry is not None:
             return item(entry)
-        return item(lazy_stack([TensorDict(sample=s) for s in samples])._entries["sample"])
+        return item(
+            lazy_stack([TensorDict(sample=s) for s in samples], missing=missing)._entries["sample"]
+        )
     if any(not isinstance(sample, tuple) or len(sample) != len(first) for sample in samples):
         raise BatchError(f"expected a tuple of {len(first)} items in every sample.")
-    parts = [collate(list(column)) for column in zip(*samples, strict=True)]
+    parts = [_collate(list(column), missing) for column in zip(*samples, strict=True)]
     return type(first)(*parts) if _is_namedtuple(first) else tuple(parts)
 
 
@@ -108,6 +118,9 @@ class Collator:
             `multiple_of` and `max_length` act. By default that is the first, or the last two of
             torchvision's images, videos and masks. If another dim varies, that is an error.
         keep: Which items `truncate` keeps: the "first" or the "last".
+        missing: With "null", a key that some samples lack, or hold None for, gives nulls.
+        dtypes: The dtype of some keys. Python's numbers in dicts reach it directly, so Unix
+            times and ids are not rounded to float32 on the way.
 
     Examples:
         >>> clips = [{"mel": torch.ones(8, 2)}, {"mel": torch.ones(8, 3)}]
@@ -119,6 +132,8 @@ class Collator:
     # For those that were pickled before they had these.
     _dims: Mapping[Path, tuple[int, ...]] = MappingProxyType({})
     _keep = "first"
+    _missing: Missing = "raise"
+    _dtypes: Mapping[Path, torch.dtype] = MappingProxyType({})
 
     def __init__(
         self,
@@ -133,9 +148,15 @@ class Collator:
         *,
         dims: Mapping[Any, int | Sequence[int]] | None = None,
         keep: str = "first",
+        missing: Missing = "raise",
+        dtypes: Mapping[Any, torch.dtype] | None = None,
     ) -> None:
-        if not all(option is None or isinstance(option, Mapping) for option in (pad, mask, dims)):
-            raise EntryTypeError("pad, mask and dims are mappings, such as pad={'input_ids': 0}.")
+        if not all(
+            option is None or isinstance(option, Mapping) for option in (pad, mask, dims, dtypes)
+        ):
+            raise EntryTypeError(
+                "pad, mask, dims and dtypes are mappings, such as pad={'input_ids': 0}."
+            )
         self._pad = {require_path(key): fill for key, fill in (pad or {}).items()}
         self._mask = {require_path(key): require_path(to) for key, to in (mask or {}).items()}
         self._ragged = [require_path(k) for k in ([ragged] if isinstance(ragged, str) else ragged)]
@@ -147,6 +168,10 @@ class Collator:
             self._dims = {require_path(key): to_ints([own]) for key, own in dims.items()}
         if keep != "first":
             self._keep = keep
+        if takes_nulls(missing):
+            self._missing = missing
+        if dtypes:
+            self._dtypes = {require_path(key): dtype for key, dtype in dtypes.items()}
         if into is not None and not (isinstance(into, type) and issubclass(into, TensorClass)):
             raise EntryTypeError(f"expected a TensorClass as into, got {into!r}.")
         self._into = into and into._root
@@ -158,6 +183,9 @@ class Collator:
         for path, dims in self._dims.items():
             if path not in self._pad or not dims:
                 raise ArgumentError("dims needs a key that is in pad, and at least one dim.", path)
+        for path, dtype in self._dtypes.items():
+            if not isinstance(dtype, torch.dtype):
+                raise EntryTypeError(f"expected one of torch's dtypes, got {dtype!r:.60}.", path)
         if self._keep not in ("first", "last"):
             raise ArgumentError(f"expected keep='first' or 'last', got {self._keep!r}.")
         if self._keep == "last" and not self._truncate:
@@ -178,12 +206,12 @@ class Collator:
 
     def __call__(self, samples: Any) -> Any:
         """Collate samples, or finish a batch that a container dataset has gathered."""
-        batch = collate(self._prepared(samples))
+        batch = _collate(self._prepared(samples), self._missing)
         parts = list(batch) if isinstance(batch, tuple) else [batch]
         places = [i for i, part in enumerate(parts) if isinstance(part, Node)]
         if not places:
             raise EntryTypeError("expected samples that are containers or dicts, or hold one.")
-        declared = [*self._pad, *self._ragged]
+        declared = [*self._pad, *self._ragged, *self._dtypes]
         for path in declared:
             if not any(_has(parts[i], path) for i in places):
                 find(parts[places[0]], path)
@@ -209,6 +237,8 @@ class Collator:
             )
         for path in self._pad if is_mapping(first) else ():
             samples = _as_nested_lists(samples, path)
+        for path, dtype in self._dtypes.items():
+            samples = [_with_dtype(sample, path, dtype) for sample in samples]
         return samples
 
     def _as_episodes(self, samples: Sequence[Node]) -> Sequence[Node]:
@@ -219,13 +249,25 @@ class Collator:
             path in self._dims or _is_one_a_step(find(first, path), first._batch_size)
             for path in declared
         )
-        if has_steps or (declared and any(s._batch_size != first._batch_size for s in samples)):
-            return [resized(sample, NO_BATCH) for sample in samples]
-        return samples
+        if not has_steps and not (
+            declared and any(s._batch_size != first._batch_size for s in samples)
+        ):
+            return samples
+        # In a batch whose episodes happen to be alike, these would act on another dim.
+        if not has_steps and (self._mask or self._multiple_of > 1 or self._max_length):
+            raise BatchError(
+                "comes in samples of different batch sizes. To pad them as episodes, say "
+                "dims={key: 0}.",
+                declared[0],
+            )
+        return [resized(sample, NO_BATCH) for sample in samples]
 
     def _finish(self, batch: Node) -> Node:
         # With `into`, the samples' own class may have no field for a mask.
         out = shallow_copy(batch) if self._into is None else TensorDict(batch)  # type: ignore[arg-type]
+        for path, dtype in self._dtypes.items():
+            if _has(batch, path) and path not in self._pad:
+                put(out, path, _on_entry(batch, path, _cast, dtype))
         padded: dict[Path, Padded] = {}
         # Pictures first, so that their boxes have the new canvas before they are padded too.
         paths = [path for path in self._pad if _has(batch, path)]
@@ -261,6 +303,8 @@ class Collator:
             self._truncate,
             self._keep,
             path in self._mask,
+            self._dtypes.get(path),
+            self._missing == "null",
         )
 
     def _own_mask(self, batch: Node, path: Path, data: Padded) -> Leaf:
@@ -268,7 +312,12 @@ class Collator:
         target = self._mask[path]
         ndim = _on_entry(batch, target, to_rows)[0].data._sizes().shape[-1]
         dims = data.dims if ndim == len(data.shape) else range(min(ndim, len(data.dims)))
-        options = {"fill": self._pad.get(target, 0), "dims": tuple(dims), "has_mask": False}
+        options = {
+            "fill": self._pad.get(target, 0),
+            "dims": tuple(dims),
+            "has_mask": False,
+            "dtype": None,
+        }
         padding = dataclasses.replace(self._padding(path), **options)  # type: ignore[arg-type]
         mask: Padded = _on_entry(batch, target, pad_entry, padding)
         if not torch.equal(mask.before, data.before):
@@ -310,6 +359,33 @@ def _as_nested_lists(samples: Sequence[Any], path: Path) -> Sequence[Any]:
                 to_objects(value.tolist() if isinstance(value, Tensor) else value, NO_BATCH),
             )
     return copies
+
+
+def _with_dtype(sample: Any, path: Path, dtype: torch.dtype) -> Any:
+    """A dict in which the Python numbers under a key are a tensor already."""
+    if isinstance(sample, Node) or not is_mapping(sample) or path[0] not in sample:
+        return sample
+    value = sample[path[0]]
+    try:
+        if path[1:]:
+            value = _with_dtype(value, path[1:], dtype)
+        elif is_numbers(value if isinstance(value, list) else [value]):
+            with contextlib.suppress(
+                ValueError
+            ):  # Uneven lists are converted when they are padded.
+                value = from_python(value, dtype)
+    except Exception as error:
+        add_key_path(error, path[0])
+        raise
+    return {**sample, path[0]: value}
+
+
+def _cast(entry: Stored, rank: int, dtype: torch.dtype) -> Leaf:
+    if isinstance(entry, Node) or values_of(entry) is None:
+        raise EntryTypeError("expected numbers under a key that is in dtypes.")
+    own = as_described(entry)
+    cast = as_dtype(own, dtype)
+    return entry if cast is own else cast.with_own_masks() if own is entry else cast.data
 
 
 def _on_entry(batch: Node, path: Path, fn: Callable[..., Any], *args: object) -> Any:

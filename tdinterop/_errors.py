@@ -7,6 +7,7 @@ error passes through it, and the operation is read off the stack, so calls that 
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -143,6 +144,14 @@ def listing(items: Iterable[object], limit: int = 30) -> str:
     if len(every) > limit:
         shown.append(f"... {len(every) - limit} more")
     return f"[{', '.join(shown)}]"
+
+
+def warn(message: str) -> None:
+    """Warn at the line by which the user entered this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("tdinterop."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def _shorten(path: Path) -> str:

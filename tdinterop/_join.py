@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeAlias, overload
 
-import torch
 from torch import Tensor
 
 from tdinterop._disguises.tensordict import is_foreign
-from tdinterop._entries.flattening import values_of
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.ragged.joins import cat_ragged
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
-from tdinterop._keys import Path
 from tdinterop._plans.dims import Dim, find_dim
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.joins import plan_cat, plan_stack
+from tdinterop._tree.joining import join_nodes
 from tdinterop._tree.node import N, Node
-from tdinterop._tree.rows import join_nodes
 from tdinterop._tree.write import write
 
-
-def stack(containers: Iterable[N], dim: int = 0, *, out: N | None = None) -> N:
-    """Join containers along a new batch dim. Their keys and shapes must agree."""
-    return _into(out, _stack(containers, dim, lazy=False))
+Missing: TypeAlias = Literal["raise", "null"]
 
 
-def lazy_stack(samples: Iterable[N], dim: int = 0) -> N:
+def stack(
+    containers: Iterable[N], dim: int = 0, *, out: N | None = None, missing: Missing = "raise"
+) -> N:
+    """Join containers along a new batch dim. Their shapes must agree; `missing` is `cat`'s."""
+    return _into(out, _stack(containers, dim, missing, lazy=False))
+
+
+def lazy_stack(samples: Iterable[N], dim: int = 0, *, missing: Missing = "raise") -> N:
     """Like `stack`, but uneven entries become ragged. The result is a copy of the samples."""
-    return _stack(samples, dim, lazy=True)
+    return _stack(samples, dim, missing, lazy=True)
 
 
 @overload
@@ -39,10 +40,18 @@ def cat(
     *,
     out: N | None = None,
     uneven: Literal["raise", "ragged"] = "raise",
+    missing: Missing = "raise",
 ) -> N: ...
 @overload
 def cat(containers: Iterable[RaggedTensor | Tensor], dim: int = 0) -> RaggedTensor: ...
-def cat(containers: Iterable[Any], dim: Dim = 0, *, out: Any = None, uneven: str = "raise") -> Any:
+def cat(
+    containers: Iterable[Any],
+    dim: Dim = 0,
+    *,
+    out: Any = None,
+    uneven: str = "raise",
+    missing: str = "raise",
+) -> Any:
     """Join containers along a batch dim that they have, or RaggedTensors along any dim.
 
     Args:
@@ -53,6 +62,7 @@ def cat(containers: Iterable[Any], dim: Dim = 0, *, out: Any = None, uneven: str
         out: A container of the result's batch size to write it into.
         uneven: With "ragged", an entry whose rows differ in shape between the containers, as
             in batches that were padded apart, becomes a RaggedTensor.
+        missing: With "null", a key that some containers lack, or hold None for, gives nulls.
 
     Raises:
         RuntimeError: If the sizes, kinds or specs do not fit together.
@@ -72,43 +82,23 @@ def cat(containers: Iterable[Any], dim: Dim = 0, *, out: Any = None, uneven: str
                 return cat_ragged(part, nodes, dim)
     sizes = [node._batch_size for node in _check(nodes)]
     op = plan_cat(sizes, find_dim(dim, len(sizes[0]), nodes[0]._names), lazy=uneven == "ragged")
+    op.missing = takes_nulls(missing)
     return _into(out, join_nodes(nodes, op))
 
 
-def lazy_cat(containers: Iterable[N], dtypes: dict[Path, torch.dtype] | None = None) -> N:
-    """Join the batches of a stream or of several ranks, where uneven entries become ragged.
-
-    With `dtypes`, which collects those seen so far, an entry's dtype may not change.
-    """
-    nodes = _check(containers)
-    if dtypes is not None:
-        for node in nodes:
-            _check_dtypes(node, dtypes)
-    return cat(nodes, uneven="ragged")
+def takes_nulls(choice: object, option: str = "missing") -> bool:
+    """Read an option that is "raise" or "null"."""
+    if choice not in ("raise", "null"):
+        raise ArgumentError(f"expected {option}='raise' or 'null', got {choice!r}.")
+    return choice == "null"
 
 
-def _check_dtypes(node: Node, dtypes: dict[Path, torch.dtype], above: Path = ()) -> None:
-    for key, entry in node._entries.items():
-        path = (*above, key)
-        if isinstance(entry, Node):
-            _check_dtypes(entry, dtypes, path)
-            continue
-        values = values_of(entry)
-        # An empty list has been given some dtype, which means nothing.
-        if values is not None and values.numel():
-            expected = dtypes.setdefault(path, values.dtype)
-            if values.dtype is not expected:
-                raise BatchError(
-                    f"expected {expected} in every container, got {values.dtype}. "
-                    "Cast them to one dtype.",
-                    path,
-                )
-
-
-def _stack(containers: Iterable[N], dim: int, *, lazy: bool) -> N:
+def _stack(containers: Iterable[N], dim: int, missing: str, *, lazy: bool) -> N:
     nodes = _check(containers)
     sizes = [node._batch_size for node in nodes]
-    return join_nodes(nodes, plan_stack(sizes, find_dim(dim, len(sizes[0]) + 1), lazy=lazy))
+    op = plan_stack(sizes, find_dim(dim, len(sizes[0]) + 1), lazy=lazy)
+    op.missing = takes_nulls(missing)
+    return join_nodes(nodes, op)
 
 
 def _check(containers: Iterable[N]) -> list[N]:

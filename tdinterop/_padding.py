@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Leaf
-from tdinterop._entries.casts import scalar_like
+from tdinterop._entries.casts import from_python, new_numbers, scalar_like
 from tdinterop._entries.dense import as_ragged
 from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.layout import padding_mask
 from tdinterop._entries.objects import NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.retyping import as_dtype
 from tdinterop._entries.subclasses import Subclass, as_plain, subclass_of, with_subclass
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
 
@@ -33,6 +35,8 @@ class Padding:
     truncate: bool
     keep: str
     has_mask: bool
+    dtype: torch.dtype | None
+    empties_nulls: bool  # Whether a null row is all padding, whatever its shape.
 
 
 @dataclass
@@ -58,11 +62,13 @@ class Padded:
         return self.real.any(others) if others else self.real
 
 
-def to_rows(leaf: Leaf, rank: int, fill: complex = 0, side: str = "right") -> tuple[Described, Any]:
-    """An entry as ragged rows. Nested lists give their cells with data too."""
+def to_rows(
+    leaf: Leaf, rank: int, padding: Padding | None = None, cut: Sequence[int] = ()
+) -> tuple[Described, Any]:
+    """An entry as ragged rows. Nested lists give their cells with data too, and can be `cut`."""
     own, real = as_described(leaf), None
     if isinstance(own.data, NonTensorStack) and rank:
-        data, real = _from_lists(own.data._as_lists(rank), fill, side)
+        data, real = _from_lists(own.data._as_lists(rank), padding, cut)
     elif isinstance(own.data, (Tensor, RaggedTensor)) and rank:
         data = as_ragged(own.data, rank)
     else:
@@ -73,15 +79,28 @@ def to_rows(leaf: Leaf, rank: int, fill: complex = 0, side: str = "right") -> tu
 
 def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
     """An entry as one tensor, with its spec and nulls. Padding is no null."""
-    own, real = to_rows(leaf, rank, padding.fill, padding.side)
+    own, real = to_rows(leaf, rank, padding)
+    if padding.empties_nulls and own.rows is not None:
+        own = _without_null_rows(own)
     rows: Any = own.data
     dims = _acted_dims(rows, padding, real)
     before = rows._sizes()[..., dims]
+    if real is not None and padding.truncate:  # Each list has an end of its own.
+        own, real = to_rows(leaf, rank, padding, dims)
+    own = own if padding.dtype is None else as_dtype(own, padding.dtype)
+    rows = own.data
+    formats = {s.attributes.get("format") for s in rows._arena.subclasses if s and s.is_point_set}
+    if len(formats) > 1:
+        raise BatchError("has boxes in several formats, which one tensor cannot tell apart.")
     rows = _cut(rows, dims, padding)
     shape = rows._longest()
     for dim in dims:
         shape[dim] += -shape[dim] % padding.multiple_of
-    if not shape[0] and isinstance(padding.fill, int) and rows.dtype == torch.get_default_dtype():
+    if (
+        not (shape[0] or padding.dtype)
+        and isinstance(padding.fill, int)
+        and rows.dtype == torch.get_default_dtype()
+    ):
         rows = rows.to(torch.int64)  # Empty lists say nothing of their dtype.
 
     def block(part: Any, fill: complex) -> Any:
@@ -94,6 +113,15 @@ def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
     stored = entry if isinstance(leaf, Described) else entry.data
     sizes = rows._sizes()
     return Padded(stored, before, sizes, shape, dims, padding.side, rows.device, block(real, False))
+
+
+def _without_null_rows(own: Described) -> Described:
+    def emptied(rows: Any) -> Any:
+        valid = own.rows.cpu().expand(rows.batch_size)  # type: ignore[union-attr]
+        return rows.narrow(len(rows.batch_size), 0, rows.lengths * valid)
+
+    items = None if own.items is None else emptied(own.items)
+    return Described(emptied(own.data), own.spec, own.rows, items)
 
 
 def _acted_dims(rows: RaggedTensor, padding: Padding, real: RaggedTensor | None) -> list[int]:
@@ -144,7 +172,7 @@ def _cut(rows: RaggedTensor, dims: list[int], padding: Padding) -> RaggedTensor:
             f"expected rows of at most max_length={limit}, got one of {longest}. "
             "Raise max_length, or pass truncate=True."
         )
-    part = slice(limit) if padding.keep == "first" else slice(-limit, None)
+    part = _kept(padding)
     index = tuple(part if dim in dims else slice(None) for dim in range(dims[-1] + 1))
     if dims == [0]:
         return rows._within(index)  # type: ignore[no-any-return]
@@ -152,11 +180,21 @@ def _cut(rows: RaggedTensor, dims: list[int], padding: Padding) -> RaggedTensor:
     return rows._from_rows(cut, rows.batch_size)
 
 
+def _kept(padding: Padding) -> slice:
+    return (
+        slice(padding.max_length)
+        if padding.keep == "first"
+        else slice(-(padding.max_length or 0), None)
+    )
+
+
 def _from_lists(
-    column: NonTensorStack, fill: complex, side: str
+    column: NonTensorStack, padding: Padding | None, cut: Sequence[int]
 ) -> tuple[RaggedTensor, RaggedTensor]:
     """Each row's nested lists of numbers as a block of its own, and which cells they fill."""
-    found = [_cells([] if row is None else row, side) for row in column._flat()]
+    fill, side = (0, "right") if padding is None else (padding.fill, padding.side)
+    kept = {} if padding is None else dict.fromkeys(cut, _kept(padding))
+    found = [_cells([] if row is None else row, side, kept) for row in column._flat()]
     numbers = [number for _, cells in found for _, number in cells]
     ndims = {len(place) for _, cells in found for place, _ in cells}
     ndim = max(len(shape) for shape, _ in found) if found else 1
@@ -168,7 +206,10 @@ def _from_lists(
         raise EntryTypeError(
             "expected a tensor, or lists of numbers nested to one depth, in each row, to pad it."
         )
-    values = torch.tensor(numbers) if numbers else torch.tensor([fill])[:0]
+    if padding is not None and padding.dtype is not None:
+        values = from_python(numbers, padding.dtype)
+    else:
+        values = new_numbers(numbers) if numbers else torch.tensor([fill])[:0]
     blocks, masks, done = [], [], 0
     for shape, cells in found:
         size = Size([*shape, *[0] * (ndim - len(shape))])
@@ -183,11 +224,14 @@ def _from_lists(
     )
 
 
-def _cells(row: Any, side: str) -> tuple[list[int], list[tuple[tuple[int, ...], Any]]]:
+def _cells(
+    row: Any, side: str, kept: dict[int, slice]
+) -> tuple[list[int], list[tuple[tuple[int, ...], Any]]]:
     """The longest list at each depth, and each item with its place, counted from the side."""
     shape: list[int] = []
     cells: list[tuple[tuple[int, ...], Any]] = [((), row)]
     while len(shape) < 64 and cells and all(isinstance(item, (list, tuple)) for _, item in cells):
+        cells = [(place, item[kept.get(len(shape), slice(None))]) for place, item in cells]
         shape.append(max(len(item) for _, item in cells))
         cells = [
             ((*place, at - (len(item) if side == "left" else 0)), inner)

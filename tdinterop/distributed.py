@@ -32,7 +32,7 @@ from tdinterop._errors import (
     KeysDifferError,
     add_key_path,
 )
-from tdinterop._join import lazy_cat
+from tdinterop._join import cat
 from tdinterop._keys import Path
 from tdinterop._methods.placement import Device
 from tdinterop._packing.messages import Message, read_block, to_block
@@ -307,7 +307,7 @@ def _join(parts: list[Any]) -> Any:
     filled = [part for part in given if len(part)] or given[:1]
     if len(filled) < len(given):
         _check_agreement([("", {path: "" for path, _ in leaves(part)}) for part in given])
-    return lazy_cat(filled, {})
+    return cat(filled, uneven="ragged")
 
 
 def _device(group: dist.ProcessGroup | None) -> torch.device:

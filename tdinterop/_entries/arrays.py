@@ -9,7 +9,10 @@ import torch
 from torch import Size
 
 from tdinterop._entries.base import Entry, Nested
+from tdinterop._entries.codec import NANOSECONDS
+from tdinterop._entries.described import Described
 from tdinterop._entries.objects import NonTensorStack
+from tdinterop._entries.spec import Spec
 from tdinterop._errors import EntryTypeError
 
 _ARRAY_PROTOCOLS = (
@@ -63,6 +66,8 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Any:
         if not array.ndim:
             return array.item()
         return NonTensorStack._of(array.reshape(-1).tolist(), Size(array.shape))
+    if array.dtype.kind in "mM":
+        return _from_times(array)
     if array.dtype.kind not in "biufc":
         raise refusal(array)
     flags, size = array.flags, array.itemsize
@@ -73,6 +78,20 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Any:
         return torch.from_numpy(array)
     except TypeError as error:
         raise refusal(array) from error
+
+
+def _from_times(array: np.ndarray[Any, Any]) -> Described:
+    unit, is_date = np.datetime_data(array.dtype)[0], array.dtype.kind == "M"
+    coarse = {"generic": "D", "W": "D", "h": "s", "m": "s"} | (
+        dict.fromkeys("YM", "D") if is_date else {}
+    )
+    unit = coarse.get(unit, unit)
+    if unit not in NANOSECONDS:
+        raise refusal(array)
+    counts = array.astype(f"{array.dtype.kind}8[{unit}]").view(np.int64)
+    return Described(
+        torch.from_numpy(counts), Spec("datetime" if is_date else "duration", unit=unit)
+    )
 
 
 def _library(value: Any) -> str:

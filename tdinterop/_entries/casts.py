@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._errors import BatchError
+from tdinterop._errors import BatchError, EntryTypeError, warn
 from tdinterop._plans.devices import upload
 from tdinterop._torch_private import has_values, is_readable
-
-_WIDE = {float: torch.float64, complex: torch.complex128}
 
 
 def cast_exactly(source: Tensor, like: Tensor) -> Tensor:
@@ -17,13 +18,18 @@ def cast_exactly(source: Tensor, like: Tensor) -> Tensor:
     return upload(exactly(source, like.dtype), like.device)
 
 
-def exactly(source: Tensor, dtype: torch.dtype) -> Tensor:
-    """`source` in another dtype. On a device, a cast that could change a value waits for it."""
+def exactly(source: Tensor, dtype: torch.dtype, *, whole: bool = False) -> Tensor:
+    """`source` in another dtype. With `whole`, an integer may not round either, as a float may.
+
+    On a device, a cast that could change a value waits for it.
+    """
     if source.dtype == dtype:
         return source
     drops_imaginary = source.is_complex() and not dtype.is_complex
     result = source if drops_imaginary else source.to(dtype)
-    if drops_imaginary or not (source.is_meta or _is_kept(source, result)):
+    if drops_imaginary or not (
+        source.is_meta or (_is_kept(source, result) and not (whole and _rounds(source, result)))
+    ):
         raise BatchError(
             f"expected values that {dtype} can hold, got {source.dtype} values that would "
             "change. Cast them yourself, or give the entry a wider dtype."
@@ -55,6 +61,15 @@ def _is_kept(source: Tensor, result: Tensor) -> bool:
     return not changed.any()
 
 
+def _rounds(source: Tensor, result: Tensor) -> bool:
+    if source.is_floating_point() or source.is_complex() or not has_values(source):
+        return False
+    real = result.real if result.is_complex() else result
+    return real.is_floating_point() and not (
+        _is_kept(real, back := real.to(source.dtype)) and torch.equal(back, source)
+    )
+
+
 def _bounds(dtype: torch.dtype) -> tuple[float, float]:
     if dtype == torch.bool:
         return 0, 1
@@ -75,7 +90,68 @@ def _is_negative(tensor: Tensor) -> Tensor:
 def scalar_like(value: complex | Tensor, like: Tensor) -> Tensor:
     """A number as a 0-d tensor with the dtype and device of `like`."""
     if not isinstance(value, Tensor):
-        value = torch.tensor(value, dtype=_WIDE.get(type(value)), device="cpu")
+        value = _widest(value)
     if like.is_cpu or value.ndim or value.requires_grad or not is_readable(value):
         return cast_exactly(value, like)
     return like.new_full((), exactly(value, like.dtype).item())  # With no transfer.
+
+
+def from_python(value: Any, dtype: torch.dtype) -> Tensor:
+    """Python's numbers, or even lists of them, in a dtype, and not by way of the default one."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        value = _with_ints(value)  # Beside 2.0, a large id would be rounded.
+    return exactly(_widest(value), dtype)
+
+
+def is_numbers(value: list[Any]) -> bool:
+    """Whether a list holds only Python's numbers, or only such lists."""
+    for _ in range(64):  # Bounded, since a list may hold itself.
+        types = set(map(type, value))
+        if types != {list}:
+            return types <= {bool, int, float, complex}
+        value = [item for part in {id(part): part for part in value}.values() for item in part]
+    return False
+
+
+def _with_ints(value: Any) -> Any:
+    if isinstance(value, list):
+        return value if set(map(type, value)) <= {int, bool} else list(map(_with_ints, value))
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**63
+        else value
+    )
+
+
+def _widest(value: Any) -> Tensor:
+    if torch.compiler.is_compiling():
+        wide = {float: torch.float64, complex: torch.complex128}.get(type(value))
+        return torch.tensor(value, dtype=wide, device="cpu")
+    array = np.array(value)
+    if array.dtype.kind == "f" and array.size and np.abs(array).max() >= 2**63:
+        # NumPy makes floats of small ints beside those that only uint64 holds.
+        exact = np.array(value, object)
+        if all(isinstance(item, int) and item >= 0 for item in exact.flat):
+            array = exact.astype(np.uint64)
+    if array.dtype.kind not in "biufc":
+        raise EntryTypeError(f"expected numbers that fit in 64 bits, got {value!r:.60}.")
+    return torch.from_numpy(
+        array.astype(f"{array.dtype.kind}{array.itemsize}") if array.dtype.kind == "u" else array
+    )
+
+
+def new_numbers(value: Any) -> Tensor:
+    """Python's numbers as a new entry: floats get the default dtype, if that keeps them."""
+    tensor = torch.tensor(value)
+    if not (tensor.is_floating_point() or tensor.is_complex()) or not is_readable(tensor):
+        return tensor
+    limit = 2 / torch.finfo(tensor.dtype).eps  # Up to here, each whole number has a float.
+    if abs(value) < limit if type(value) is float else not (tensor.abs() >= limit).any():
+        return tensor
+    wide = torch.tensor(value, dtype=torch.complex128 if tensor.is_complex() else torch.float64)
+    fix = "Give it a dtype, as by torch.tensor(..., dtype=) or Collator(dtypes={key: dtype})."
+    if (wide.isfinite() & ~tensor.isfinite()).any():
+        raise BatchError(f"has a number that is too large for {tensor.dtype}. {fix}")
+    if (((wide - tensor).abs() >= 1) & (wide.abs() <= 2**53)).any():
+        warn(f"{tensor.dtype} rounds whole numbers this large, such as Unix times and ids. {fix}")
+    return tensor

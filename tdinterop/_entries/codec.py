@@ -67,6 +67,10 @@ def to_steps(spec: Spec, value: object) -> Fraction | None:
 def _since_1970(spec: Spec, value: object) -> int:
     """In nanoseconds. A time that names no zone is on the wall clock of the spec's."""
     extra = 0
+    if isinstance(value, np.datetime64) and spec.zone is not None:
+        raise ArgumentError(
+            f"a NumPy time could be in UTC or in {spec.zone}. Give a datetime, or ISO text."
+        )
     if isinstance(value, str):
         value = _parse(spec, value)
     if isinstance(value, np.datetime64):

@@ -85,6 +85,11 @@ class Column:
         if (values is None) == (objects is None) or not (sizes is None or follows_rows):
             raise ArgumentError("give either values or objects, and sizes only for rows of values.")
         batch = None if batch_size is None else to_size(batch_size)
+        if isinstance(values, np.ma.MaskedArray):
+            raise EntryTypeError("give a masked array as values=a.data, valid_items=~a.mask.")
+        if isinstance(values, np.ndarray) and values.dtype.kind in "mM" and spec is None:
+            times = from_numpy(values)
+            values, spec = times.data, times.spec
         if objects is not None:
             data = _from_objects(list(objects), batch, follows_rows)
         else:
@@ -271,17 +276,18 @@ class Column:
         result = result if result.data is entry.data else result.with_own_masks()
         return self._of(result, self._batch, self._home)
 
-    def isin(self, values: Iterable[Any]) -> Any:
+    def isin(self, values: Iterable[Any] | Column) -> Any:
         """Where the entry equals one of some values, each of which is read as by `==`.
 
         Args:
-            values: Strings, labels, times, decimals or numbers.
+            values: Strings, labels, times, decimals or numbers. Nulls among them match nothing.
 
         Examples:
             >>> Column(objects=["train", "test", None]).isin(["train", "dev"])
             tensor([ True, False, False])
         """
-        return is_in(self._entry, self._batch, self.device, values)
+        given = values.tolist() if isinstance(values, Column) else values
+        return is_in(self._entry, self._batch, self.device, given)
 
     def _compare(self, op: Any, other: object) -> Any:
         if isinstance(other, Column):

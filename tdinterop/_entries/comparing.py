@@ -22,9 +22,9 @@ from tdinterop._entries.codec import NANOSECONDS, to_steps
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described
 from tdinterop._entries.flattening import extent, flat, shape_of, to_buffers, values_of
-from tdinterop._entries.labels import code_of
+from tdinterop._entries.labels import code_of, with_labels
 from tdinterop._entries.pool import take
-from tdinterop._entries.spec import Spec, check_meaning, unite
+from tdinterop._entries.spec import Spec, check_meaning
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.devices import upload
 
@@ -38,6 +38,8 @@ def compare(
     entry: Described, batch: Size, device: torch.device, op: Operator, other: object
 ) -> Any:
     """`op` of each value and one value, or the value that another entry has in its place."""
+    if isinstance(other, Tensor) and (entry.spec or _NO_SPEC).logical is not None:
+        raise EntryTypeError("a tensor holds stored integers. Compare it with td[key] itself.")
     other = _unboxed(other)
     if isinstance(other, Tensor):
         other = Described(upload(other, device))
@@ -57,6 +59,7 @@ def is_in(entry: Described, batch: Size, device: torch.device, given: Iterable[A
     if isinstance(given, (str, bytes)) or not isinstance(given, Iterable):
         raise EntryTypeError(f"expected a list of values, got {given!r:.60}. For one, use ==.")
     wanted = given.tolist() if isinstance(given, Tensor) else list(map(_unboxed, given))
+    wanted = [value for value in wanted if not _is_null(value)]
     for value in wanted:
         _check_single(value)
     if values_of(entry) is None:
@@ -91,6 +94,11 @@ def _dtype(entry: Described) -> torch.dtype:
 def _any_equal(values: Tensor, table: Tensor) -> Tensor:
     none = torch.zeros_like(values, dtype=torch.bool)
     return functools.reduce(lambda found, value: found | (values == value), table, none)
+
+
+def _is_null(value: object) -> bool:
+    is_nan = isinstance(value, (float, np.floating, np.datetime64)) and value != value
+    return bool(is_nan) or value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def _check_single(value: object) -> None:
@@ -132,13 +140,15 @@ def _test(
     _check_ordered(spec, op)
     number = _to_stored(spec, dtype, value)
     if dtype.is_floating_point or dtype.is_complex:
-        return lambda values: op(values, number)
+        return lambda values: op(values, number) & ~values.isnan()
     # torch would round both sides to float32, and wrap a number that the dtype cannot hold.
     low, high = _limits(dtype)
     if not low <= number <= high or (op in _EQUALITY and number != int(number)):
         answer = bool(op(low, number))
         return lambda values: torch.full_like(values, answer, dtype=torch.bool)
     whole = math.ceil(number) if op in (operator.lt, operator.ge) else math.floor(number)
+    if dtype == torch.uint64:  # torch cannot order these. With the top bit flipped, int64 can.
+        return lambda values: op(values.view(torch.int64) ^ -(2**63), whole - 2**63)
     return lambda values: op(_comparable(values), whole)
 
 
@@ -220,8 +230,10 @@ def _compare_entries(
     check_meaning(mine, theirs)
     _check_ordered(mine, op)
     if mine.labels or theirs.labels:
-        second = second.recoded(unite(mine, mine.replace(labels=theirs.labels)))
-    result = nulls.each_value(first.data, lambda a, b: op(*_promoted(a, b)), second.data)
+        second = second.recoded(with_labels(mine, [theirs]))
+    result = nulls.each_value(
+        first.data, lambda a, b: op(*_promoted(a, b)) & (a == a) & (b == b), second.data
+    )
     for entry in (first, second):
         valid = nulls.valid_items(entry.data, entry.spec, entry.rows, entry.items)
         result = nulls.each_value(result, operator.and_, valid)

@@ -15,14 +15,16 @@ from torch.overrides import has_torch_function
 from tdinterop._disguises.tensordict import is_foreign_container
 from tdinterop._entries.arrays import from_array, from_numpy, is_array_like, refusal
 from tdinterop._entries.base import Entry, Leaf, Nested, unnest
+from tdinterop._entries.casts import exactly, new_numbers
 from tdinterop._entries.column import Column
-from tdinterop._entries.dense import kind
+from tdinterop._entries.dense import has_one_dtype, kind
 from tdinterop._entries.described import Described
 from tdinterop._entries.layout import make_layout
 from tdinterop._entries.objects import NonTensorStack, to_objects
 from tdinterop._entries.ragged import RaggedTensor
-from tdinterop._entries.subclasses import as_plain, subclass_of, with_subclass
-from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._entries.subclasses import as_plain, keep_subclass, subclass_of, with_subclass
+from tdinterop._entries.uniting import common_dtype
+from tdinterop._errors import BatchError, EntryTypeError, Error
 from tdinterop._plans.indexing import int_tensor
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -165,6 +167,9 @@ def _from_tensors(rows: list[Tensor | None], batch: Size) -> Leaf:
     blank = as_plain(model).new_zeros((0, *model.shape[1:]) if model.ndim else ())
     filled = [with_subclass(blank, subclass_of(model)) if row is None else row for row in rows]
     is_dense = all(row.ndim == 0 for row in filled)
+    if not has_one_dtype([row for row in filled if row.numel()] or filled[:1]):
+        dtype = common_dtype([Described(row) for row in filled if row.numel()])
+        filled = [keep_subclass(exactly(as_plain(row), dtype), row) for row in filled]
     data = torch.stack(filled).view(batch) if is_dense else RaggedTensor._from_rows(filled, batch)
     if all(row is not None for row in rows):
         return data
@@ -189,7 +194,9 @@ def stack_values(values: Sequence[Any]) -> Any:
     """What stacking samples with these values gives, for the usual ones; else None."""
     cls = type(values[0])
     if cls is Tensor and not has_torch_function(values):
-        with contextlib.suppress(RuntimeError, TypeError):
+        with contextlib.suppress(RuntimeError, TypeError, AttributeError):
+            if not has_one_dtype(values):
+                return None
             stacked = torch.stack(values)  # type: ignore[arg-type]
             return None if stacked.is_nested else stacked
     if set(map(type, values)) != {cls}:
@@ -201,8 +208,10 @@ def stack_values(values: Sequence[Any]) -> Any:
     if cls is int:
         return int_tensor([list(values)])
     if cls in (float, bool):
-        return torch.tensor(values)
+        return new_numbers(values)
     if issubclass(cls, (np.number, np.bool_)) and _is_number(values[0]):
+        return from_numpy(np.array(values))
+    if cls in (np.datetime64, np.timedelta64) and len({value.dtype for value in values}) == 1:
         return from_numpy(np.array(values))
     is_even = cls is np.ndarray and len({(array.dtype, array.shape) for array in values}) == 1
     return from_numpy(np.array(values)) if is_even and _is_numeric_array(values[0]) else None
@@ -237,7 +246,9 @@ def _from_numbers(value: Any) -> Tensor:
     if isinstance(value, np.generic):
         return from_numpy(np.array(value))  # type: ignore[no-any-return]
     try:
-        return torch.tensor(value)
+        return new_numbers(value)
+    except Error:
+        raise
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise EntryTypeError(
             f"the numbers do not fit in a tensor ({error}). "

@@ -11,7 +11,7 @@ from torch import Size, Tensor
 from torch.overrides import has_torch_function
 
 from tdinterop._entries.base import Buffers, Entry, Leaf, Nested
-from tdinterop._entries.casts import scalar_like
+from tdinterop._entries.casts import from_python, is_numbers, scalar_like
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.subclasses import (
     as_plain,
@@ -107,10 +107,9 @@ class Dense(Entry):
             isinstance(value, Tensor) and value.ndim == 0
         ):
             return scalar_like(value, self.tensor).expand((*batch, *self.tensor.shape[rank:]))
-        if isinstance(value, list) and self.tensor.dtype in (torch.float64, torch.complex128):
-            # Not by way of the default dtype, which would round them.
-            with contextlib.suppress(TypeError, ValueError):
-                return torch.tensor(value, dtype=self.tensor.dtype)
+        if isinstance(value, list) and not torch.compiler.is_compiling() and is_numbers(value):
+            with contextlib.suppress(ValueError):  # They are uneven, which the write explains.
+                return from_python(value, self.tensor.dtype)
         return value
 
     def _write(self, region: Region, source: Leaf, writes: Writes) -> None:
@@ -158,6 +157,15 @@ def as_ragged(data: Leaf, rank: int) -> RaggedTensor:
     if not isinstance(data, Tensor):
         raise data._undefined("padding")
     return RaggedTensor._from_dense(data, rank)
+
+
+def has_one_dtype(tensors: Sequence[Tensor]) -> bool:
+    """Whether torch would join these with no promotion."""
+    dtype = tensors[0].dtype
+    for tensor in tensors:  # noqa: SIM110 (A generator would take twice as long.)
+        if tensor.dtype is not dtype:
+            return False
+    return True
 
 
 def join_entries(parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Leaf:

@@ -12,8 +12,8 @@ from tdinterop._entries import nulls
 from tdinterop._entries.base import Buffers, Entry, Leaf
 from tdinterop._entries.dense import join_entries, kind
 from tdinterop._entries.flattening import extent, flat, shape_of, to_buffers, values_of
-from tdinterop._entries.labels import check_codes, recode, to_codes
-from tdinterop._entries.spec import Spec, check_columns, check_meaning, is_exact, unite, unite_all
+from tdinterop._entries.labels import check_codes, recode, to_stored, with_labels
+from tdinterop._entries.spec import Spec, check_columns, check_meaning, is_exact
 from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.ops import CLONE, JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
@@ -187,7 +187,7 @@ class Described(Entry):
         if self.spec is not None and other.spec is not None:
             check_meaning(self.spec, other.spec)
             if other.spec.labels is not self.spec.labels:
-                other = other.recoded(unite(self.spec, self.spec.replace(labels=other.spec.labels)))
+                other = other.recoded(with_labels(self.spec, [other.spec]))
         result = kind(self.data)._map_values(op, [other.data])
         if not (self.is_masked or other.is_masked):
             return result
@@ -225,8 +225,8 @@ class Described(Entry):
             blank: Any = data._accept(0 if isinstance(self.data, Tensor) else None, batch, rank)
             rows = torch.zeros(batch, dtype=torch.bool, device="cpu")
             return blank if data._whole else Described(blank, self.spec, rows).gathered().blanked()
-        if self.spec is not None and self.spec.labels:
-            value = to_codes(self.spec, value)
+        if self.spec is not None and self.spec.logical is not None:
+            value = to_stored(self.spec, value)
         return data._accept(value, batch, rank)
 
     def _write(self, region: Region, source: Leaf, writes: Writes) -> Described | None:
@@ -324,6 +324,8 @@ def join_alike(parts: Sequence[Any], op: JoinOp) -> Described | None:
             return None
         if type(part.data) is not Tensor or (part.rows is not None) is not is_masked:
             return None
+        if part.data.dtype is not first.data.dtype:
+            return None
         data.append(part.data)
         masks.append(part.rows)
     try:
@@ -333,9 +335,7 @@ def join_alike(parts: Sequence[Any], op: JoinOp) -> Described | None:
 
 
 def _join_unlike(entries: list[Described], op: JoinOp, batch: Size) -> Described:
-    spec = unite_all([entry.spec for entry in entries], op.sizes)
-    if spec is not None and spec.labels:
-        entries = [entry.recoded(spec) for entry in entries]
+    spec = entries[0].spec  # `unite_leaves` has given them all one.
     joined = Described(join_entries([entry.data for entry in entries], op, batch), spec)
     inner = {entry.rows.shape[op.rank :] for entry in entries if entry.rows is not None}
     room = shape_of(joined.data) if inner else None

@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Size, Tensor
+from torch import Tensor
 
 from tdinterop._entries.codec import NANOSECONDS, NAT, to_python, to_steps
 from tdinterop._entries.equality import same_object
-from tdinterop._entries.pandas_text import with_text_as_objects
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, listing
 
 # For each logical type, the value that stands for a null, if one does.
@@ -251,10 +250,10 @@ def null_of(spec: Spec | None) -> int | None:
 
 def check_meaning(spec: Spec, other: Spec) -> None:
     """Refuse numbers that mean something else. Unordered labels can be recoded."""
-    _refuse(spec, other, [n for n in differences(spec, other) if n in _MEANING])
+    refuse_differences(spec, other, [n for n in differences(spec, other) if n in _MEANING])
     _check_dims(spec, other)
     if spec.ordered and not same_object(spec.labels, other.labels):
-        _refuse(spec, other, ["labels"])
+        refuse_differences(spec, other, ["labels"])
     mine, theirs = spec.attrs.get("units"), other.attrs.get("units")
     if mine is not None and theirs is not None and not same_object(mine, theirs):
         raise BatchError(
@@ -275,7 +274,7 @@ def check_own_dtype(spec: Spec | None, other: Spec | None) -> None:
 def check_columns(spec: Spec, other: Spec) -> None:
     """Refuse maths that would pair one column, or one named dim, with another."""
     if None not in (spec.columns, other.columns) and not same_object(spec.columns, other.columns):
-        _refuse(spec, other, ["columns"])
+        refuse_differences(spec, other, ["columns"])
     _check_dims(spec, other)
 
 
@@ -283,39 +282,7 @@ def _check_dims(spec: Spec, other: Spec) -> None:
     """Dims pair by position from the right, so a name that both have must be in one place."""
     mine, theirs = (tuple(each.dims or ())[::-1] for each in (spec, other))
     if any(n is not None and n in theirs and theirs.index(n) != at for at, n in enumerate(mine)):
-        _refuse(spec, other, ["dims"])
-
-
-def unite(spec: Spec, other: Spec) -> Spec:
-    """The spec of a join. Unordered labels are united, the first's keeping their codes."""
-    if spec == other:
-        return spec
-    check_meaning(spec, other)
-    if not same_object(spec.source.get("pandas"), other.source.get("pandas")):
-        spec, other = with_text_as_objects(spec), with_text_as_objects(other)
-    mine, theirs = spec.source.get("storage", {}), other.source.get("storage", {})
-    if not same_object(mine, theirs):
-        agreed = {n: v for n, v in mine.items() if n in theirs and same_object(v, theirs[n])}
-        spec, other = (s.replace(source={**s.source, "storage": agreed}) for s in (spec, other))
-    _refuse(spec, other, [name for name in differences(spec, other) if name != "labels"])
-    labels = {_identity(label): label for label in (*spec.labels, *other.labels)}
-    return spec if len(labels) == len(spec.labels) else spec.replace(labels=labels.values())
-
-
-def unite_all(specs: Sequence[Spec | None], sizes: Sequence[Size]) -> Spec | None:
-    """The spec of a join of parts of these batch sizes, of which some may have none."""
-    united = None
-    for spec in specs:
-        if spec is not None and spec is not united:
-            united = spec if united is None else unite(united, spec)
-    if united is not None and united.logical is not None:
-        for spec, size in zip(specs, sizes, strict=True):
-            if spec is None and size.numel():
-                raise BatchError(
-                    f"expected a {united.logical} in every container, got one with no spec. "
-                    "Give it that spec with like() or set(key, value, spec=...)."
-                )
-    return united
+        refuse_differences(spec, other, ["dims"])
 
 
 def codes_in(spec: Spec, labels: Sequence[Any]) -> list[int | None]:
@@ -327,7 +294,8 @@ def _identity(label: Any) -> Any:
     return label if type(label) is str else (type(label) is bool, label)
 
 
-def _refuse(spec: Spec, other: Spec, names: list[str]) -> None:
+def refuse_differences(spec: Spec, other: Spec, names: list[str]) -> None:
+    """Raise for the first of these fields, if there is one."""
     if names:
         mine, theirs = to_fields(spec).get(names[0]), to_fields(other).get(names[0])
         raise BatchError(

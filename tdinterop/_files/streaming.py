@@ -10,22 +10,22 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 
 from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._files.encoder import FileEncoder
 from tdinterop._files.header import Slot, make_header
 from tdinterop._files.loading import load_written
 from tdinterop._files.saving import FilePath, check_target, new_file, save, write_tensor
-from tdinterop._join import lazy_cat
-from tdinterop._keys import Path
+from tdinterop._files.witness import types_of, witness
+from tdinterop._join import cat
 from tdinterop._packing.consolidating import deep_copy
 from tdinterop._packing.manifest import encode
 from tdinterop._plans.indexing import plan_index
-from tdinterop._tree.node import Node
+from tdinterop._tree.node import Node, tensors
 from tdinterop._tree.rows import map_rows
 
 _BLOCK = 1 << 22
+_ROWS = 1 << 14  # Converted at a time at most, since the size of their text is not known.
 
 
 class _Spool:
@@ -92,54 +92,71 @@ def save_batches(
 ) -> None:
     """Save containers, joined along their first dim, as one file that may be larger than memory.
 
-    An entry whose rows differ in shape between batches becomes ragged. Keys and dtypes must
-    agree. The file is replaced only at the end, and needs as much free space again until then.
-    With `progress`, the count of rows goes to stderr.
+    An entry whose rows differ in shape between batches becomes ragged. Keys must agree, and
+    types are united as by `cat`. The file is replaced only at the end, and needs as much free space
+    again until then. With `progress`, the count of rows goes to stderr.
     """
     if isinstance(batches, Node):
         raise EntryTypeError("expected batches, got one container. Use its save() method.")
     folder = os.path.dirname(check_target(path))
     spool, shown = _Spool(folder, allow_pickle), time.monotonic()
-    template: Any = None  # No rows, and the kinds that all batches so far join to.
-    dtypes: dict[Path, torch.dtype] = {}
+    seen: Any = None  # One row that has the types which all batches so far join to.
+    earlier: list[Node] = []  # Rows that were spooled before their types were widened.
+    empty, rows = None, 0
     try:
         for batch in batches:
-            if spool.rows and isinstance(batch, Node) and batch._batch_size[:1] == (0,):
+            if isinstance(batch, Node) and batch._batch_size[:1] == (0,):
+                empty = _joined(batch) if empty is None else empty
                 continue  # No rows, so no say in kinds or shapes.
-            batch = lazy_cat([template, batch] if spool.rows else [batch], dtypes)
-            template = lazy_cat([_rows(batch, 0, 0)])
-            if not spool.rows:
-                template = deep_copy(template, {})  # The caller may reuse its whole-batch values.
-            if batch._batch_size[0] and not spool.add(batch):
-                spool = _convert(spool, template, batch, folder, allow_pickle)
+            joined = _joined(batch) if seen is None else _joined(seen, batch)
+            if seen is not None and types_of(joined) != types_of(seen):
+                earlier.append(_mapped(spool, seen, folder, allow_pickle))
+                spool = _Spool(folder, allow_pickle)
+            _add(spool, joined if seen is None else _rows(joined, 1, None))
+            # The caller may reuse its whole-batch values.
+            seen = deep_copy(witness(joined), {}) if seen is None else witness(joined)
+            rows += batch._batch_size[0]
             if progress and time.monotonic() > shown + 0.2:
-                print(f"\r{os.fspath(path)}: {spool.rows:,} rows", end="", file=sys.stderr)
+                print(f"\r{os.fspath(path)}: {rows:,} rows", end="", file=sys.stderr)
                 shown = time.monotonic()
-        if template is None:
-            raise BatchError("expected at least one batch, got none.")
-        if spool.rows:
+        if earlier:  # They are converted once, now that the types are known.
+            earlier.append(_mapped(spool, seen, folder, allow_pickle))
+            spool = _Spool(folder, allow_pickle)
+            while earlier:
+                _add_converted(spool, earlier.pop(0), seen)
+        if seen is not None:
             with new_file(path) as file:
                 spool.finish(file)
+        elif empty is not None:
+            save(empty, path, allow_pickle=allow_pickle)
         else:
-            save(template, path, allow_pickle=allow_pickle)
+            raise BatchError("expected at least one batch, got none.")
     finally:
         spool.file.close()
     if progress:
         print(f"\r{os.fspath(path)}: {spool.rows:,} rows saved", file=sys.stderr)
 
 
-def _convert(old: _Spool, template: Node, batch: Node, folder: str, allow_pickle: bool) -> _Spool:
-    """Spool everything again, now that an entry has turned out to be ragged or a column."""
-    spool = _Spool(folder, allow_pickle)
-    # The system removes a nameless file once it is unmapped. Windows would not let us do so before.
-    with old.file, tempfile.TemporaryFile(dir=folder) as scratch:
-        old.finish(scratch)
-        step = max(1, old.rows * _BLOCK // os.fstat(scratch.fileno()).st_size)
-        earlier = load_written(scratch, folder, "c", template, allow_pickle=allow_pickle)
-        for start in range(0, old.rows, step):
-            _add(spool, lazy_cat([template, _rows(earlier, start, start + step)]))
-    _add(spool, batch)
-    return spool
+def _joined(*batches: Node) -> Node:
+    return cat(batches, uneven="ragged")
+
+
+def _mapped(spool: _Spool, like: Node, folder: str, allow_pickle: bool) -> Node:
+    """A spool's rows in a file, which the system removes once it is unmapped."""
+    # It has no name, since Windows would not let us remove it while it is mapped.
+    with spool.file, tempfile.TemporaryFile(dir=folder) as scratch:
+        spool.finish(scratch)
+        return load_written(scratch, folder, "c", like, allow_pickle=allow_pickle)
+
+
+def _add_converted(spool: _Spool, rows: Node, seen: Node) -> None:
+    count = rows._batch_size[0]
+    step = min(max(1, count * _BLOCK // (sum(t.nbytes for t in tensors(rows)) + 1)), _ROWS)
+    for start in range(0, count, step):
+        joined = _joined(seen, _rows(rows, start, start + step))
+        if types_of(joined) != types_of(seen):
+            raise BatchError("expected batches whose types unite to one. Use conform() on them.")
+        _add(spool, _rows(joined, 1, None))
 
 
 def _add(spool: _Spool, batch: Node) -> None:
@@ -147,7 +164,7 @@ def _add(spool: _Spool, batch: Node) -> None:
         raise BatchError("expected batches whose ragged rows have the same number of dims.")
 
 
-def _rows(node: Node, start: int, stop: int) -> Node:
+def _rows(node: Node, start: int, stop: int | None) -> Node:
     return map_rows(node, plan_index(node._batch_size, slice(start, stop)))
 
 

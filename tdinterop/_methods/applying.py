@@ -23,8 +23,9 @@ from tdinterop._plans.joins import plan_where
 from tdinterop._plans.ops import ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank
 from tdinterop._tree.insert import remove
+from tdinterop._tree.joining import join_nodes
 from tdinterop._tree.node import N, Node, find, home_of, walk
-from tdinterop._tree.rows import join_nodes, map_rows
+from tdinterop._tree.rows import map_rows
 from tdinterop._tree.values import broadcast, map_values, to_operand
 from tdinterop._tree.write import write, write_values
 

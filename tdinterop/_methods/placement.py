@@ -7,9 +7,11 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from tdinterop._entries.flattening import is_contiguous
+from tdinterop._entries.dense import kind
+from tdinterop._entries.flattening import is_contiguous, values_of
 from tdinterop._entries.subclasses import as_plain
-from tdinterop._errors import EntryTypeError
+from tdinterop._errors import EntryTypeError, warn
+from tdinterop._keys import to_key
 from tdinterop._packing.buffers import is_packable
 from tdinterop._packing.moving import mover, pinned_copy
 from tdinterop._packing.processes import share
@@ -127,6 +129,8 @@ def _to(
         spared = dtype is None or (floats_only and not tensor.is_floating_point())
         return tensor.dtype if spared else dtype  # type: ignore[return-value]
 
+    if dtype in (torch.float16, torch.bfloat16) and not floats_only:
+        _warn_of_ids(node, dtype)
     before = tensors(node)
     sources = {tensor.device for tensor in before} - {device} if device is not None else set()
     casts = dtype is not None and any(tensor.dtype != target_dtype(tensor) for tensor in before)
@@ -150,6 +154,21 @@ def _to(
         if used.type not in ("cpu", "meta"):
             torch.accelerator.current_stream(used).synchronize()
     return out
+
+
+def _warn_of_ids(node: Node, dtype: torch.dtype) -> None:
+    for path, entry in () if torch.compiler.is_compiling() else leaves(node):
+        values = values_of(entry)
+        if (
+            values is not None
+            and values.dtype in (torch.int32, torch.int64)
+            and kind(entry)._numeric
+        ):
+            warn(
+                f"{dtype} rounds integers such as the ids in {to_key(path)!r}. To leave them as "
+                "they are, call to(dtype, floats_only=True)."
+            )
+            return
 
 
 def _same(tensor: Any) -> Any:

@@ -11,9 +11,10 @@ from torch import Size, Tensor
 from tdinterop._entries.dense import kind
 from tdinterop._entries.flattening import flat
 from tdinterop._entries.ragged.segments import neutral, to_floats
-from tdinterop._errors import ArgumentError, BatchError
+from tdinterop._errors import ArgumentError, BatchError, warn
 from tdinterop._plans.dims import NO_BATCH, Dim, find_dim, find_dims
 from tdinterop._plans.ops import ReduceOp, ValueOp
+from tdinterop._torch_private import is_readable
 from tdinterop._tree.describing import holds_nulls
 from tdinterop._tree.node import N, Node, leaves
 from tdinterop._tree.nulls import fill_nulls, reduce_present
@@ -91,7 +92,11 @@ class ReductionMethods(Node):
             else None
         )
         return _reduce(
-            self, lambda t, d: to_floats(t).std(d, correction=correction), dim, keepdim, skip
+            self,
+            lambda t, d: _precisely(t, lambda t: t.std(d, correction=correction)),
+            dim,
+            keepdim,
+            skip,
         )
 
     def var(
@@ -109,7 +114,11 @@ class ReductionMethods(Node):
             else None
         )
         return _reduce(
-            self, lambda t, d: to_floats(t).var(d, correction=correction), dim, keepdim, skip
+            self,
+            lambda t, d: _precisely(t, lambda t: t.var(d, correction=correction)),
+            dim,
+            keepdim,
+            skip,
         )
 
     def amax(
@@ -259,19 +268,24 @@ def _reduce(
 
 
 def _present_mean(filled: Tensor, valid: Tensor, dims: tuple[int, ...]) -> Tensor:
-    floats = to_floats(filled)
-    wide = (
-        floats.float() if floats.itemsize < 4 else floats
-    )  # A sum may overflow where no mean does.
-    return (wide.sum(dims) / valid.sum(dims).clamp_min(1)).to(floats.dtype)
+    def mean(floats: Tensor) -> Tensor:
+        wide = floats.float() if floats.itemsize < 4 else floats  # The sum may overflow.
+        return (wide.sum(dims) / valid.sum(dims).clamp_min(1)).to(floats.dtype)
+
+    return _checked_mean(_precisely(filled, mean), filled)
 
 
 def _present_var(filled: Tensor, valid: Tensor, dims: tuple[int, ...], correction: float) -> Tensor:
-    floats, count = to_floats(filled), valid.sum(dims, keepdim=True)
-    wide = floats.float() if floats.itemsize < 4 else floats
-    offsets = (wide - wide.sum(dims, keepdim=True) / count.clamp_min(1)).masked_fill(~valid, 0)
-    result = offsets.abs().square().sum(dims) / (count.squeeze(dims) - correction).clamp_min(0)
-    return result.to(floats.real.dtype)
+    def var(floats: Tensor) -> Tensor:
+        wide, count = (
+            floats.float() if floats.itemsize < 4 else floats,
+            valid.sum(dims, keepdim=True),
+        )
+        offsets = (wide - wide.sum(dims, keepdim=True) / count.clamp_min(1)).masked_fill(~valid, 0)
+        result = offsets.abs().square().sum(dims) / (count.squeeze(dims) - correction).clamp_min(0)
+        return result.to(floats.real.dtype)
+
+    return _precisely(filled, var)
 
 
 def _present_logsumexp(filled: Tensor, valid: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -338,7 +352,27 @@ def _truths(node: Node, fn: Callable[[Tensor], Tensor]) -> list[bool]:
 
 
 def _mean(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
-    return (tensor if tensor.is_floating_point() else to_floats(tensor)).mean(dims)
+    if tensor.is_floating_point():
+        return tensor.mean(dims)
+    return _checked_mean(_precisely(tensor, lambda wide: wide.mean(dims)), tensor)
+
+
+def _precisely(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """A statistic in the tensor's own floats, or the default ones, with sums that don't round."""
+    floats = to_floats(tensor[:0] if tensor.ndim else tensor).dtype
+    is_wide = tensor.is_cpu and tensor.dtype in (torch.int32, torch.int64)
+    result = fn(tensor.double() if is_wide else to_floats(tensor))
+    return result.to(floats) if is_wide else result
+
+
+def _checked_mean(mean: Tensor, source: Tensor) -> Tensor:
+    is_whole = source.dtype in (torch.int32, torch.int64) and is_readable(mean)
+    if is_whole and (mean.abs() > 2 / torch.finfo(mean.dtype).eps).any():
+        warn(
+            f"the mean of integers this large, such as Unix times, is rounded in {mean.dtype}, "
+            "and so is what you subtract it from. Call double() on the container first."
+        )
+    return mean
 
 
 def _prod(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:

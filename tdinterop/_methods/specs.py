@@ -10,7 +10,9 @@ from torch import Size, Tensor
 from tdinterop._entries.column import Column
 from tdinterop._entries.spec import Spec
 from tdinterop._errors import ArgumentError, EntryTypeError, add_key_path, require_path
+from tdinterop._join import Missing, takes_nulls
 from tdinterop._keys import Key, Path
+from tdinterop._tree.conforming import Conforming
 from tdinterop._tree.describing import (
     column_of,
     decoded,
@@ -20,7 +22,7 @@ from tdinterop._tree.describing import (
     spec_of,
     validity,
 )
-from tdinterop._tree.node import Node, find
+from tdinterop._tree.node import N, Node, find
 from tdinterop._tree.nulls import fill_nulls
 
 
@@ -92,6 +94,44 @@ class SpecMethods(Node):
             tensor([30, 33])
         """
         return fill_nulls(self, value)
+
+    def conform(
+        self,
+        template: N,
+        *,
+        missing: Missing = "raise",
+        unknown: Missing = "raise",
+        extra: Literal["raise", "drop"] = "raise",
+    ) -> N:
+        """These rows with the keys, order, kinds, dtypes, labels, units and class of another.
+
+        If no value needs converting, the result shares the entries. Otherwise it is a copy.
+
+        Args:
+            template: A container, whose rows don't matter. `train[:0]` is a schema.
+            missing: With "null", a key that only the template has gives nulls.
+            unknown: With "null", so does a label that the template lacks.
+            extra: With "drop", a key that the template lacks is left out.
+
+        Raises:
+            RuntimeError: If a value would change, other than by rounding a float.
+            KeyError: If the keys differ.
+
+        Examples:
+            >>> pets = Spec("categorical", labels=["cat", "dog"])
+            >>> schema = TensorDict(batch_size=[1]).set("pet", [0], spec=pets)[:0]
+            >>> new = TensorDict(pet=["dog", "fox"], batch_size=[2])
+            >>> new.conform(schema, unknown="null")["pet"]
+            tensor([ 1, -1])
+        """
+        if not isinstance(template, Node):
+            raise EntryTypeError(
+                f"expected a container as template, got {type(template).__name__}."
+            )
+        if extra not in ("raise", "drop"):
+            raise ArgumentError(f"expected extra='raise' or 'drop', got {extra!r}.")
+        walk = Conforming(takes_nulls(missing), takes_nulls(unknown, "unknown"), extra == "drop")
+        return walk(self, template)
 
     def like(self, other: Node) -> Self:
         """These entries with the specs that `other` has for their keys, and its coordinates.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,6 +19,7 @@ from tdinterop._keys import Path
 from tdinterop._plans.devices import upload
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import CLONE, ValueOp
+from tdinterop._tree.describing import spec_of
 from tdinterop._tree.insert import Journal, put
 from tdinterop._tree.node import (
     ABSENT,
@@ -29,6 +32,8 @@ from tdinterop._tree.node import (
 )
 from tdinterop._tree.values import map_values
 from tdinterop._tree.write import to_source, write
+
+_MEANINGS = "tdinterop.meanings"
 
 
 class StateDictMethods(Node):
@@ -49,7 +54,12 @@ class StateDictMethods(Node):
             mask = entry._valid if isinstance(entry, Node) else getattr(as_described(entry), part)
             if mask is not None:
                 state[name] = view(mask)
-        return {prefix + name: value for name, value in state.items()}
+        named = {prefix + name: value for name, value in state.items()}
+        meanings = {prefix + name: text for name, text in _meanings(self).items()}
+        if meanings:  # Where torch keeps what is no tensor, and its own loaders pass over it.
+            named = OrderedDict(named)
+            vars(named)["_metadata"] = {_MEANINGS: meanings}
+        return named
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -61,6 +71,14 @@ class StateDictMethods(Node):
                 f"expected the keys {listing(names)}, got {listing(state_dict)}. "
                 "With strict=False, only the common ones are loaded."
             )
+        stored = getattr(state_dict, "_metadata", {}).get(_MEANINGS, {})
+        for name, text in _meanings(self).items() if stored else ():
+            if stored.get(name, text) != text and name in state_dict:
+                raise BatchError(
+                    "was saved with other labels, or in another unit, so its integers would mean "
+                    "something else here. Checkpoint the container itself, and use conform().",
+                    names[name],
+                )
         values = {names[name]: value for name, value in state_dict.items() if name in names}
         masks: dict[Path, dict[str, Any]] = {}
         for name in state_dict.keys() & mask_names.keys():
@@ -115,6 +133,19 @@ def _with_nulls(node: Node, path: Path, value: Any, masks: dict[str, Any], assig
         add_key_path(error, *path)
         raise
     return entry.gathered()
+
+
+def _meanings(node: Node) -> dict[str, str]:
+    """For each entry of codes, times or decimals, a digest of what its integers stand for."""
+    found = {".".join(path): spec_of(entry) for path, entry in leaves(node)}
+    texts = {
+        name: str((spec.logical, spec.unit, spec.scale, spec.calendar, list(map(str, spec.labels))))
+        for name, spec in found.items()
+        if spec is not None and spec.logical is not None
+    }
+    return {
+        name: hashlib.sha256(ascii(text).encode()).hexdigest()[:16] for name, text in texts.items()
+    }
 
 
 def _mask_names(node: Node) -> dict[str, tuple[Path, str]]:

@@ -48,6 +48,7 @@ class JoinOp:
     sources: Sources
     sizes: list[Size]  # The batch size of each part.
     lazy: bool = False  # Whether uneven entries become ragged.
+    missing: bool = False  # Whether a key that a part lacks, or holds None for, gives nulls.
 
 
 @dataclass(slots=True)

@@ -61,6 +61,18 @@ def _present(entry: Described) -> Any:
     return nulls.each_value(valid, lambda v, t: v & ~t.isnan(), entry.data) if is_inexact else valid
 
 
+def _check_not_numbers(leaf: Leaf, batch: Size) -> None:
+    """A list such as [1, None] is a column of objects, which these walks would pass over."""
+    column = Column._of(leaf, batch)
+    if column.dtype is None and column.follows_rows and column.spec is None:
+        types = set(map(type, column.objects or ()))
+        if type(None) in types and set() < types - {type(None)} <= {int, float, bool}:
+            raise EntryTypeError(
+                "holds numbers and None as Python objects. Store numbers with "
+                "set(key, values, valid=mask), or exclude() it."
+            )
+
+
 def reduce_present(
     node: N, op: ReduceOp, fn: Skipping, *, needs_one: bool, above: Tensor | None = None
 ) -> N:
@@ -74,6 +86,7 @@ def reduce_present(
             if isinstance(entry, Node):
                 result = reduce_present(entry, op, fn, needs_one=needs_one, above=above)
             elif kind(entry)._whole or not kind(entry)._numeric:
+                _check_not_numbers(entry, node._batch_size)
                 result = kind(entry)._reduce(op, batch)
             else:
                 result = _reduce_leaf(_with_rows(entry, above), op, fn, needs_one)
@@ -156,6 +169,8 @@ def _fill(node: N, values: Mapping[Path, Any], number: Any, above: Tensor | None
             own = _with_rows(entry, above)
             value = values.get((*path, key), number if own._numeric else ABSENT)
             if value is ABSENT or value is None:
+                if number is not ABSENT:
+                    _check_not_numbers(entry, node._batch_size)
                 result = own._map_values(CLONE, ())
             elif values_of(own) is None:
                 result = _fill_objects(own, value, node._batch_size)

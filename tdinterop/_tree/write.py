@@ -16,6 +16,7 @@ from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import as_described, like_partners
+from tdinterop._entries.flattening import values_of
 from tdinterop._entries.spec import check_own_dtype
 from tdinterop._entries.writes import FLOATS, Writes, are_writable, is_lent, overlap, storages
 from tdinterop._errors import BatchError, EntryTypeError, add_key_path, missing_key, require_path
@@ -241,8 +242,7 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
                     else value
                 )
             elif not isinstance(old, Node):
-                # Ragged rows take a null even with no spec or mask, as a list with None does.
-                is_null = value is None and Column._of(old, batch).is_ragged
+                is_null = value is None and values_of(old) is not None  # It may be the first.
                 value = (as_described(old) if is_null else kind(old))._accept(value, batch, rank)
         except Exception as error:
             add_key_path(error, *path)

@@ -467,6 +467,17 @@ def filling_nulls(s):
         assert_close(td.fill_nulls(7).select(s.kind), filled.select(s.kind))
 
 
+@row("conform")
+def conforming(s):
+    td = s.make()
+    assert_close(td.conform(s.make()[:0]), td)
+    assert_close(td.double().conform(s.make().cpu()[:0]), td, check_device=False)
+    filled = td.exclude(s.kind).conform(td[:0], missing="null")
+    assert list(filled.keys()) == list(td.keys())
+    if s.kind not in ("whole", "unbatched"):
+        assert not filled.valid(s.kind).any()
+
+
 @row("from_pandas", "to_pandas", "__arrow_c_stream__")
 def calling_an_adapter(s):
     """What these give is tested with their libraries. Without one, the error names its extra."""

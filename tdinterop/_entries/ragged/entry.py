@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Buffers, Leaf
-from tdinterop._entries.casts import cast_exactly
+from tdinterop._entries.base import Buffers, Leaf, nest, unnest
+from tdinterop._entries.casts import cast_exactly, from_python, is_numbers
 from tdinterop._entries.layout import SIZES, START, SUBCLASS, counts, repeat, scatter
 from tdinterop._entries.objects import rows_cannot_follow
 from tdinterop._entries.ragged.rows import RaggedRows, tidy_as
@@ -197,6 +198,16 @@ class RaggedEntry(RaggedRows):
         return self._from_parts(parts, op, batch)
 
     def _accept(self, value: object, batch: Size, rank: int) -> object:
+        if isinstance(value, list) and not torch.compiler.is_compiling():
+            with contextlib.suppress(ValueError):  # A row is uneven, which the write explains.
+                shape = batch + self.batch_size[rank:]
+                rows = [
+                    from_python(row, self.dtype)
+                    if isinstance(row, list) and is_numbers(row)
+                    else row
+                    for row in (unnest(value, shape) if shape else [value])
+                ]
+                return nest(rows, shape)
         if value is not None:
             return value
         op = plan_blank(self.batch_size[:rank], batch)  # A null row is empty.

@@ -1,0 +1,273 @@
+"""An entry in another type, with the same values. Joins and `conform` are built on these."""
+
+from __future__ import annotations
+
+import datetime as dt
+import enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries import nulls
+from tdinterop._entries.base import unnest
+from tdinterop._entries.casts import exactly, from_python
+from tdinterop._entries.codec import NANOSECONDS, NAT
+from tdinterop._entries.column import Column
+from tdinterop._entries.dense import as_ragged, kind
+from tdinterop._entries.described import Described
+from tdinterop._entries.flattening import flat, values_of
+from tdinterop._entries.layout import make_layout
+from tdinterop._entries.objects import NonTensorStack
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.spec import Spec, codes_in
+from tdinterop._entries.subclasses import keep_subclass
+from tdinterop._errors import BatchError
+from tdinterop._plans.devices import upload
+from tdinterop._plans.shapes import plan_blank
+from tdinterop._torch_private import has_values
+
+
+class Shows(enum.IntEnum):
+    """How much an entry's values say of its type."""
+
+    NULLS = 0  # Or no rows.
+    NANS = 1  # Which is how pandas reads a blank column.
+    EMPTY_LISTS = 2
+    VALUES = 3
+
+
+def shows(entry: Described, batch: Size) -> Shows:
+    """What an entry shows. On a device, this waits for it."""
+    values = values_of(entry)
+    if entry._whole or torch.compiler.is_compiling():
+        return Shows.VALUES
+    if not batch.numel():
+        return Shows.NULLS
+    if values is not None and not has_values(values):
+        return Shows.VALUES
+    column = Column._of(entry, batch)
+    if (entry.is_masked or column.spec) and not column.valid_rows.any():
+        return Shows.NULLS
+    if values is None:
+        objects = present(entry, batch)
+        if not objects and any(item is not None for item in column.objects or ()):
+            return Shows.NANS
+        is_empty = objects and all(type(item) is list and not item for item in objects)
+        return Shows.EMPTY_LISTS if is_empty else Shows.VALUES
+    if len(column.shape) > len(batch):
+        return Shows.VALUES if column.sizes[..., 0].any() else Shows.EMPTY_LISTS
+    is_blank = (
+        values.is_floating_point() and values.layout == torch.strided and values.isnan().all()
+    )
+    return Shows.NANS if is_blank else Shows.VALUES
+
+
+def present(entry: Described, batch: Size) -> list[Any]:
+    """The objects that are neither null by the mask, nor None, nor NaN."""
+    return [item for item in _objects(entry, batch) if item is not None]
+
+
+def _objects(entry: Described, batch: Size) -> list[Any]:
+    column = Column._of(entry, batch)
+    objects = column.objects or []
+    valid = column.valid_items.tolist() if entry.is_masked else [True] * len(objects)
+    pairs = zip(objects, valid, strict=True)
+    return [None if not flag or (type(o) is float and o != o) else o for o, flag in pairs]
+
+
+def is_text(objects: list[Any]) -> bool:
+    """Whether all are strings."""
+    return all(isinstance(item, str) for item in objects)
+
+
+def type_name(entry: Described, batch: Size) -> str:
+    """What an error calls an entry's type."""
+    spec, values = entry.spec, values_of(entry)
+    if values is None:
+        names = sorted({type(item).__name__ for item in present(entry, batch)})
+        return " or ".join(names) or "None"
+    if spec is not None and spec.logical is not None:
+        details = ", ".join(str(part) for part in (spec.unit, spec.zone) if part)
+        return f"{spec.logical}[{details}]" if details else spec.logical
+    return str(values.dtype).removeprefix("torch.")
+
+
+def _retyped(spec: Spec | None, **changes: Any) -> Spec | None:
+    """What an adapter has recorded of the old type would mislead it now."""
+    return None if spec is None else spec.replace(dtype=None, source={}, **changes)
+
+
+def nulls_like(model: Described, model_batch: Size, batch: Size) -> Described:
+    """Null rows of the model's type."""
+    data = kind(model.data)._map_rows(plan_blank(model_batch, batch), batch)
+    valid = torch.zeros(batch, dtype=torch.bool, device=nulls.device_of(data))
+    entry = Described(data, model.spec, valid).blanked()
+    is_coded = model.spec is not None and model.spec.null is not None
+    is_scalar = isinstance(data, Tensor) and data.shape == batch
+    return Described(entry.data, model.spec) if is_coded and is_scalar else entry
+
+
+def empty_like(
+    model: Described, model_batch: Size, old: Described, batch: Size
+) -> Described | None:
+    """Empty rows of the model's type, null where `old` is; None if it has no lists."""
+    rows = None if old.rows is None else old.rows.clone()
+    if values_of(model) is None:
+        if not all(isinstance(item, list) for item in present(model, model_batch)):
+            return None
+        lists: list[Any] = [[] for _ in range(batch.numel())]
+        return Described(NonTensorStack._of(lists, batch), model.spec, rows)
+    if isinstance(model.data, Tensor) and model.data.ndim == len(model_batch):
+        return None
+    data = as_ragged(model.data, len(model_batch))._map_rows(plan_blank(model_batch, batch), batch)
+    return Described(data, model.spec, rows).gathered()
+
+
+def as_dtype(entry: Described, dtype: torch.dtype, *, whole: bool = False) -> Described:
+    """The same numbers in another dtype, or an error. With `whole`, only floats may round."""
+    values = values_of(entry)
+    if values is None or values.dtype == dtype:
+        return entry
+    zeroed = nulls.zero_nulls(entry.data, entry.rows, entry.items)
+    data = nulls.each_value(zeroed, lambda numbers: exactly(numbers, dtype, whole=whole))
+    data = keep_subclass(data, values) if isinstance(data, Tensor) else data
+    return Described(data, _retyped(entry.spec), entry.rows, entry.items).blanked()
+
+
+def in_steps(entry: Described, like: Spec) -> Described:
+    """Times in the unit of another spec, or decimals in its scale, or an error."""
+    spec = entry.spec
+    assert spec is not None
+    if (spec.unit, spec.scale) == (like.unit, like.scale):
+        return entry
+    old, new = (
+        10 ** (40 - (each.scale or 0))
+        if spec.logical == "decimal"
+        else NANOSECONDS[each.unit or ""]
+        for each in (spec, like)
+    )
+
+    def convert(counts: Tensor) -> Tensor:
+        is_null = (
+            counts == NAT if spec.null is not None else torch.zeros_like(counts, dtype=torch.bool)
+        )
+        real, limit = counts.masked_fill(is_null, 0), (-NAT - 1) // max(old // new, 1)
+        lost = (
+            (real > limit) | (real < -limit) if old > new else real % min(new // old, -NAT - 1) != 0
+        )
+        if has_values(lost) and lost.any():
+            step = f"the unit {like.unit!r}" if like.unit else f"{like.scale} decimal places"
+            raise BatchError(f"has a {spec.logical} that cannot be stored exactly in {step}.")
+        ratio = min(max(old, new) // min(old, new), -NAT - 1)
+        return (real * ratio if old > new else real // ratio).masked_fill(is_null, NAT)
+
+    digits = spec.precision and spec.precision + (like.scale or 0) - (spec.scale or 0)
+    changed = _retyped(spec, unit=like.unit, scale=like.scale, precision=digits)
+    return Described(nulls.each_value(entry.data, convert), changed, entry.rows, entry.items)
+
+
+def as_objects(entry: Described, batch: Size) -> Described:
+    """One Python value for each row, as `decode` has them."""
+    if values_of(entry) is None:
+        return entry
+    column = Column._of(entry, batch)
+    objects = unnest(column.tolist(), batch) if batch else [column.tolist()]
+    valid = [item is not None and not (type(item) is float and item != item) for item in objects]
+    rows = None if all(valid) else torch.tensor(valid, device="cpu").view(batch)
+    spec = entry.spec and Spec(role=entry.spec.role, attrs=entry.spec.attrs, label=entry.spec.label)
+    return Described(NonTensorStack._of(objects, batch), spec, rows)
+
+
+def as_numbers(entry: Described, batch: Size, device: torch.device) -> Described | None:
+    """Objects that are all bools, all numbers or all times as a tensor; else None."""
+    objects, shape = _objects(entry, batch), Size(Column._of(entry, batch).shape)  # type: ignore[arg-type]
+    types = {type(item) for item in objects} - {type(None)}
+    if all(issubclass(cls, dt.date) for cls in types):
+        has_time = any(issubclass(cls, dt.datetime) for cls in types)
+        if has_time and any(getattr(item, "tzinfo", None) for item in objects):
+            return None
+        unit = "ns" if any(getattr(item, "nanosecond", 0) for item in objects) else "us"
+        return encoded(entry, batch, Spec("datetime", unit=unit if has_time else "D"), device)
+    for family, dtype in _FAMILIES:
+        if all(issubclass(cls, family) for cls in types):
+            data = from_python([0 if item is None else item for item in objects], dtype)
+            rows = _valid_rows(objects, shape)
+            return (
+                Described(upload(data.view(shape), device), _retyped(entry.spec), rows)
+                .gathered()
+                .blanked()
+            )
+    return None
+
+
+_FAMILIES: list[tuple[Any, torch.dtype]] = [
+    ((bool, np.bool_), torch.bool),
+    ((int, np.integer), torch.int64),
+    ((int, float, np.integer, np.floating), torch.float64),
+]
+
+
+def encoded(
+    entry: Described, batch: Size, spec: Spec, device: torch.device, *, lenient: bool = False
+) -> Described:
+    """Objects, or lists of them, as the integers of a spec. If `lenient`, a new label is null."""
+    objects, shape = _objects(entry, batch), Size(Column._of(entry, batch).shape)  # type: ignore[arg-type]
+    lists = [item for item in objects if item is not None]
+    is_ragged = bool(lists) and all(type(item) is list for item in lists)
+    items = [inner for item in lists for inner in item] if is_ragged else objects
+    if lenient and spec.logical == "categorical":
+        codes = codes_in(spec, items)
+        numbers = torch.tensor(
+            [-1 if code is None else code for code in codes], dtype=torch.int64, device="cpu"
+        )
+    else:
+        numbers = spec.encode([0 if item is None and spec.null is None else item for item in items])
+    numbers, rows = upload(numbers, device), _valid_rows(objects, shape)
+    if not is_ragged:
+        return Described(
+            numbers.view(shape), spec, None if spec.null is not None else rows
+        ).gathered()
+    lengths = torch.tensor([len(item or ()) for item in objects], device="cpu")
+    data = RaggedTensor._of(numbers, make_layout(lengths.view(*shape, 1)))
+    valid = None if spec.null is not None else _valid_rows(items, Size([len(items)]))
+    return Described(
+        data, spec, rows, None if valid is None else data._with_values(valid)
+    ).gathered()
+
+
+def with_none_as_null(entry: Described, batch: Size) -> Described:
+    """Objects with a mask that is false where they are None."""
+    if values_of(entry) is not None:
+        return entry
+    if entry._whole:
+        is_none = entry._item() is None
+        return (
+            nulls_like(Described(NonTensorStack._of([None], Size())), Size(), batch)
+            if is_none
+            else entry
+        )
+    column = Column._of(entry, batch)
+    valid = _valid_rows(column.objects or [], Size(column.shape))  # type: ignore[arg-type]
+    if valid is None:
+        return entry
+    return Described(entry.data, entry.spec, nulls.both([valid, entry.rows], len(batch)))
+
+
+def with_nan_as_null(entry: Described, batch: Size) -> Described:
+    """Floats with a mask that is false where they are NaN."""
+    values = values_of(entry)
+    if values is None or not values.is_floating_point() or not flat(entry).isnan().any():
+        return entry
+    valid = nulls.each_value(entry.data, lambda numbers: ~numbers.isnan())
+    if isinstance(valid, Tensor) and valid.shape == batch:
+        return Described(
+            entry.data, entry.spec, nulls.both([valid, entry.rows], len(batch)), entry.items
+        )
+    return Described(entry.data, entry.spec, entry.rows, nulls.both([valid, entry.items], 0))
+
+
+def _valid_rows(objects: list[Any], shape: Size) -> Tensor | None:
+    valid = [item is not None for item in objects]
+    return None if all(valid) else torch.tensor(valid, device="cpu").view(shape)

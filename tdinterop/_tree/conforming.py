@@ -1,0 +1,240 @@
+"""Giving a container the keys and the types of another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Size, Tensor
+
+from tdinterop._entries import nulls
+from tdinterop._entries.base import Leaf
+from tdinterop._entries.column import Column
+from tdinterop._entries.dense import as_ragged, kind
+from tdinterop._entries.described import Described, as_described
+from tdinterop._entries.flattening import values_of
+from tdinterop._entries.labels import recode
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._entries.retyping import (
+    Shows,
+    as_dtype,
+    as_numbers,
+    as_objects,
+    empty_like,
+    encoded,
+    in_steps,
+    is_text,
+    nulls_like,
+    present,
+    shows,
+    type_name,
+    with_nan_as_null,
+)
+from tdinterop._entries.spec import Spec, check_meaning
+from tdinterop._entries.subclasses import subclass_of, with_subclass
+from tdinterop._errors import BatchError, EntryKeyError, add_key_path, listing
+from tdinterop._plans.ops import CLONE
+from tdinterop._tree.node import N, Node, Stored, attach, home_of
+from tdinterop._tree.sizing import resized
+from tdinterop._tree.values import map_values
+
+_NO_SPEC = Spec()
+
+
+@dataclass
+class Conforming:
+    """One call of `conform`."""
+
+    fills_missing: bool
+    nulls_unknown: bool
+    drops_extra: bool
+    has_copied: bool = False
+
+    def __call__(self, node: Node, template: N) -> N:
+        out = self._node(node, template, self.fills_missing)
+        # All views or all copies: with some of each, writing a row would tear the source.
+        return map_values(out, CLONE) if self.has_copied else out
+
+    def _node(self, node: Node, template: N, fills: bool) -> N:
+        batch, entries = node._batch_size, node._entries
+        if not self.drops_extra and not entries.keys() <= template._entries.keys():
+            key = next(key for key in entries if key not in template._entries)
+            raise EntryKeyError(
+                f"is not in the template, which has {listing(template._entries)}. "
+                'Pass extra="drop" to leave it out.',
+                (key,),
+            )
+        out = template._make({}, batch, node._names, node._device, template._spec, node._valid)
+        out._base, rank = node._base, len(template._batch_size)
+        for key, model in template._entries.items():
+            entry = entries.get(key)
+            if type(entry) is Tensor is type(model) and _fits(entry, len(batch), model, rank):
+                out._entries[key] = entry
+                continue
+            try:
+                attach(out, key, self._entry(entry, node, model, template, fills))
+            except Exception as error:
+                add_key_path(error, key)
+                raise
+        return out
+
+    def _entry(
+        self, entry: Stored | None, node: Node, model: Stored, template: Node, fills: bool
+    ) -> Stored:
+        batch, like = node._batch_size, template._batch_size
+        if entry is None and not fills:
+            raise EntryKeyError('is in the template, but missing. Pass missing="null" for nulls.')
+        if isinstance(model, Node):
+            size = batch + model._batch_size[len(like) :]
+            if isinstance(entry, Node):
+                is_struct = model._spec is not None and "arrow" in model._spec.source
+                return self._node(
+                    entry if entry._batch_size == size else resized(entry, size),
+                    model,
+                    fills or is_struct,
+                )
+            if entry is not None and shows(as_described(entry), batch) > Shows.NANS:
+                raise BatchError(f"expected a nested container, got {kind(entry)._label}.")
+            valid = torch.zeros(size, dtype=torch.bool, device=home_of(node))
+            return self._node(
+                node._plain._make({}, size, None, node._device, None, valid), model, True
+            )
+        if isinstance(entry, Node):
+            raise BatchError(f"expected {kind(as_described(model).data)._label}, got a container.")
+        own, wanted = None if entry is None else as_described(entry), as_described(model)
+        result = (
+            own
+            if own is not None and _is_alike(own, batch, wanted, like)
+            else self._leaf(own, node, wanted, like)
+        )
+        self.has_copied |= own is None or result.data is not own.data
+        leaf: Leaf = kind(result.data)._fit(batch)
+        if wanted.spec is None and not result.is_masked:
+            return leaf
+        return Described(leaf, wanted.spec, result.rows, result.items)
+
+    def _leaf(self, own: Described | None, node: Node, model: Described, like: Size) -> Described:
+        batch = node._batch_size
+        if model._whole:
+            if own is not None and values_of(model) is not None and not own._whole:
+                raise kind(model.data)._mismatch(own.data)
+            return model if own is None else self._typed(own, node, model, like)
+        shown = Shows.NULLS if own is None else shows(own, batch)
+        values = values_of(model)
+        keeps_nan = shown == Shows.NANS and values is not None and values.is_floating_point()
+        is_none = (
+            shown == Shows.VALUES
+            and own is not None
+            and values is not None
+            and values_of(own) is None
+            and not present(own, batch)
+        )
+        if own is None or is_none or (shown <= Shows.NANS and not keeps_nan):
+            blank = _on(nulls_like(model, like, batch), home_of(node))
+            return blank if batch.numel() else Described(blank.data)
+        if (
+            shown == Shows.EMPTY_LISTS
+            and (empty := empty_like(model, like, own, batch)) is not None
+        ):
+            own = _on(empty, home_of(node))
+        if own._whole:
+            if values_of(own) is not None:
+                raise kind(model.data)._mismatch(own.data)
+            own = Described(own.data._as_stack(batch), own.spec)  # type: ignore[union-attr]
+        return _shaped(self._typed(own, node, model, like), batch, model, like)
+
+    def _typed(self, own: Described, node: Node, model: Described, like: Size) -> Described:
+        """The entry with the model's dtype and meaning."""
+        batch, spec, values = node._batch_size, model.spec or _NO_SPEC, values_of(model)
+        mine = own.spec or _NO_SPEC
+        refusal = f"expected {'objects' if values is None else type_name(model, like)}, got "
+        if values is None:
+            is_label = mine.logical == "categorical" and is_text(list(mine.labels))
+            if values_of(own) is not None and not is_label and spec.dtype != "object":
+                raise BatchError(
+                    f"{refusal}{type_name(own, batch)}. Read it as text in its source."
+                )
+            return as_objects(own, batch)
+        if spec.logical == "categorical" and mine.logical == "categorical":
+            data = recode(own.data, mine, spec, lenient=self.nulls_unknown)
+            return Described(data, spec, own.rows, own.items)
+        if spec.logical in ("categorical", "decimal") and mine.logical is None:
+            own = as_objects(own, batch)  # Plain numbers mean themselves.
+        if spec.logical is None and mine.logical == "categorical":
+            own = as_objects(own, batch)
+        if values_of(own) is None:
+            if spec.logical is not None:
+                return encoded(own, batch, spec, home_of(node), lenient=self.nulls_unknown)
+            numbers = as_numbers(own, batch, home_of(node))
+            if numbers is None:
+                raise BatchError(f"{refusal}{type_name(own, batch)}.")
+            own, mine = numbers, numbers.spec or _NO_SPEC
+        if mine.logical != spec.logical or (mine.zone is None) != (spec.zone is None):
+            raise BatchError(f"{refusal}{type_name(own, batch)}. Convert it in its source.")
+        if spec.logical in ("datetime", "duration", "decimal"):
+            own = in_steps(own, spec)
+        if own.spec is not None and model.spec is not None:
+            check_meaning(spec, own.spec.replace(zone=spec.zone))
+        is_inexact = values.is_floating_point() or values.is_complex()
+        return as_dtype(
+            own if is_inexact else with_nan_as_null(own, batch), values.dtype, whole=True
+        )
+
+
+def _fits(tensor: Tensor, rank: int, model: Tensor, model_rank: int) -> bool:
+    if tensor.dtype is not model.dtype or tensor.ndim - rank != model.ndim - model_rank:
+        return False
+    return tensor.ndim == rank or tensor.shape[rank:] == model.shape[model_rank:]
+
+
+def _is_alike(own: Described, batch: Size, model: Described, like: Size) -> bool:
+    data, wanted = own.data, model.data
+    if own.spec != model.spec or type(data) is not type(wanted):
+        return False
+    if isinstance(data, Tensor) and isinstance(wanted, Tensor):
+        return _fits(data, len(batch), wanted, len(like))
+    return values_of(own) is None
+
+
+def _on(entry: Described, device: torch.device) -> Described:
+    if values_of(entry) is None:
+        return entry
+    return Described(nulls.moved(entry.data, device), entry.spec, entry.rows).gathered()
+
+
+def _shaped(own: Described, batch: Size, model: Described, like: Size) -> Described:
+    """The entry as dense or ragged rows, as the model has them."""
+    data, wanted, rank = own.data, model.data, len(batch)
+    if values_of(model) is None:
+        return own
+    shapes = Column._of(own, batch).shape[rank:], Column._of(model, like).shape[len(like) :]
+    refusal = BatchError(f"expected rows of shape {list(shapes[1])}, got {list(shapes[0])}.")
+    if len(shapes[0]) != len(shapes[1]):
+        raise refusal
+    if isinstance(wanted, RaggedTensor):
+        depth = rank + len(wanted.batch_size) - len(like)
+        items = None if own.items is None else as_ragged(own.items, depth)
+        return Described(as_ragged(data, depth), own.spec, own.rows, items)
+    assert isinstance(wanted, Tensor)
+    if isinstance(data, RaggedTensor):
+        row = list(wanted.shape[len(like) + len(data.batch_size) - rank :])
+        sizes = data._sizes()
+        rows = nulls.fit_rows(own.rows, data.batch_size)
+        is_null = torch.zeros((), dtype=torch.bool) if rows is None else ~rows.cpu()
+        wrong = (sizes != sizes.new_tensor(row)).any(-1) & ~(is_null & (sizes.prod(-1) == 0))
+        if wrong.any():
+            raise BatchError(
+                f"expected rows of shape {row}, got one of {sizes[wrong][0].tolist()}."
+            )
+        valid = (
+            None if own.items is None else as_ragged(own.items, rank)._padded(True, "right", row)
+        )
+        own = Described(data._padded(0, "right", row), own.spec, own.rows, valid).blanked()
+    assert isinstance(own.data, Tensor)
+    if own.data.shape[rank:] != wanted.shape[len(like) :]:
+        raise refusal
+    if subclass_of(own.data) is None and subclass_of(wanted) is not None:
+        return Described(
+            with_subclass(own.data, subclass_of(wanted)), own.spec, own.rows, own.items
+        )
+    return own
