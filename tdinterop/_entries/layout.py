@@ -20,8 +20,8 @@ from tdinterop._plans.indexing import as_signed
 from tdinterop._torch_private import are_untracked, in_transform, is_readable
 
 START, SUBCLASS, SIZES = 0, 1, 2
-_LONG_ROW = 96  # From this mean size, copying row by row beats an index for every value.
-_BLOCK = 1 << 18  # The number of values that get an index at a time, which bounds its memory.
+_LONG_ROW = 64  # From this mean size, copying row by row beats an index for every value.
+BLOCK = 1 << 18  # The number of values that get an index at a time, which bounds its memory.
 _INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -34,7 +34,7 @@ def make_layout(sizes: Tensor, subclasses: Tensor | int = 0) -> Tensor:
     """The layout of rows of the given `sizes` that follow each other with no gap."""
     layout = sizes.new_empty((*sizes.shape[:-1], SIZES + sizes.shape[-1]))
     table, given = quick(layout), quick(sizes)
-    numels = given.prod(-1).reshape(-1)
+    numels = (given if given.shape[-1] == 1 else given.prod(-1)).reshape(-1)
     table[..., START] = (numels.cumsum(0) - numels).reshape(given.shape[:-1])
     table[..., SUBCLASS] = quick(subclasses) if isinstance(subclasses, Tensor) else subclasses
     table[..., SIZES:] = given
@@ -43,7 +43,14 @@ def make_layout(sizes: Tensor, subclasses: Tensor | int = 0) -> Tensor:
 
 def tidy(layout: Tensor) -> Tensor:
     """The layout that goes with `gather(values, layout)`."""
-    return make_layout(layout[..., SIZES:], layout[..., SUBCLASS])
+    new, numels = layout.clone(memory_format=torch.contiguous_format), spans(layout)[1]
+    quick(new)[..., START] = (numels.cumsum(0) - numels).reshape(layout.shape[:-1])
+    return new
+
+
+def fingerprint(layout: Tensor) -> bytes | None:
+    """What is equal for equal layouts, and is compared in no time. None if it cannot be read."""
+    return layout.numpy().tobytes() if is_readable(layout) and not in_transform() else None
 
 
 def used_subclasses(layout: Tensor, subclasses: Subclasses) -> tuple[Tensor, Subclasses]:
@@ -62,7 +69,8 @@ def counts(layout: Tensor) -> Tensor:
 def spans(layout: Tensor) -> tuple[Any, Any]:
     """The start and the number of values of each row."""
     table = quick(layout)
-    return table[..., START].reshape(-1), table[..., SIZES:].prod(-1).reshape(-1)
+    numels = table[..., SIZES] if table.shape[-1] == SIZES + 1 else table[..., SIZES:].prod(-1)
+    return table[..., START].reshape(-1), numels.reshape(-1)
 
 
 def positions(starts: Any, numels: Any, device: torch.device = CPU) -> Tensor:
@@ -81,8 +89,30 @@ def repeat(values: Tensor, numels: Tensor) -> Tensor:
     """Each of `values` as often as `numels`, which is on the CPU, says."""
     if torch.compiler.is_compiling():
         return values.repeat_interleave(numels.to(values.device), dim=0)
-    total = int(quick(numels).sum())
-    return values.repeat_interleave(upload(numels, values.device), dim=0, output_size=total)
+    if values.requires_grad and values.itemsize < 4 and torch.is_grad_enabled():
+        return repeat(values.float(), numels).to(values.dtype)  # A narrow gradient would stall.
+    total, source = int(quick(numels).sum()), _as_array(values)
+    if source is not None and total and values.numel():  # NumPy needs no index for each value.
+        return torch.from_numpy(source.repeat(quick(numels), 0)).view(values.dtype)
+    numels = upload(numels.int() if total < 2**31 else numels, values.device)
+    index = torch.repeat_interleave(numels, output_size=total)
+    return as_signed(lambda signed: signed.index_select(0, index), values)
+
+
+def compress(items: Tensor, flags: Tensor) -> Tensor:
+    """A copy of the items whose flags, which are on the CPU, are true."""
+    source = _as_array(items)
+    if source is None:
+        index = upload(flags.nonzero()[:, 0], items.device)
+        return as_signed(lambda signed: signed.index_select(0, index), items)
+    keep, done = flags.numpy(), 0
+    out = items.new_empty((int(np.count_nonzero(keep)), *items.shape[1:]))
+    target = _as_array(out)
+    for begin in range(0, len(keep), BLOCK):
+        picks = np.flatnonzero(keep[begin : begin + BLOCK])
+        source[begin : begin + BLOCK].take(picks, 0, target[done : done + len(picks)], "clip")
+        done += len(picks)
+    return out
 
 
 def gather(values: Tensor, layout: Tensor, *, copy: bool = False) -> Tensor:
@@ -106,12 +136,35 @@ def gather_runs(values: Tensor, starts: Any, numels: Any, *, copy: bool = False)
     out = values.new_empty(total)
     target = _as_array(out)
     if total >= _LONG_ROW * len(starts):
-        ends = (starts + numels).tolist()
-        np.concatenate(list(map(source.__getitem__, map(slice, starts.tolist(), ends))), out=target)
+        _copy_runs(source, starts, target, numels.cumsum() - numels, numels)
     else:
         for done, index in _blocks(starts, numels):
             source.take(index, out=target[done], mode="clip")
     return out
+
+
+def interleave(parts: list[Tensor], numels: Any) -> Tensor:
+    """A run of each flat part in turn. `numels` has their lengths: a column for each part."""
+    sources, total = list(map(_as_array, parts)), int(numels.sum())
+    if total < _LONG_ROW * numels.size or any(source is None for source in sources):
+        starts = (numels.T.cumsum() - numels.T.ravel()).reshape(numels.T.shape).T
+        return gather_runs(torch.cat(parts), starts.ravel(), numels.ravel())
+    out = parts[0].new_empty(total)
+    places = (numels.cumsum() - numels.ravel()).reshape(numels.shape)
+    for source, own, place in zip(sources, numels.T, places.T, strict=True):
+        _copy_runs(source, own.cumsum() - own, _as_array(out), place, own)
+    return out
+
+
+def _copy_runs(source: Any, starts: Any, target: Any, places: Any, numels: Any) -> None:
+    old, new = memoryview(source), memoryview(target)  # They are sliced faster than arrays.
+    for start, place, count in zip(starts.tolist(), places.tolist(), numels.tolist(), strict=True):
+        new[place : place + count] = old[start : start + count]
+
+
+def group_rows(numels: Any) -> list[Any]:
+    """The numbers of rows that follow each other, in groups of about a block of values."""
+    return np.split(np.arange(len(numels)), np.flatnonzero(np.diff(numels.cumsum() // BLOCK)) + 1)
 
 
 def scatter(values: Tensor, layout: Tensor, source: Tensor) -> None:
@@ -138,8 +191,8 @@ def _are_adjacent(starts: Any, numels: Any, total: int) -> bool:
 def _blocks(starts: Any, numels: Any) -> Iterator[tuple[slice, Any]]:
     """Parts of the flat order, each with the positions of its values."""
     ends = numels.cumsum()
-    for begin in range(0, int(ends[-1]), _BLOCK):
-        stop = min(begin + _BLOCK, int(ends[-1]))
+    for begin in range(0, int(ends[-1]), BLOCK):
+        stop = min(begin + BLOCK, int(ends[-1]))
         rows = slice(ends.searchsorted(begin, "right"), ends.searchsorted(stop) + 1)
         firsts = ends[rows] - numels[rows]
         low, high = np.maximum(firsts, begin), np.minimum(ends[rows], stop)
@@ -171,22 +224,20 @@ def pad(values: Tensor, layout: Tensor, fill: Tensor, shape: list[int], side: st
     """The rows in one block, each of the given shape, with `fill` in the other cells."""
     sizes = layout[..., SIZES:]
     size = (*sizes.shape[:-1], *shape)
-    source, (starts, numels) = _as_array(values), spans(layout)
-    # Where only the first dim varies, each row is one run in the block too.
-    if source is not None and len(starts) and numels.sum() >= _LONG_ROW * len(starts):
-        table = quick(sizes).reshape(len(starts), -1)
-        if (table[:, 1:] == shape[1:]).all():
-            block = values.new_empty(size)
-            width = block.numel() // len(starts)
-            blank = _as_array(fill.expand(width).contiguous())
-            pieces = [blank] * (2 * len(starts))
-            rows = map(slice, starts.tolist(), (starts + numels).tolist())
-            pieces[side == "left" :: 2] = map(source.__getitem__, rows)
-            pieces[side != "left" :: 2] = [blank[count:] for count in numels.tolist()]
-            np.concatenate(pieces, out=_as_array(block).reshape(-1))
-            return block
     block = fill.expand(size).clone(memory_format=torch.contiguous_format)
+    source, (starts, numels) = _as_array(values), spans(layout)
+    is_long = source is not None and numels.sum() >= _LONG_ROW * len(starts) > 0
+    # Where only the first dim varies, each row is one run in the block too.
+    if is_long and (len(shape) == 1 or (quick(sizes)[..., 1:] == shape[1:]).all()):
+        width = block.numel() // len(starts)
+        places = np.arange(len(starts)) * width + (width - numels if side == "left" else 0)
+        _copy_runs(source, starts, _as_array(block).reshape(-1), places, numels)
+        return block
     if block.is_meta:
         return block
     mask, flat = padding_mask(sizes, shape, side, block.device), gather(values, layout)
+    if flat.requires_grad and not flat.is_cpu and flat.numel():
+        # The gradient of `masked_scatter` would wait for the device, to count the mask.
+        index = mask.reshape(-1).cumsum(0).sub_(1).clamp_min_(0)
+        return torch.where(mask, flat.index_select(0, index).view(size), block)
     return as_signed(lambda out, rows: out.masked_scatter_(mask, rows), block, flat)

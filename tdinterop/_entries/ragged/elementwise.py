@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.layout import SIZES, SUBCLASS, gather, tidy
+from tdinterop._entries.layout import SIZES, SUBCLASS, tidy
 from tdinterop._entries.ragged.entry import UNEVEN
 from tdinterop._entries.ragged.items import RaggedItems, spread
 from tdinterop._entries.subclasses import as_plain
@@ -24,10 +24,16 @@ R = TypeVar("R", bound=RaggedItems)
 # Element-wise too, though not every release of torch tags them so.
 _UNTAGGED = frozenset(
     {"where", "masked_fill", "clone", "detach", "isclose", "isfinite", "isreal", "floor_divide"}
-    | {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "dropout", "clip"}
-    | {"elu", "leaky_relu", "softplus", "log_sigmoid", "mish", "selu", "relu6", "hardtanh"}
+    | {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "empty_like", "dropout"}
+    | {"elu", "leaky_relu", "softplus", "log_sigmoid", "mish", "selu", "relu6", "hardtanh", "celu"}
+    | {"hardswish", "hardsigmoid", "hardshrink", "softshrink", "softsign", "tanhshrink"}
+    | {"threshold", "_threshold", "heaviside", "bernoulli", "clip", "fix", "real", "imag"}
     | {"multiply", "divide", "subtract", "negative", "absolute", "__and__", "__or__", "__xor__"}
+    | {"greater", "greater_equal", "less", "less_equal", "not_equal"}
+    | {"arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"}
 )
+# torch tags an overload of these, but they reduce or give something other than one tensor.
+_MISTAGGED = frozenset({"max", "min", "equal", "frexp"})
 
 
 @functools.cache
@@ -35,11 +41,11 @@ def is_elementwise(name: str) -> bool:
     """Whether torch's function of this name works on each item alone, and not in place."""
     if name in _UNTAGGED:
         return True
-    packet = (
-        None
-        if name.endswith("_") or name in ("max", "min")
-        else getattr(torch.ops.aten, name, None)
-    )
+    if name.endswith("_") or name in _MISTAGGED:
+        return False
+    if name.startswith("special_"):
+        return not name.endswith(("softmax", "logsumexp"))
+    packet = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if callable(packet) else ()
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
@@ -47,10 +53,13 @@ def is_elementwise(name: str) -> bool:
 def elementwise(like: R, fn: Callable[..., Tensor], operands: Sequence[Any]) -> R:
     """`fn` of the operands, of which `like` is the first that is ragged."""
     _, buffer, layout = like._read()
-    flats = []
+    if not layout.numel():  # No row shows the shape of the items.
+        return _broadcast(like, fn, operands)
+    flats, is_tidy = [], False
     for operand in operands:
         if operand is like:
-            flats.append(gather(buffer, layout))
+            flats.append(like._gather(buffer, layout))
+            is_tidy = flats[-1] is buffer
         elif isinstance(operand, RaggedItems) and _has_sizes(operand, layout):
             flats.append(operand._values())
         elif isinstance(operand, (RaggedItems, np.ndarray)) or (
@@ -59,10 +68,12 @@ def elementwise(like: R, fn: Callable[..., Tensor], operands: Sequence[Any]) -> 
             return _broadcast(like, fn, operands)
         else:
             flats.append(operand)
-    result, layout = as_plain(fn(*flats)).contiguous(), tidy(layout)
+    layout = layout.clone(memory_format=torch.contiguous_format) if is_tidy else tidy(layout)
     if like._arena.subclasses != (None,):  # As with a tensor, maths gives plain values.
         layout[..., SUBCLASS] = 0
-    return like._of(result, layout, (None,), like._arena.ragged_dim)
+    result = like._of(as_plain(fn(*flats)).contiguous(), layout, (None,), like._arena.ragged_dim)
+    result._arena.whole = like._arena.whole
+    return result
 
 
 def _has_sizes(ragged: RaggedItems, layout: Tensor) -> bool:
@@ -83,9 +94,7 @@ def _broadcast(like: R, fn: Callable[..., Tensor], given: Sequence[Any]) -> R:
     if all(r._item_shape() is not None for r in ragged) and all(t.shape[1] == 1 for t in dense):
         return like._with_items(fn(*[_by_item(operand, table[:, 0]) for operand in operands]))
     columns = [_by_row(operand, rows) for operand in operands]
-    result = like._from_rows([fn(*row) for row in zip(*columns, strict=True)], like.batch_size)
-    result._arena.ragged_dim = like._arena.ragged_dim
-    return result
+    return like._with_rows([fn(*row) for row in zip(*columns, strict=True)])
 
 
 def _fitted(like: RaggedItems, operand: Any) -> Any:
@@ -116,12 +125,9 @@ def _fitted(like: RaggedItems, operand: Any) -> Any:
         )
     # Like `lengths`, what was computed from them lies on the CPU.
     operand = as_plain(upload(operand, like.device) if operand.is_cpu else operand).reshape(shape)
-    is_shared = all(size == 1 for size in lead)
-    return (
-        operand.reshape(1, *row)
-        if is_shared
-        else operand.expand(*batch, *row).reshape(batch.numel(), *row)
-    )
+    if all(size == 1 for size in lead):
+        return operand.reshape(1, *row)
+    return operand.expand(*batch, *row).reshape(batch.numel(), *row)
 
 
 def _check_items(like: RaggedItems, other: RaggedItems) -> None:

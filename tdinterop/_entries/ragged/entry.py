@@ -166,7 +166,12 @@ class RaggedEntry(RaggedRows):
             return None
         if all(result is not None and result.ndim == 0 for result in results):
             return torch.stack(results).view(shape)
-        return self._from_rows(results, shape)
+        entry = self._from_rows(results, shape)
+        pairs = zip(results, columns[0], strict=True)
+        if torch.compiler.is_compiling() or all(new.shape == old.shape for new, old in pairs):
+            dim = self._arena.ragged_dim
+            entry._arena.ragged_dim = dim if dim < results[0].ndim else 0
+        return entry
 
     def _operand_rows(self, operand: Leaf, op: ValueOp) -> list[Tensor]:
         shape = self.batch_size

@@ -10,23 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.casts import scalar_like
+from tdinterop._entries.casts import cast_exactly, scalar_like
 from tdinterop._entries.layout import (
     SIZES,
     START,
-    SUBCLASS,
+    compress,
+    gather,
     gather_runs,
-    make_layout,
+    group_rows,
     positions,
     spans,
+    tidy,
 )
 from tdinterop._entries.ragged.elementwise import elementwise
-from tdinterop._entries.ragged.items import Ints, RaggedItems, to_array
-from tdinterop._entries.ragged.segments import reduce_runs
-from tdinterop._entries.subclasses import as_plain, subclass_of, with_subclass
-from tdinterop._entries.writes import Writes
+from tdinterop._entries.ragged.items import Ints, RaggedItems, spread, to_array
+from tdinterop._entries.ragged.segments import count_runs
+from tdinterop._entries.subclasses import as_plain
+from tdinterop._entries.writes import Writes, assign
 from tdinterop._errors import BatchError, BatchIndexError, EntryTypeError
-from tdinterop._plans.devices import SharedIndex, upload
+from tdinterop._plans.devices import SharedIndex
 from tdinterop._plans.indexing import (
     as_signed,
     plan_index,
@@ -35,6 +37,7 @@ from tdinterop._plans.indexing import (
     whole_region,
 )
 from tdinterop._plans.shapes import plan_narrow
+from tdinterop._torch_private import are_untracked
 
 
 class RaggedIndexing(RaggedItems):
@@ -53,20 +56,18 @@ class RaggedIndexing(RaggedItems):
         return rows._within(inner) if op.batch else rows._row()[inner]
 
     def __setitem__(self, index: Any, value: complex | Tensor | RaggedItems) -> None:
-        writes = Writes()
-        if isinstance(index, RaggedItems) and (
-            isinstance(value, RaggedItems) or not _is_number(value)
-        ):
-            raise EntryTypeError("expected a number to write under a ragged mask. Use where().")
-        if isinstance(index, RaggedItems):
-            mask = index[(..., *[None] * (self.ndim - index.ndim))]  # type: ignore[index]
-            fill = scalar_like(value, self._seen[1])  # type: ignore[arg-type]
-            filled = elementwise(self, lambda t, m: torch.where(m, fill, t), [self, mask])
-            self._write(whole_region(self.batch_size), filled, writes)
+        if value is None:
+            raise EntryTypeError(
+                "a RaggedTensor does not know its nulls. Write None through its container, as "
+                "in td[row] = {key: None}."
+            )
+        value, writes = value.item() if isinstance(value, np.generic) else value, Writes()
+        if isinstance(index, RaggedIndexing):
+            self._write_under(index, value, writes)
         else:
             outer, inner = self._split_index(index)
             if inner or isinstance(value, (int, float, complex)):
-                self._write_within(index, value, writes)
+                self._write_within(outer, inner, value, writes)
             else:
                 self._write(plan_region(self.batch_size, outer), value, writes)
         writes.commit()
@@ -75,7 +76,7 @@ class RaggedIndexing(RaggedItems):
         """A run of items from each row, as a copy.
 
         Args:
-            dim: A row's first dim, counted as in the padded tensor. With ints, any dim.
+            dim: Counted as in the padded tensor. A batch dim takes only ints, and gives a view.
             start: Where the run starts: one int, or one for each row. A negative one counts from
                 the row's end.
             length: How many items it has, likewise.
@@ -89,18 +90,22 @@ class RaggedIndexing(RaggedItems):
             [[2, 3], [4]]
         """
         dim, batch = self._dim(dim), self.batch_size
-        if dim != len(batch):
+        if dim < len(batch):
             if not (isinstance(start, int) and isinstance(length, int)):
-                raise BatchError(f"only dim {len(batch)} takes a start and a length for each row.")
-            if dim < len(batch):
-                op = plan_narrow(batch, dim, start, length)
-                return self._map_rows(op, op.batch)
-            rows = [row.narrow(dim - len(batch), start, length) for row in self._rows()]
-            return self._from_rows(rows, batch) if rows else self
-        lengths, first, count = self._table()[:, 0], self._per_row(start), self._per_row(length)
-        first = np.where(first < 0, first + lengths, first)
-        self._check_inside((first < 0) | (count < 0) | (first + count > lengths), "the run")
-        return self._runs(first, count)
+                raise BatchError(f"dim {dim} is a batch dim, which takes one start and one length.")
+            op = plan_narrow(batch, dim, start, length)
+            return self._map_rows(op, op.batch)
+        dim -= len(batch)
+        sizes, first, count = self._table()[:, dim], self._per_row(start), self._per_row(length)
+        first = np.where(first < 0, first + sizes, first)
+        self._check_inside((first < 0) | (count < 0) | (first + count > sizes), "the run", dim)
+        if not dim:
+            return self._runs(first, count)
+        if isinstance(start, int) and isinstance(length, int) and self._item_shape() is not None:
+            return self._with_items(self._items().narrow(dim, start, length).clone())
+        runs = zip(self._plain_rows(), first.tolist(), count.tolist(), strict=True)
+        rows = [row.narrow(dim, at, size) for row, at, size in runs]
+        return self._with_rows(rows) if rows else self
 
     def _per_row(self, value: int | Tensor) -> Ints:
         numbers = to_index_tensor(value)
@@ -111,12 +116,12 @@ class RaggedIndexing(RaggedItems):
             )
         return to_array(numbers.cpu().expand(self.batch_size)[..., None])[:, 0]
 
-    def _check_inside(self, outside: Any, what: str) -> None:
+    def _check_inside(self, outside: Any, what: str, dim: int) -> None:
         if outside.any():
             at = int(outside.argmax())
             raise BatchIndexError(
                 f"{what} is out of range for {self._row_name(at)}, which has "
-                f"{self._table()[at, 0]} items. A slice stops at each row's end by itself."
+                f"{self._table()[at, dim]} items. A slice stops at each row's end by itself."
             )
 
     def _split_index(self, index: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -148,89 +153,131 @@ class RaggedIndexing(RaggedItems):
         return tuple(parts[:cut]), tuple(inner)
 
     def _within(self, inner: tuple[Any, ...]) -> Any:
+        """Index each row."""
+        table, places, ndim = self._table(), list[int | None](), 0
+        for part in (*inner, *[slice(None)] * table.shape[1]):
+            if len(places) == table.shape[1]:
+                break
+            if isinstance(part, (int, np.integer)):
+                sizes = table[:, len(places)]
+                self._check_inside((part >= sizes) | (part < -sizes), f"index {part}", len(places))
+                places.append(None)
+                continue
+            if part is not None:
+                places.append(ndim)
+            ndim += 1
         first, rest = inner[0], inner[1:]
         if self._item_shape() is None and (rest or not isinstance(first, slice) or first.step):
-            return self._from_results([as_plain(row)[inner] for row in self._rows()])
-        lengths = self._table()[:, 0]
-        if not isinstance(first, slice):
-            at = np.full_like(lengths, first) + (lengths if first < 0 else 0)
-            self._check_inside((at < 0) | (at >= lengths), f"index {first}")
-            items = self._runs(at, np.ones_like(at))._items()
-            return items.view(*self.batch_size, *items.shape[1:])[
-                (*[slice(None)] * len(self.batch_size), *rest)
-            ]
+            result = self._from_results([row[inner] for row in self._plain_rows()])
+        elif isinstance(first, slice):
+            result = self._sliced(first, rest)
+        else:
+            items = self._runs(*_run(first, table[:, 0]))._items()[(slice(None), *rest)]
+            result = items.reshape((*self.batch_size, *items.shape[1:]))
+        return self._settle(result, places)
+
+    def _sliced(self, first: slice, rest: tuple[Any, ...]) -> Self:
+        """Never a view: its rows could not follow when those of the source change their shapes."""
         step = 1 if first.step is None else operator.index(first.step)
         if step <= 0:
             raise BatchIndexError(f"a slice's step must be positive, got {step}.")
-        start, stop = _bound(first.start, lengths, 0), _bound(first.stop, lengths, lengths)
-        rows = self if first == slice(None) else self._runs(start, np.maximum(stop - start, 0))
+        run = _run(first, self._table()[:, 0])
         if step == 1 and not rest:
-            return rows
-        items, lengths = rows._items(), rows._table()[:, 0]
+            return self._runs(*run)
+        rows = self if first.start is None and first.stop is None else self._runs(*run)
+        items, lengths = rows._items()[(slice(None), *rest)], rows._table()[:, 0]
         if step > 1:
-            kept = -(-lengths // step)
-            offsets = positions(np.zeros_like(kept), kept).numpy().astype(np.int64) * step
-            picks = torch.from_numpy(offsets + (lengths.cumsum() - lengths).repeat(kept))
-            items, lengths = _take(items, picks), kept
-        items = items[(slice(None), *rest)]
-        # Never a view: its rows could not follow when those of the source change their shapes.
-        return self._from_items(items.clone() if rows is self else items, lengths, self.batch_size)
+            pattern = torch.zeros(lengths.max(initial=0), dtype=torch.bool, device="cpu")
+            pattern[::step] = True
+            items = compress(items, gather_runs(pattern, np.zeros_like(lengths), lengths))
+            lengths = -(-lengths // step)
+        elif rows is self:
+            items = items.clone(memory_format=torch.contiguous_format)
+        return self._from_items(items, lengths, self.batch_size)
 
     def _runs(self, start: Ints, length: Ints) -> Self:
         """A copy of a run of each row, along its first dim. The rows keep their types."""
         _, values, layout = self._read()
-        table = to_array(layout).copy()
-        width = table[:, SIZES + 1 :].prod(1)
-        table[:, START] += start * width
-        table[:, SIZES] = length
-        flat = gather_runs(values, table[:, START], length * width, copy=True)
-        new = torch.from_numpy(table).view(layout.shape)
-        return self._like(flat, make_layout(new[..., SIZES:], new[..., SUBCLASS]))
+        runs = _narrowed(layout, start, length)
+        return self._like(gather(values, runs, copy=True), tidy(runs))
 
     def _keep(self, mask: RaggedItems) -> Self:
         """The items where a ragged mask holds. It waits for the device, to learn the lengths."""
+        self._check_mask(mask)
+        flags, table = mask._values().cpu(), self._table()
+        lengths = count_runs(flags, mask._table().prod(1))
+        if mask.ndim > len(self.batch_size) + 1:
+            return self._from_items(compress(self._values(), flags), lengths, self.batch_size)
+        if self._item_shape() is None:
+            widths = table[:, 1:].prod(1).repeat(table[:, 0])
+            values = compress(self._values(), spread(flags, widths))
+        else:
+            values = compress(self._items(), flags).reshape(-1)
+        layout = self._layout
+        return self._like(values, tidy(_narrowed(layout, np.zeros_like(lengths), lengths)))
+
+    def _check_mask(self, mask: RaggedItems) -> None:
         self._check_lengths(mask)
         if mask.dtype != torch.bool:
             raise BatchIndexError(f"expected a ragged mask of bools, got {mask.dtype}.")
-        flags, table = mask._values().cpu(), mask._table()
-        lengths = to_array(reduce_runs("sum", flags, table.prod(1))[:, None])[:, 0]
-        if table.shape[1] > 1:
-            if table.shape != self._table().shape or (table != self._table()).any():
-                raise BatchIndexError(
-                    "expected a mask with one bool for each item, or each number."
-                )
-            return self._from_items(
-                _take(self._values(), flags.nonzero()[:, 0]), lengths, self.batch_size
-            )
-        if self._item_shape() is None:
-            parts = zip(self._rows(), flags.split_with_sizes(table[:, 0].tolist()), strict=True)
-            return self._from_rows(
-                [with_subclass(as_plain(row)[own], subclass_of(row)) for row, own in parts],
-                self.batch_size,
-            )
-        layout = self._layout
-        sizes = layout[..., SIZES:].clone()
-        sizes[..., 0] = torch.from_numpy(lengths).view(self.batch_size)
-        items = _take(self._items(), flags.nonzero()[:, 0])
-        return self._like(items.reshape(-1), make_layout(sizes, layout[..., SUBCLASS]))
+        mine, theirs = self._table(), mask._table()
+        if theirs.shape[1] > 1 and (
+            mine.shape != theirs.shape or (mine != theirs)[mine[:, 0] > 0].any()
+        ):
+            raise BatchIndexError("expected a mask with one bool for each item, or each number.")
 
-    def _write_within(self, index: Any, value: Any, writes: Writes) -> None:
-        """Write where the same index finds the positions of the values in their buffer."""
-        _, buffer, layout = self._read()
-        places = self._of(
-            positions(*spans(layout), buffer.device), make_layout(layout[..., SIZES:])
-        )[index]
-        value = scalar_like(value, buffer) if _is_number(value) else value
-        if isinstance(places, RaggedItems):
-            source = elementwise(
-                places, lambda at, new: new.expand(at.shape), [places, value]
-            )._values()
-            places = places._values()
-        elif isinstance(value, Tensor):
-            source = value.expand(places.shape)
+    def _write_under(self, mask: RaggedIndexing, value: Any, writes: Writes) -> None:
+        """Write a number, or rows like `self[mask]`, where a ragged mask holds."""
+        if not (isinstance(value, RaggedItems) or _is_number(value)):
+            raise EntryTypeError(
+                "expected a number or ragged rows to write under a ragged mask. Use where()."
+            )
+        self._check_mask(mask)
+        flags = mask[(..., *[None] * (self.ndim - mask.ndim))]
+        old, hits = self._values(), _stretched(flags, self)
+        if isinstance(value, RaggedItems):
+            source = cast_exactly(self._source(self[mask], value), old)
+            new = as_signed(lambda kept, given: kept.masked_scatter(hits, given), old, source)
         else:
+            new = torch.where(hits, scalar_like(value, old), old)
+        self._write(whole_region(self.batch_size), self._with_values(new), writes)
+
+    def _write_within(self, outer: Any, inner: tuple[Any, ...], value: Any, writes: Writes) -> None:
+        """Write where the same index finds the positions of the numbers in their buffer."""
+        _, buffer, layout = self._read()
+        layout = plan_region(self.batch_size, outer).read.fn(layout)
+        rows = self._like(gather(buffer.detach(), layout), tidy(layout))
+        source = self._source(rows[(*[slice(None)] * len(rows.batch_size), *inner)], value)
+        table = to_array(layout)
+        # A position is wider than a narrow number, so the CPU takes some rows at a time.
+        is_split = buffer.is_cpu and are_untracked([buffer, source])
+        groups = group_rows(table[:, SIZES:].prod(1)) if is_split else [np.arange(len(table))]
+
+        def put(target: Tensor, flat: Tensor) -> None:
+            for group in groups:
+                some = torch.from_numpy(table[group])
+                places = self._like(positions(*spans(some), target.device), tidy(some))[:, *inner]
+                index = places._values() if isinstance(places, RaggedItems) else places.flatten()
+                assign(target, SharedIndex((as_plain(index),)), flat[: len(index)])
+                flat = flat[len(index) :]
+
+        writes.copy_by(put, buffer, source)
+
+    def _source(self, found: Any, value: Any) -> Tensor:
+        """A flat tensor with a value for each number that an index has found."""
+        if _is_number(value):
+            return scalar_like(value, self._seen[1]).expand(found.numel())
+        if not isinstance(value, (Tensor, RaggedItems)):
             raise self._mismatch(value)
-        writes.copy(buffer, SharedIndex((places,)), source)
+        if isinstance(found, RaggedItems):
+            return _stretched(value, found)
+        dense = value._dense() if isinstance(value, RaggedItems) else value
+        return as_plain(dense).expand(found.shape).reshape(-1)
+
+
+def _stretched(value: Tensor | RaggedItems, like: RaggedItems) -> Tensor:
+    """A flat tensor with a value for each number of `like`."""
+    return elementwise(like, lambda old, new: new.expand(old.shape), [like, value])._values()
 
 
 def _is_number(value: object) -> bool:
@@ -249,6 +296,22 @@ def _width(part: object) -> int:
     return 1
 
 
+def _run(part: int | slice, lengths: Ints) -> tuple[Ints, Ints]:
+    """Where an int or a slice starts in each row, and how many items it spans."""
+    if not isinstance(part, slice):
+        return _bound(part, lengths, 0), np.ones_like(lengths)
+    start, stop = _bound(part.start, lengths, 0), _bound(part.stop, lengths, lengths)
+    return start, np.maximum(stop - start, 0)
+
+
+def _narrowed(layout: Tensor, start: Ints, length: Ints) -> Tensor:
+    """The layout of a run of each row, along its first dim, in the same buffer."""
+    table = to_array(layout).copy()
+    table[:, START] += start * table[:, SIZES + 1 :].prod(1)
+    table[:, SIZES] = length
+    return torch.from_numpy(table).view(layout.shape)
+
+
 def _bound(end: Any, lengths: Ints, default: Any) -> Any:
     """One end of a slice, in each row."""
     if end is None:
@@ -257,7 +320,3 @@ def _bound(end: Any, lengths: Ints, default: Any) -> Any:
         raise EntryTypeError("a slice has one start and end for all rows. Use narrow().")
     at = max(-(2**62), min(operator.index(end), 2**62))
     return np.maximum(lengths + at, 0) if at < 0 else np.minimum(lengths, at)
-
-
-def _take(items: Tensor, picks: Tensor) -> Tensor:
-    return as_signed(lambda signed: signed.index_select(0, upload(picks, items.device)), items)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.layout import SIZES, make_layout
+from tdinterop._entries.layout import SIZES, make_layout, repeat
 from tdinterop._entries.ragged.entry import RaggedEntry
 from tdinterop._entries.subclasses import as_plain
 from tdinterop._errors import BatchError, BatchIndexError
@@ -63,10 +63,44 @@ class RaggedItems(RaggedEntry):
         sizes = np.empty((len(lengths), items.ndim), np.int64)
         sizes[:, 0], sizes[:, 1:] = lengths, items.shape[1:]
         layout = make_layout(torch.from_numpy(sizes).view(*batch, items.ndim))
-        return cls._of(as_plain(items).reshape(-1).contiguous(), layout)
+        return cls._of(
+            as_plain(items).reshape(-1).contiguous(), layout, (None,), 0, items.shape[1:]
+        )
 
     def _with_items(self, items: Tensor) -> Self:
-        return self._from_items(items, self._table()[:, 0], self.batch_size)
+        return self._alike(self._from_items(items, self._table()[:, 0], self.batch_size))
+
+    def _with_rows(self, rows: Sequence[Tensor]) -> Self:
+        return self._alike(self._from_rows(rows, self.batch_size))
+
+    def _alike(self, result: Self) -> Self:
+        """A new result, which remembers this ragged dim if it has the same dims."""
+        if result.ndim == self.ndim:
+            result._arena.ragged_dim = self._arena.ragged_dim
+        return result
+
+    def _ragged_dims(self) -> list[int]:
+        """The dims in which rows differ; if there are none, the one that is remembered."""
+        table = self._table()
+        if table.shape[1] == 1:
+            return [0]
+        filled = table[table[:, 0] > 0]  # A row with no items has no say in the other dims.
+        varies = (filled != filled[:1]).any(0)
+        varies[0] = (table[:, 0] != table[:1, 0]).any()
+        return np.flatnonzero(varies).tolist() or [self._arena.ragged_dim]
+
+    def _settle(self, result: Any, places: Sequence[int | None]) -> Any:
+        """A new result as a tensor if no ragged dim is left in it, and else as ragged rows.
+
+        `places` says which dim of the result's rows each dim of these has become, if any.
+        """
+        left = [place for dim in self._ragged_dims() if (place := places[dim]) is not None]
+        if not left:
+            return result if isinstance(result, Tensor) else result._dense()
+        if isinstance(result, Tensor):
+            result = self._from_dense(result, len(self.batch_size))
+        result._arena.ragged_dim = left[0]
+        return result
 
     def _from_results(self, rows: Sequence[Tensor]) -> Any:
         """What a function gave for each row: one tensor if those are numbers, else ragged."""
@@ -113,4 +147,4 @@ def row_numbers(lengths: Ints, device: torch.device, dtype: torch.dtype = torch.
 
 def spread(per_row: Tensor, lengths: Ints) -> Tensor:
     """Each row's value, once for each of its items."""
-    return per_row.index_select(0, row_numbers(lengths, per_row.device))
+    return repeat(per_row, torch.from_numpy(lengths.copy()))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.layout import gather_runs, make_layout
+from tdinterop._entries.layout import interleave, make_layout
 from tdinterop._entries.ragged.items import RaggedItems
 from tdinterop._entries.ragged.rows import concatenate
 from tdinterop._errors import BatchError, EntryTypeError
@@ -38,24 +38,27 @@ def cat_ragged(like: R, given: Sequence[object], dim: int) -> R:
         check_rows(part.batch_size, batch)
         check_rows(batch, part.batch_size)
     tables = np.stack([part._table() for part in parts], 1)  # Rows, parts, dims.
-    if dim > len(batch):
-        for part in parts:
-            like._check_lengths(part)
-        if all(part._item_shape() is not None for part in parts):
-            return like._with_items(torch.cat([part._items() for part in parts], dim - len(batch)))
-        columns = zip(*[part._plain_rows() for part in parts], strict=True)
-        return like._from_rows([torch.cat(rows, dim - len(batch)) for rows in columns], batch)
+    inner = dim - len(batch)
+    for part in parts if inner else ():
+        like._check_lengths(part)
     # A part with no items has no say in the other dims.
     sizes = tables[np.arange(len(tables)), tables[..., 0].argmax(1)]
-    wrong = ((tables[..., 1:] != sizes[:, None, 1:]).any(2) & (tables[..., 0] > 0)).any(1)
+    differs = np.delete(tables != sizes[:, None], inner, 2).any(2)
+    wrong = (differs & (tables[..., 0] > 0)).any(1)
     if wrong.any():
         at = int(wrong.argmax())
         raise BatchError(
-            f"expected parts that differ only in their lengths, got {tables[at].tolist()} in "
+            f"expected parts that differ only in dim {dim}, got {tables[at].tolist()} in "
             f"{like._row_name(at)}."
         )
-    sizes[:, 0], counts = tables[..., 0].sum(1), tables.prod(2)
-    starts = (counts.T.cumsum() - counts.T.ravel()).reshape(counts.T.shape).T
-    values = concatenate([part._values() for part in parts])
+    if inner and any(part._item_shape() is None for part in parts):
+        columns = zip(*[part._plain_rows() for part in parts], strict=True)
+        return like._with_rows([torch.cat(rows, inner) for rows in columns])
+    if inner or not len(tables):
+        return like._with_items(torch.cat([part._items() for part in parts], inner))
+    sizes[:, 0] = tables[..., 0].sum(1)
     layout = make_layout(torch.from_numpy(sizes).view(*batch, sizes.shape[1]))
-    return like._of(gather_runs(values, starts.ravel(), counts.ravel()), layout)
+    flats = [part._values() for part in parts]
+    common = concatenate([flat[:1] for flat in flats])  # Of the dtype and device of the result.
+    values = interleave([flat.to(common) for flat in flats], tables.prod(2))
+    return like._alike(like._of(values, layout))

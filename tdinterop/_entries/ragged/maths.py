@@ -52,16 +52,14 @@ class RaggedMaths(RaggedItems):
         )
         old = elementwise(self, torch.clone, [self]) if tracked else self
         result = old._operate(fn, old if other is self else other)
-        if (
-            not torch.can_cast(result.dtype, self.dtype)
-            or result._item_shape() != self._item_shape()
-        ):
+        table = self._table()
+        is_reshaped = (result._table() != table)[table[:, 0] > 0].any()
+        if is_reshaped or not torch.can_cast(result.dtype, self.dtype):
             raise BatchError(
                 f"expected a result that fits these {self.dtype} rows, got {result.dtype} or "
                 "another shape. Use the operator that is not in place."
             )
-        writes = Writes()
-        cast = elementwise(result, lambda values: values.to(self.dtype), [result])
+        writes, cast = Writes(), self._with_values(result._values().to(self.dtype))
         self._write(whole_region(self.batch_size), cast, writes)
         writes.commit()
         return self

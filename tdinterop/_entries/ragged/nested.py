@@ -27,15 +27,11 @@ def to_jagged(ragged: RaggedItems) -> Tensor:
     """It shares the memory if the ragged dim is the rows' first, and they lie in order."""
     if len(ragged.batch_size) != 1:
         raise BatchError(f"expected one batch dim, got {list(ragged.batch_size)}. Flatten it.")
-    table, dim = ragged._table(), ragged._arena.ragged_dim
-    varying = np.flatnonzero((table != table[:1]).any(0)).tolist()
-    if ragged._item_shape() is not None and (0 in varying or not dim):
-        dim, values = 0, ragged._items()
-    elif len(varying) > 1:
+    table, (dim, *others) = ragged._table(), ragged._ragged_dims()
+    if others:
         raise BatchError("expected rows that differ in one dim only. Use padded() or unbind().")
-    else:
-        dim = varying[0] if varying else dim
-        values = torch.cat(ragged._plain_rows(), dim) if len(table) else ragged._items()
+    values = torch.cat(ragged._plain_rows(), dim) if dim and len(table) else ragged._items()
+    dim = dim if len(table) else 0
     lengths = table[:, dim]
     name = lengths.tobytes(), values.device, torch.is_inference_mode_enabled()
     offsets = _OFFSETS.get(name)

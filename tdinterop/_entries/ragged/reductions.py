@@ -11,9 +11,16 @@ import torch
 from torch import Tensor
 
 from tdinterop._entries.ragged.items import Ints, RaggedItems
-from tdinterop._entries.ragged.segments import cumsum_runs, reduce_runs, softmax_runs, to_floats
+from tdinterop._entries.ragged.segments import (
+    cumsum_runs,
+    reduce_runs,
+    softmax_runs,
+    to_floats,
+    widened,
+)
 from tdinterop._entries.subclasses import as_plain
 from tdinterop._errors import ArgumentError
+from tdinterop._plans.devices import upload
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -100,62 +107,86 @@ class RaggedReductions(RaggedItems):
     ) -> Self:
         rank, dim = len(self.batch_size), self._dim(dim)
         if dim < rank:
-            return self._from_dense(dense(as_plain(self._dense()), dim), rank)
+            return self._alike(self._from_dense(dense(as_plain(self._dense()), dim), rank))
         if self._item_shape() is None:
-            rows = [dense(row, dim - rank) for row in self._plain_rows()]
-            return self._from_rows(rows, self.batch_size)
+            return self._with_rows([dense(row, dim - rank) for row in self._plain_rows()])
         items = self._items()
         return self._with_items(
             runs(items, self._table()[:, 0]) if dim == rank else dense(items, dim - rank)
         )
 
     def _reduce_dims(self, name: str, dim: Dims, keepdim: bool) -> Any:
-        batch, rank = self.batch_size, len(self.batch_size)
         given = range(self.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
-        dims = sorted(map(self._dim, given))
+        rank, dims = len(self.batch_size), sorted(map(self._dim, given))
         if not dims or len(set(dims)) < len(dims):
             raise ArgumentError(f"expected at least one dim, and each once, got {dim}.")
-        inner = [at - rank for at in dims if at >= rank]
-        if len(dims) == self.ndim:
+        outer, inner = [at for at in dims if at < rank], [at - rank for at in dims if at >= rank]
+        if not outer:
+            return self._reduce_rows(name, inner, keepdim)
+        if len(dims) == self.ndim and name == "logsumexp" and not self.dtype.is_floating_point:
+            result = _reduce(name, self._reduce_rows(name, inner, False), outer)  # In less memory.
+        elif len(dims) == self.ndim:
             result = _reduce(name, self._values(), [0])
-        elif dims[0] < rank and (
-            len(dims) - len(inner) < rank or 0 not in inner or self._item_shape() is None
-        ):
-            result = _reduce(name, as_plain(self._dense()), dims)
-        elif dims[0] < rank:
+        elif len(outer) == rank and 0 in inner and self._item_shape() is not None:
             result = _reduce(name, self._items(), inner)
-        elif len(inner) == self.ndim - rank:
-            table = self._table()
-            counts = table[:, 0] if table.shape[1] == 1 else table.prod(1)
+        elif set(self._ragged_dims()) <= set(inner):
+            result = self._reduce_twice(name, outer, inner)
+        else:
+            result = _reduce(name, as_plain(self._dense()), dims)
+        return _kept(result, dims, keepdim)
+
+    def _reduce_rows(self, name: str, dims: list[int], keepdim: bool) -> Any:
+        """Reduce each row over these dims of its own."""
+        batch, table = self.batch_size, self._table()
+        padded_dims = [len(batch) + at for at in dims]
+        if len(dims) == table.shape[1]:
+            counts = table[:, 0] if len(dims) == 1 else table.prod(1)
             result = reduce_runs(name, self._values(), counts).view(batch)
-        elif self._item_shape() is None:
-            return self._from_results(
-                [_reduce(name, row, inner, keepdim) for row in self._plain_rows()]
+            return _kept(result, padded_dims, keepdim)
+        if self._item_shape() is None:
+            rows: Any = self._with_rows(
+                [_reduce(name, row, dims, keepdim) for row in self._plain_rows()]
             )
-        elif inner[0]:
-            return self._with_items(_reduce(name, self._items(), inner, keepdim))
+        elif dims[0]:
+            rows = self._with_items(_reduce(name, self._items(), dims, keepdim))
         else:  # The other reduced dims become more items of each run.
-            items = self._items().movedim(inner, list(range(len(inner))))
-            lengths = self._table()[:, 0] * items.shape[1 : len(inner)].numel()
-            result = reduce_runs(name, items.flatten(0, len(inner) - 1), lengths)
-            result = result.view(*batch, *result.shape[1:])
-        for at in dims if keepdim else ():
-            result = result.unsqueeze(at)
-        return result
+            items = self._items().movedim(dims, list(range(len(dims))))
+            lengths = table[:, 0] * items.shape[1 : len(dims)].numel()
+            result = reduce_runs(name, items.flatten(0, len(dims) - 1), lengths)
+            rows = _kept(result.view(*batch, *result.shape[1:]), padded_dims, keepdim)
+        left = [at for at in range(table.shape[1]) if keepdim or at not in dims]
+        places = [None if at in dims else left.index(at) for at in range(table.shape[1])]
+        return self._settle(rows, places)
+
+    def _reduce_twice(self, name: str, outer: list[int], inner: list[int]) -> Tensor:
+        """Reduce each row to one shape, and then over batch dims."""
+        values = self._values()
+        values = to_floats(values) if name in ("mean", "logsumexp") else values
+        is_narrow = name in ("sum", "mean", "logsumexp") and values.is_floating_point()
+        rows = self._with_values(widened(values) if is_narrow else values)
+        step = "sum" if name == "mean" else name
+        result = _reduce(step, rows._reduce_rows(step, inner, False), outer)
+        if name == "mean":
+            counts = torch.from_numpy(self._table()[:, inner].prod(1)).view(self.batch_size)
+            counts = upload(counts.sum(outer), result.device)
+            result = result / counts.view((*counts.shape, *[1] * (result.ndim - counts.ndim)))
+        return result.to(values.dtype) if is_narrow else result
 
 
 def _reduce(name: str, tensor: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     """torch's reduction, but over no items it gives what an empty row does."""
-    if tensor.numel() and (
-        name != "sum" or tensor.ndim > 1 or tensor.itemsize > 2 or tensor.is_floating_point()
-    ):
+    # torch would first widen all of a narrow tensor, to up to eight times its size.
+    widens = name in ("sum", "mean") and tensor.itemsize < 4 and not tensor.is_floating_point()
+    if tensor.numel() and not (widens and tensor.is_cpu):
         tensor = to_floats(tensor) if name in ("mean", "logsumexp") else tensor
-        result: Tensor = getattr(tensor.bool() if name in ("any", "all") else tensor, name)(
-            dims, keepdim
-        )
+        tensor = tensor.bool() if name in ("any", "all") else tensor
+        result: Tensor = getattr(tensor, name)(dims, keepdim)
         return result
     moved = tensor.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
-    result = reduce_runs(name, moved, np.array([len(moved)]))[0]
+    return _kept(reduce_runs(name, moved, np.array([len(moved)]))[0], dims, keepdim)
+
+
+def _kept(result: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     for at in dims if keepdim else ():
         result = result.unsqueeze(at)
     return result

@@ -17,6 +17,7 @@ from tdinterop._entries.layout import (
     SIZES,
     START,
     SUBCLASS,
+    fingerprint,
     gather,
     make_layout,
     pad,
@@ -40,9 +41,11 @@ from tdinterop._torch_private import to_list
 class RaggedArena(Arena[Tensor]):
     """A flat buffer, and what is known of all its rows."""
 
-    __slots__ = ("ragged_dim", "subclasses")
+    __slots__ = ("item_shape", "ragged_dim", "subclasses", "whole")
+    item_shape: Sequence[int] | None  # The dims after a row's first, if there is no row to tell.
     subclasses: Subclasses  # Those that the layout refers to.
     ragged_dim: int  # The dim of a row that is taken to vary, even among rows that are alike.
+    whole: tuple[bytes, int] | None  # The last layout seen to fill a buffer of a size in order.
 
     def add(self, values: Tensor) -> int:
         """Append values and give the position of the first."""
@@ -77,19 +80,26 @@ class RaggedRows(Entry):
 
     @classmethod
     def _of(
-        cls, values: Tensor, layout: Tensor, subclasses: Subclasses = (None,), ragged_dim: int = 0
+        cls,
+        values: Tensor,
+        layout: Tensor,
+        subclasses: Subclasses = (None,),
+        ragged_dim: int = 0,
+        item_shape: Sequence[int] | None = None,
     ) -> Self:
         """Rows that own their layout."""
         entry = object.__new__(cls)
         entry._arena = RaggedArena(values, layout, values.shape[0])
         entry._arena.subclasses, entry._arena.ragged_dim = subclasses, ragged_dim
+        entry._arena.item_shape, entry._arena.whole = item_shape, None
         entry._seen, entry._shown = (0, values, layout), None
         entry._is_view = entry._is_alias = False
         return entry
 
     def _like(self, values: Tensor, layout: Tensor) -> Self:
         """Rows of the same types in another buffer."""
-        return self._of(values, layout, self._arena.subclasses, self._arena.ragged_dim)
+        arena, items = self._arena, None if layout.numel() else self._shape_of_no_rows()[1:]
+        return self._of(values, layout, arena.subclasses, arena.ragged_dim, items)
 
     def _sharing(self, seen: tuple[int, Tensor, Tensor], *, is_view: bool, is_alias: bool) -> Self:
         """Other rows of the same arena, or another handle on these."""
@@ -126,7 +136,10 @@ class RaggedRows(Entry):
             torch.tensor(ids, dtype=torch.int64, device="cpu").view(shape),
         )
         values = concatenate([as_plain(row).reshape(-1) for row in rows])
-        columns = enumerate(zip(*shapes, strict=True))
+        # A graph cannot compare sizes that it has read from a layout.
+        columns = (
+            [] if torch.compiler.is_compiling() else list(enumerate(zip(*shapes, strict=True)))
+        )
         varying = [dim for dim, own in columns if own.count(own[0]) < len(own)]
         return cls._of(values, layout, tuple(subclasses) or (None,), varying[0] if varying else 0)
 
@@ -136,7 +149,7 @@ class RaggedRows(Entry):
         row = _even_out([tensor.shape[rank:]])[0]
         sizes = torch.tensor(row, device="cpu").expand(*tensor.shape[:rank], len(row))
         values = as_plain(tensor).reshape(-1)
-        entry = cls._of(values, make_layout(sizes), (subclass_of(tensor),))
+        entry = cls._of(values, make_layout(sizes), (subclass_of(tensor),), 0, row[1:])
         if not rank and tensor.is_contiguous():
             entry._shown = (values, _row_state(values, entry._layout), tensor)
         return entry
@@ -169,7 +182,9 @@ class RaggedRows(Entry):
             start += flats[-1].shape[0]
         layout = op.fn(layouts)
         dim = max(entry._arena.ragged_dim for entry in entries)
-        return cls._of(gather(concatenate(flats), layout), tidy(layout), tuple(subclasses), dim)
+        items = None if layout.numel() else max((e._longest() for e in entries), key=len)[1:]
+        values = gather(concatenate(flats), layout)
+        return cls._of(values, tidy(layout), tuple(subclasses), dim, items)
 
     def _copy_of(self, values: Tensor, layout: Tensor) -> Self:
         """The rows that `layout` shows of this entry's buffer, in memory of their own."""
@@ -181,7 +196,17 @@ class RaggedRows(Entry):
     def _values(self) -> Tensor:
         """The values of all rows in order, which may be a view of the buffer."""
         _, values, layout = self._read()
-        return gather(values, layout)
+        return self._gather(values, layout)
+
+    def _gather(self, values: Tensor, layout: Tensor) -> Tensor:
+        """`gather`, which need not look for gaps again in a layout that had none."""
+        seen = fingerprint(layout)
+        if seen is not None and (seen, values.shape[0]) == self._arena.whole:
+            return values
+        flat = gather(values, layout)
+        if seen is not None and flat is values:
+            self._arena.whole = seen, values.shape[0]
+        return flat
 
     def _with_values(self, values: Tensor) -> Self:
         """Rows of the same shapes that hold `values`."""
@@ -218,7 +243,15 @@ class RaggedRows(Entry):
         """The greatest size in each of the rows' dims."""
         sizes = self._sizes()
         sizes = sizes.reshape(-1, sizes.shape[-1])
-        return to_list(sizes.amax(0)) if len(sizes) else [0] * sizes.shape[1]
+        return to_list(sizes.amax(0)) if len(sizes) else self._shape_of_no_rows()
+
+    def _shape_of_no_rows(self) -> list[int]:
+        """What a row of an empty batch is taken to be, so that a layer still finds its width."""
+        root, known = self._arena.state[2], self._arena.item_shape
+        sizes = root[..., SIZES + 1 :].reshape(root.shape[:-1].numel(), root.shape[-1] - SIZES - 1)
+        if len(sizes) and sizes.shape[1] and not torch.compiler.is_compiling():
+            return [0, *to_list(sizes.amax(0))]
+        return [0, *(known or [0] * sizes.shape[1])]
 
     def _even_dims(self) -> list[int | None]:
         """For each of the rows' dims, the size that all have there; None if they differ."""
@@ -231,7 +264,7 @@ class RaggedRows(Entry):
     def _dense(self) -> Tensor:
         """The rows as one tensor, if they all have the same shape."""
         sizes = self._sizes().reshape(-1, self._sizes().shape[-1])
-        row = to_list(sizes[0]) if len(sizes) else [0] * sizes.shape[1]
+        row = to_list(sizes[0]) if len(sizes) else self._shape_of_no_rows()
         others = sizes[(sizes != sizes[:1]).any(-1)]
         if len(others):
             raise BatchError(

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdinterop._entries.layout import gather_runs, make_layout, pad
-from tdinterop._entries.ragged.items import Ints, row_numbers, spread
+from tdinterop._entries.layout import BLOCK, gather_runs, group_rows, make_layout, pad
+from tdinterop._entries.ragged.items import Ints, row_numbers, spread, to_array
 from tdinterop._plans.devices import upload
-from tdinterop._torch_private import in_transform, is_readable
+from tdinterop._torch_private import are_untracked, in_transform, is_readable
 
 _UFUNCS: dict[str, Any] = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
 _LONG = 1 << 16  # Past this length, adding float32 one by one would lose digits.
@@ -19,27 +21,53 @@ _LONG = 1 << 16  # Past this length, adding float32 one by one would lose digits
 
 def reduce_runs(name: str, items: Tensor, lengths: Ints) -> Tensor:
     """The reduction that torch calls `name` of each run, along dim 0."""
+    if name == "logsumexp" or (name in ("sum", "mean") and items.itemsize < 4):
+        return _in_blocks(functools.partial(_reduce, name), items, lengths)
+    return _reduce(name, items, lengths)
+
+
+def count_runs(flags: Tensor, lengths: Ints) -> Ints:
+    """How many flags, which are on the CPU, are true in each run."""
+    return to_array(_sum(flags, lengths)[:, None])[:, 0]
+
+
+def _in_blocks(fn: Callable[[Tensor, Ints], Tensor], items: Tensor, lengths: Ints) -> Tensor:
+    """`fn` of some runs at a time, which on the CPU bounds the memory of its wider values."""
+    if not items.is_cpu or items.numel() <= BLOCK:
+        return fn(items, lengths)
+    groups = [lengths[rows] for rows in group_rows(lengths * items.shape[1:].numel())]
+    parts = items.split_with_sizes([int(group.sum()) for group in groups])
+    return torch.cat(list(map(fn, parts, groups)))
+
+
+def _reduce(name: str, items: Tensor, lengths: Ints) -> Tensor:
     if name in ("any", "all"):
         return _extreme("amax" if name == "any" else "amin", items.bool(), lengths)
     if name in ("amax", "amin"):
         return _extreme(name, items, lengths)
     if name == "sum":
         return _sum(items, lengths)
-    floats = to_floats(items)
-    wide = _widened(floats)
+    dtype = to_floats(items[:0]).dtype
     if name == "mean":
+        is_small_int = items.dtype != dtype and items.itemsize < 8  # Its sum cannot overflow.
+        sums = _sum(items if is_small_int else widened(to_floats(items)), lengths)
         counts = upload(torch.from_numpy(lengths.copy()), items.device)
-        return (_sum(wide, lengths) / counts.view(-1, *[1] * (items.ndim - 1))).to(floats.dtype)
-    shift = _shift(wide, lengths)
-    total = _sum((wide - spread(shift, lengths)).exp(), lengths)
-    return (total.log() + shift).to(floats.dtype)
+        return (sums / counts.view(-1, *[1] * (items.ndim - 1))).to(dtype)
+    wide = widened(to_floats(items))
+    shift = _extreme("amax", wide.detach(), lengths).nan_to_num(0, 0, 0)
+    total = _sum((wide - spread(shift, lengths)).exp_(), lengths)
+    return (total.log() + shift).to(dtype)
 
 
 def softmax_runs(items: Tensor, lengths: Ints, *, log: bool) -> Tensor:
     """The softmax of each run along dim 0, or its logarithm."""
+    return _in_blocks(functools.partial(_softmax, log=log), items, lengths)
+
+
+def _softmax(items: Tensor, lengths: Ints, *, log: bool) -> Tensor:
     floats = to_floats(items)
-    wide = _widened(floats)
-    shifted = wide - spread(_shift(wide, lengths), lengths)
+    wide = widened(floats)
+    shifted = wide - spread(_extreme("amax", wide.detach(), lengths), lengths)
     total = _sum(powers := shifted.exp(), lengths)
     result = shifted - spread(total.log(), lengths) if log else powers / spread(total, lengths)
     return result.to(floats.dtype)
@@ -76,13 +104,9 @@ def to_floats(items: Tensor) -> Tensor:
     return items if is_inexact else items.to(torch.get_default_dtype())
 
 
-def _widened(floats: Tensor) -> Tensor:
+def widened(floats: Tensor) -> Tensor:
+    """Floats that are wide enough to be added up."""
     return floats.float() if floats.itemsize < 4 else floats
-
-
-def _shift(items: Tensor, lengths: Ints) -> Tensor:
-    """What to take from each run so that its exponentials don't overflow."""
-    return _extreme("amax", items.detach(), lengths).nan_to_num(0, 0, 0)
 
 
 def _sum(items: Tensor, lengths: Ints) -> Tensor:
@@ -90,7 +114,7 @@ def _sum(items: Tensor, lengths: Ints) -> Tensor:
         return torch.view_as_complex(_sum(torch.view_as_real(items.resolve_conj()), lengths))
     if not items.is_floating_point() and _suits_numpy(items):
         return _by_numpy("sum", items, lengths, 0)
-    wide = _widened(items) if items.is_floating_point() else items.long()
+    wide = widened(items) if items.is_floating_point() else items.long()
     if (
         wide.is_floating_point()
         and items.device.type in ("cpu", "cuda")
@@ -109,7 +133,9 @@ def _sum(items: Tensor, lengths: Ints) -> Tensor:
 
 def _extreme(name: str, items: Tensor, lengths: Ints) -> Tensor:
     empty = neutral(name, items.dtype)
-    if not items.is_floating_point() and _suits_numpy(items):
+    if _suits_numpy(items) and are_untracked([items]):
+        if items.dtype == torch.bfloat16:  # NumPy has none.
+            return _in_blocks(lambda t, n: _extreme(name, t.float(), n), items, lengths).bfloat16()
         return _by_numpy(name, items, lengths, empty)
     numbers = items.to(torch.uint8) if items.dtype == torch.bool else items
     rows = row_numbers(lengths, items.device, torch.int64).view(-1, *[1] * (items.ndim - 1))
@@ -132,7 +158,7 @@ def _suits_numpy(items: Tensor) -> bool:
 
 def _by_numpy(name: str, items: Tensor, lengths: Ints, empty: float) -> Tensor:
     """NumPy needs no index for each item, which for bytes would be eight times their size."""
-    array, filled = items.numpy(), lengths > 0
+    array, filled = items.detach().numpy(), lengths > 0
     out = np.full(
         (len(lengths), *array.shape[1:]), empty, np.int64 if name == "sum" else array.dtype
     )
@@ -140,10 +166,11 @@ def _by_numpy(name: str, items: Tensor, lengths: Ints, empty: float) -> Tensor:
         return torch.from_numpy(out)
     starts = (lengths.cumsum() - lengths)[filled]
     if name != "sum" or array.dtype == np.int64:
-        out[filled] = _UFUNCS[name].reduceat(array, starts)
+        with np.errstate(invalid="ignore"):  # It would warn of NaN.
+            out[filled] = _UFUNCS[name].reduceat(array, starts)
         return torch.from_numpy(out)
     rows = np.flatnonzero(filled)
-    step = max(1, (1 << 18) // array[0].size)  # It would first widen all that it is given.
+    step = max(1, BLOCK // array[0].size)  # It would first widen all that it is given.
     for begin in range(0, len(array), step):
         first, last = starts.searchsorted(begin, "right") - 1, starts.searchsorted(begin + step)
         cuts = np.maximum(starts[first:last] - begin, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,20 +10,18 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import describe_tensor, nest, unnest
-from tdinterop._entries.layout import SIZES, START, make_layout, positions
+from tdinterop._entries.layout import SIZES, START, compress, make_layout, positions
 from tdinterop._entries.ragged.elementwise import elementwise, is_elementwise
 from tdinterop._entries.ragged.entry import RaggedEntry
 from tdinterop._entries.ragged.indexing import RaggedIndexing
-from tdinterop._entries.ragged.items import to_array
 from tdinterop._entries.ragged.joins import cat_ragged
 from tdinterop._entries.ragged.maths import RaggedMaths
 from tdinterop._entries.ragged.nested import offsets_of, to_jagged
 from tdinterop._entries.ragged.reductions import RaggedReductions
+from tdinterop._entries.ragged.segments import count_runs
 from tdinterop._entries.subclasses import as_plain, subclass_of
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
-from tdinterop._plans.devices import upload
 from tdinterop._plans.dims import SizeLike, find_dim, to_size
-from tdinterop._plans.indexing import as_signed
 from tdinterop._plans.shapes import plan_unbind
 
 _PAD = "For one tensor, call padded() or values(), or collate with Collator(pad={key: 0})."
@@ -70,7 +68,9 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         sizes = counts.new_tensor(values.shape).repeat(*counts.shape, 1)
         sizes[..., 0] = counts
         flat = as_plain(values).reshape(-1).contiguous()
-        return RaggedTensor._of(flat, make_layout(sizes), (subclass_of(values),))
+        return RaggedTensor._of(
+            flat, make_layout(sizes), (subclass_of(values),), 0, values.shape[1:]
+        )
 
     @staticmethod
     def from_padded(padded: Tensor, mask: Tensor) -> RaggedTensor:
@@ -97,10 +97,9 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         flags = given.bool()
         if given.dtype != torch.bool and not torch.equal(flags.to(given.dtype), given):
             raise BatchError("expected a mask of bools, or of zeros and ones, got other numbers.")
-        picks = upload(flags.reshape(-1).nonzero()[:, 0], padded.device)
-        block = as_plain(padded).flatten(0, mask.ndim - 1)
-        items = as_signed(lambda signed: signed.index_select(0, picks), block)
-        lengths = to_array(flags.count_nonzero(-1)[..., None])[:, 0]
+        flags, widths = flags.reshape(-1), np.full(mask.shape[:-1].numel(), mask.shape[-1])
+        items = compress(as_plain(padded).flatten(0, mask.ndim - 1), flags)
+        lengths = count_runs(flags, widths)
         return RaggedTensor._from_items(items, lengths, mask.shape[:-1])
 
     def values(self) -> Tensor:
@@ -189,6 +188,8 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         Args:
             requires_grad: Only a leaf can be given False.
         """
+        if self.requires_grad and not requires_grad and self._is_view:
+            raise BatchError("only a leaf can stop requiring grad, and no view. Use detach().")
         for values in self._grad_leaves():
             values.requires_grad_(requires_grad)
         return self
@@ -288,7 +289,7 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
                 args = [options.pop(key) for key in ("input", "tensors") if key in options]
             if name in ("cat", "concat", "concatenate"):
                 like = next(part for part in args[0] if isinstance(part, RaggedTensor))
-                return cat_ragged(like, args[0], args[1] if args[1:] else options.get("dim", 0))
+                return cat_ragged(like, args[0], _cat_dim(*args[1:], **options))
             if name in _METHODS and args and isinstance(args[0], RaggedTensor):
                 # torch.nn.functional passes these on, though they were not given.
                 given = {k: v for k, v in options.items() if k != "_stacklevel" and v is not None}
@@ -316,8 +317,15 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
     def __len__(self) -> int:
         return len(self._layout[..., START])
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unbind())  # Backward through an index for each row would be quadratic.
+
     def __repr__(self) -> str:
         return f"RaggedTensor(batch_size={list(self.batch_size)}, rows={describe_rows(self, ())})"
+
+
+def _cat_dim(dim: int = 0, *, axis: int | None = None, out: None = None) -> int:
+    return dim if axis is None else axis
 
 
 def describe_rows(ragged: RaggedEntry, before: Sequence[int]) -> str:
