@@ -141,6 +141,36 @@ class Entry(Opaque):
         )
 
 
+class Wrapper(Entry):
+    """An entry with rows that users index and write themselves, without its container."""
+
+    __slots__ = ("_masks",)
+
+    # Those that the container has for it, once it has handed it out. A write must reach them too.
+    _masks: tuple[Tensor | None, Any]
+
+    def _own_masks(self) -> tuple[Tensor | None, Any]:
+        return getattr(self, "_masks", (None, None))
+
+    def _pass_masks(self, part: Wrapper, op: RowOp) -> None:
+        """Give a view the masks of its rows."""
+        rows, items = self._own_masks()
+        if op.view and (rows is not None or items is not None):
+            fits = rows is not None and rows.ndim == op.rank
+            part._masks = (
+                op.fn(rows) if rows is not None and fits else None,
+                None if items is None else items._map_rows(op, op.batch),
+            )
+
+    def _write_valid(self, region: Region, valid: Tensor, writes: Writes) -> None:
+        """Queue whether the written rows are null."""
+        rows = self._own_masks()[0]
+        if rows is not None:
+            if rows.ndim != region.read.rank:
+                raise BatchError("has nulls in fewer dims. Write through its container.")
+            writes.copy(rows, region.index, valid)
+
+
 def describe_tensor(dtype: torch.dtype, dims: Sequence[object]) -> str:
     """Such as `f32[3, 4]`."""
     name = str(dtype).removeprefix("torch.")

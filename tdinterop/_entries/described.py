@@ -9,7 +9,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries import nulls
-from tdinterop._entries.base import Buffers, Entry, Leaf
+from tdinterop._entries.base import Buffers, Entry, Leaf, Wrapper
 from tdinterop._entries.dense import join_entries, kind
 from tdinterop._entries.flattening import extent, flat, shape_of, to_buffers, values_of
 from tdinterop._entries.labels import check_codes, recode, to_stored, with_labels
@@ -73,10 +73,15 @@ class Described(Entry):
         return buffers
 
     def _item(self) -> Any:
-        return self.data if isinstance(self.data, Tensor) else self.data._item()
+        return self.data if isinstance(self.data, Tensor) else self._handed_out()._item()
 
     def _view(self) -> Any:
-        return self.data if isinstance(self.data, Tensor) else self.data._view()
+        return self.data if isinstance(self.data, Tensor) else self._handed_out()._view()
+
+    def _handed_out(self) -> Entry:
+        if isinstance(self.data, Wrapper) and self.is_masked and not torch.compiler.is_compiling():
+            self.data._masks = (self.rows, self.items)
+        return kind(self.data)
 
     def _grad_leaves(self) -> list[Tensor]:
         return kind(self.data)._grad_leaves() if self._numeric else []

@@ -10,7 +10,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.arena import Arena, follow, mode_of
-from tdinterop._entries.base import Buffers, Entry, Leaf, Nested, nest, unnest
+from tdinterop._entries.base import Buffers, Entry, Leaf, Nested, Wrapper, nest, unnest
 from tdinterop._entries.equality import same_object
 from tdinterop._entries.pool import Box, count, take
 from tdinterop._entries.writes import Writes, assign, check_writable
@@ -50,7 +50,7 @@ class _Objects(Entry):
         return flags if op.home is None else upload(flags, op.home)
 
 
-class NonTensorStack(_Objects):
+class NonTensorStack(_Objects, Wrapper):
     """One Python object for each row, such as a column of strings.
 
     It is an index tensor over a pool of objects, so it follows the rows by the same functions
@@ -89,12 +89,21 @@ class NonTensorStack(_Objects):
 
     def __getitem__(self, index: Index) -> Any:
         op = plan_index(self.batch_size, index)
-        return self._map_rows(op, op.batch)._view()
+        part = self._map_rows(op, op.batch)
+        self._pass_masks(part, op)
+        return part._view()
 
     def __setitem__(self, index: Index, value: Any) -> None:
         region, writes = plan_region(self.batch_size, index), Writes()
         source = to_objects(value, region.read.batch + self.batch_size[region.read.rank :])
         self._write(region, source, writes)
+        if self._own_masks()[0] is not None:
+            valid = [item is not None for item in self._to_stack(source, region.read.batch)._flat()]
+            self._write_valid(
+                region,
+                torch.tensor(valid, dtype=torch.bool, device="cpu").view(region.read.batch),
+                writes,
+            )
         writes.commit()
 
     def __eq__(self, other: object) -> bool:

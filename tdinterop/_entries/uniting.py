@@ -300,9 +300,12 @@ def _unite_two(spec: Spec, other: Spec) -> Spec:
     if not same_object(spec.source.get("pandas"), other.source.get("pandas")):
         spec, other = with_text_as_objects(spec), with_text_as_objects(other)
     # Units stay even if only some parts have them, so that any that differ are found.
-    units = {
-        name: each.attrs[name] for each in (spec, other) for name in ["units"] if name in each.attrs
-    }
+    mine, theirs = (
+        {n: s.attrs[n] for n in ("units", "unit") if n in s.attrs} for s in (spec, other)
+    )
+    units = theirs | mine
+    if not same_object(units, mine | theirs):
+        refuse_differences(spec, other, ["attrs"])
     source = _shared(spec.source, other.source)
     for name, own in spec.source.items():  # An adapter's own record is compared key by key.
         if isinstance(own, dict) and isinstance(other.source.get(name), dict):

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -121,9 +121,15 @@ def save_batches(
                 shown = time.monotonic()
         if earlier:  # They are converted once, now that the types are known.
             earlier.append(_mapped(spool, seen, folder, allow_pickle))
+            for part in _in_blocks(earlier):  # Converting may turn a NaN into a first null.
+                seen = witness(_joined(seen, part))
             spool = _Spool(folder, allow_pickle)
-            while earlier:
-                _add_converted(spool, earlier.pop(0), seen)
+            for part in _in_blocks(earlier):
+                joined = _joined(seen, part)
+                if types_of(joined) != types_of(seen):
+                    raise BatchError("expected types that unite to one. Use conform() first.")
+                _add(spool, _rows(joined, 1, None))
+            earlier.clear()
         if seen is not None:
             with new_file(path) as file:
                 spool.finish(file)
@@ -149,14 +155,11 @@ def _mapped(spool: _Spool, like: Node, folder: str, allow_pickle: bool) -> Node:
         return load_written(scratch, folder, "c", like, allow_pickle=allow_pickle)
 
 
-def _add_converted(spool: _Spool, rows: Node, seen: Node) -> None:
-    count = rows._batch_size[0]
-    step = min(max(1, count * _BLOCK // (sum(t.nbytes for t in tensors(rows)) + 1)), _ROWS)
-    for start in range(0, count, step):
-        joined = _joined(seen, _rows(rows, start, start + step))
-        if types_of(joined) != types_of(seen):
-            raise BatchError("expected batches whose types unite to one. Use conform() on them.")
-        _add(spool, _rows(joined, 1, None))
+def _in_blocks(parts: list[Node]) -> Iterator[Node]:
+    for part in parts:
+        count = part._batch_size[0]
+        step = min(max(1, count * _BLOCK // (sum(t.nbytes for t in tensors(part)) + 1)), _ROWS)
+        yield from (_rows(part, start, start + step) for start in range(0, count, step))
 
 
 def _add(spool: _Spool, batch: Node) -> None:

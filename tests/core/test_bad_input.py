@@ -21,7 +21,7 @@ CASES = [
     ("x['other'] = 5", RuntimeError, "number 5.*NonTensorData"),
     ("x['other'] = TensorDict(batch_size=[2])", RuntimeError, r"starts with \[3\], got \[2\]"),
     ("x['other'] = np.ma.array([1, 2, 3])", TypeError, "entry 'other'.*MaskedArray.*adapter"),
-    ("x['other'] = np.zeros(3, 'M8[s]')", TypeError, "datetime64.*adapters.pandas"),
+    ("x['other'] = np.zeros(3, 'M8[ps]')", TypeError, "datetime64.*adapters.pandas"),
     ("x['other'] = {1: 2}", TypeError, "entry 'other'.*got 1.*NonTensorData"),
     ("x['other'] = list(new())", TypeError, r"stack\(\)"),
     ("x['other'] = x", RuntimeError, "entry 'other'.*hold itself"),

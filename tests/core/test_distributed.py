@@ -127,7 +127,7 @@ def test_every_collective_takes_a_group(run):
 
 MISTAKES = {
     "keys": (lambda td: td.exclude("tensor"), "entry 'tensor'"),
-    "dtypes": (lambda td: td.set("tensor", td["tensor"].double()), "entry 'tensor'.*f(loat)?64"),
+    "types": (lambda td: td.set("tensor", ["a", "b"]), "entry 'tensor'.*(str|objects)"),
     "no container": (lambda td: td.to_dict(), "expected a container"),
 }
 

@@ -102,3 +102,22 @@ def test_options_that_contradict_each_other_are_refused(options):
 def test_dims_must_be_a_rows_own(dims):
     with pytest.raises(ValueError, match="2 dims"):
         Collator(pad={"mel": 0}, dims={"mel": dims})(CLIPS)
+
+
+@pytest.mark.parametrize(
+    ("side", "keep", "expected"),
+    [("right", "last", [[4, 0], [6, 7]]), ("left", "first", [[1, 2], [0, 4]])],
+)
+def test_each_nested_list_is_truncated_at_its_own_end(side, keep, expected):
+    options = {"dims": {"x": (0, 1)}, "max_length": 2, "truncate": True, "side": side, "keep": keep}
+    batch = Collator({"x": 0}, {"x": "real"}, **options)([{"x": [[1, 2, 3], [4], [5, 6, 7]]}])
+    assert batch["x"].tolist() == [expected]
+    assert torch.equal(batch["real"], batch["x"] != 0)
+
+
+def test_episodes_that_only_their_lengths_give_away_need_dims():
+    with pytest.raises(RuntimeError, match=r"dims=\{key: 0\}"):
+        Collator({"obs": 0}, multiple_of=4)([episode(3), episode(2)])
+    for other in (2, 3):
+        batch = Collator({"obs": 0}, multiple_of=4, dims={"obs": 0})([episode(3), episode(other)])
+        assert batch["obs"].shape == (2, 4, 3)

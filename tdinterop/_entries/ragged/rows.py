@@ -11,7 +11,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.arena import Arena, follow, mode_of
-from tdinterop._entries.base import Entry, Leaf
+from tdinterop._entries.base import Leaf, Wrapper
 from tdinterop._entries.casts import scalar_like
 from tdinterop._entries.layout import (
     SIZES,
@@ -64,7 +64,7 @@ class RaggedArena(Arena[Tensor]):
         return used
 
 
-class RaggedRows(Entry):
+class RaggedRows(Wrapper):
     """A layout over a flat buffer. Batch operations work on the layout as on any tensor."""
 
     __slots__ = ("_arena", "_is_alias", "_is_view", "_seen", "_shown")

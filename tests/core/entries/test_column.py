@@ -292,3 +292,33 @@ def test_cat_makes_uneven_rows_ragged_when_asked():
     assert tdinterop.cat(parts, uneven="ragged")["x"].lengths.tolist() == [1, 1, 2, 2]
     with pytest.raises(ValueError, match="uneven"):
         tdinterop.cat(parts, uneven="pad")
+
+
+def test_nan_and_the_widest_integers_compare_by_value():
+    floats = Column(T([1, float("nan"), 2]))
+    assert (
+        (floats != 1).tolist()
+        == floats.isin([2, None, float("nan")]).tolist()
+        == [False, False, True]
+    )
+    assert (Column(np.array([1, 2**63 + 1], np.uint64)) > 2**63).tolist() == [False, True]
+    assert MEANINGS["labels"][0].isin(Column(objects=["a", None])).tolist() == [
+        False,
+        True,
+        False,
+        False,
+    ]
+    with pytest.raises(ValueError, match="UTC"):
+        MEANINGS["zoned times"][0].isin([np.datetime64("2024-01-01")])
+    with pytest.raises(TypeError, match="valid_items"):
+        Column(np.ma.array([1, 2], mask=[0, 1]))
+
+
+def test_a_write_through_a_wrapper_reaches_its_nulls():
+    td = TensorDict(r=[T([1]), None, None], batch_size=[3])
+    td.set("s", ["a", "-", "-"], valid=[True, False, False])
+    td["r"][1], td.get("s")[1] = T([5, 6]), "new"
+    td["r"][2:][0], td.get("s")[2:][0] = T([7]), "last"
+    td.get("s")[0] = None
+    assert td.decode("r") == [[1], [5, 6], [7]]
+    assert (td.decode("s"), td.valid("s").tolist()) == ([None, "new", "last"], [False, True, True])

@@ -192,7 +192,6 @@ def test_joins_unite_unordered_labels():
         (COLOURS.replace(ordered=True), COLOURS.replace(ordered=True, labels="abc"), "labels"),
         (COLOURS, COLOURS.replace(ordered=True), "ordered"),
         (TIME, TIME.replace(zone="UTC"), "zone"),
-        (TIME, TIME.replace(unit="ms"), "unit"),
         (TIME, TIME.replace(calendar="noleap"), "calendar"),
         (Spec(attrs={"unit": "K"}), Spec(attrs={"unit": "C"}), "attrs"),
         (TIME, None, "no spec"),

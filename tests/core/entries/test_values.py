@@ -122,7 +122,7 @@ def test_with_no_batch_dims_numbers_are_tensors_and_other_lists_are_objects():
     assert (td["a"].shape, td.get("e"), td.get("f")) == ((), ["x"], [[1], [2, 3]])
 
 
-@pytest.mark.parametrize("value", [[2**70, 1], np.zeros(2, "m8[s]"), np.zeros(2, "i1,i1")])
+@pytest.mark.parametrize("value", [[2**70, 1], np.zeros(2, "m8[M]"), np.zeros(2, "i1,i1")])
 def test_numbers_that_no_tensor_holds_are_refused(value):
     with pytest.raises(TypeError, match="entry 'v'"):
         stored(value)

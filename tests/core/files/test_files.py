@@ -310,7 +310,7 @@ def test_a_streams_kinds_do_not_depend_on_its_first_batches(path):
     ("last", "message"),
     [
         (lambda td: td.exclude("ids"), "entry 'ids'.*same keys"),
-        (lambda td: td.double(), "entry 'ids'.*int64.*float64"),
+        (lambda td: td.replace(ids=["text"] * len(td)), "entry 'ids'.*int64.*str"),
         (lambda td: td + 1, "entry 'unbatched'"),
         (lambda td: td.to_dict(), "containers"),
     ],
