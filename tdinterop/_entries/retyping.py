@@ -20,6 +20,7 @@ from tdinterop._entries.described import Described
 from tdinterop._entries.flattening import flat, values_of
 from tdinterop._entries.layout import make_layout
 from tdinterop._entries.objects import NonTensorStack
+from tdinterop._entries.pandas_source import without_type
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.spec import Spec, codes_in
 from tdinterop._entries.subclasses import keep_subclass
@@ -96,7 +97,11 @@ def type_name(entry: Described, batch: Size) -> str:
 
 def _retyped(spec: Spec | None, **changes: Any) -> Spec | None:
     """What an adapter has recorded of the old type would mislead it now."""
-    return None if spec is None else spec.replace(dtype=None, source={}, **changes)
+    return (
+        None
+        if spec is None
+        else spec.replace(dtype=None, source=without_type(spec.source), **changes)
+    )
 
 
 def nulls_like(model: Described, model_batch: Size, batch: Size) -> Described:
@@ -176,7 +181,10 @@ def as_objects(entry: Described, batch: Size) -> Described:
     objects = unnest(column.tolist(), batch) if batch else [column.tolist()]
     valid = [item is not None and not (type(item) is float and item != item) for item in objects]
     rows = None if all(valid) else torch.tensor(valid, device="cpu").view(batch)
-    spec = entry.spec and Spec(role=entry.spec.role, attrs=entry.spec.attrs, label=entry.spec.label)
+    spec = entry.spec
+    if spec is not None:
+        source = without_type(spec.source)
+        spec = Spec(role=spec.role, attrs=spec.attrs, label=spec.label, source=source)
     return Described(NonTensorStack._of(objects, batch), spec, rows)
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from tdinterop._entries.codec import NANOSECONDS, NAT, to_python, to_steps
 from tdinterop._entries.equality import same_object
+from tdinterop._entries.pandas_source import check_pandas_meaning
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, listing
 
 # For each logical type, the value that stands for a null, if one does.
@@ -254,6 +255,7 @@ def check_meaning(spec: Spec, other: Spec) -> None:
     _check_dims(spec, other)
     if spec.ordered and not same_object(spec.labels, other.labels):
         refuse_differences(spec, other, ["labels"])
+    check_pandas_meaning(spec.source, other.source)
     mine, theirs = spec.attrs.get("units"), other.attrs.get("units")
     if mine is not None and theirs is not None and not same_object(mine, theirs):
         raise BatchError(

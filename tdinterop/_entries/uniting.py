@@ -17,7 +17,6 @@ from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.equality import same_object
 from tdinterop._entries.flattening import flat, values_of
 from tdinterop._entries.labels import with_labels
-from tdinterop._entries.pandas_text import with_text_as_objects
 from tdinterop._entries.retyping import (
     Shows,
     as_dtype,
@@ -67,7 +66,9 @@ def unite_leaves(
     }
     if missing:
         parts = {at: Part(with_none_as_null(*part), part.batch) for at, part in parts.items()}
-    if len(parts) < len(leaves) or len({_type(*part) for part in parts.values()}) > 1:
+    # Objects go by their source's dtype, so that a blank part's gives way to the others'.
+    types = {_type(*part) or (part.entry.spec or _NO_SPEC).dtype for part in parts.values()}
+    if len(parts) < len(leaves) or len(types) > 1:
         mixes = mixes or any("pandas" in (p.entry.spec or _NO_SPEC).source for p in parts.values())
         entries = _unite_types(parts, sizes, lazy, mixes)
     else:
@@ -297,8 +298,6 @@ def _unite_two(spec: Spec, other: Spec) -> Spec:
         return spec
     check_meaning(spec, other)
     refuse_differences(spec, other, [name for name in names if name in ("role", "dims")])
-    if not same_object(spec.source.get("pandas"), other.source.get("pandas")):
-        spec, other = with_text_as_objects(spec), with_text_as_objects(other)
     # Units stay even if only some parts have them, so that any that differ are found.
     mine, theirs = (
         {n: s.attrs[n] for n in ("units", "unit") if n in s.attrs} for s in (spec, other)

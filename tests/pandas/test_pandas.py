@@ -111,6 +111,23 @@ def test_a_group_is_one_matrix(df):
     assert list(from_pandas(df, columns=[], groups={"x": ["mass"]}).keys()) == ["x", "index"]
 
 
+@pytest.mark.parametrize("blank", [np.nan, None])
+def test_a_group_takes_categoricals_and_bools_with_blanks(df, blank):
+    df = df.assign(mass=df["mass"].astype("float32"), wild=[True, blank, False])
+    td = from_pandas(df, groups={"x": ["mass", "kind", "wild"]})
+    assert td["x"].dtype == torch.float32
+    assert td.decode("x") == [[3.5, 1, 1], [4.25, 0, None], [5, None, 0]]
+    assert_frame_equal(to_pandas(td), df)
+    assert_frame_equal(to_pandas(td.double())[["kind"]], df[["kind"]])
+    assert to_pandas(td + 0.5)["kind"].tolist()[:2] == [1.5, 0.5]
+    assert from_pandas(df, groups={"x": ["kind"]})["x"].dtype == torch.int64
+
+
+def test_an_empty_column_of_strings_exports_as_strings(df):
+    for td in (TensorDict(name=["a"], batch_size=[1]), from_pandas(df)):
+        assert to_pandas(td[:0])["name"].dtype == df["name"].dtype
+
+
 @pytest.mark.parametrize("dtype", ["category", "str", object])
 def test_categories_reuse_a_vocabulary(df, dtype):
     train = from_pandas(df)
@@ -210,7 +227,7 @@ def test_a_null_container_is_null_in_each_column():
         ([2**53 + 1, 0], {"groups": {"x": ["c", "f"]}}, ValueError, "'c'.*9007199254740993"),
         ([2**63 - 1, 0], {"groups": {"x": ["c", "f"]}}, ValueError, "'c'.*exactly"),
         (["a", "b"], {"groups": {"x": ["c"]}}, TypeError, "entry 'c'.*takes numbers"),
-        (pd.Categorical([1, 2]), {"groups": {"x": ["c"]}}, TypeError, "entry 'c'.*takes numbers"),
+        ([True, 2], {"groups": {"x": ["c"]}}, TypeError, "entry 'c'.*takes numbers"),
         ([1, 2], {"groups": {"f": ["c"]}}, ValueError, "group 'f'.*Rename"),
         ([1, 2], {"groups": {"x": []}}, ValueError, "group 'x'"),
         ([1, 2], {"groups": {"x": ["c"], "y": ["c"]}}, ValueError, "another group"),
@@ -218,6 +235,8 @@ def test_a_null_container_is_null_in_each_column():
         ([1, 2], {"columns": ["d"]}, KeyError, r"\['d'\].*\['c', 'f'\]"),
         ([1, 2], {"columns": "cf"}, KeyError, r"\['cf'\].*\['c', 'f'\]"),
         ([1, 2], {"categories": {"c": [1]}}, TypeError, "categories="),
+        ([1, 2], {"like": {"c": [1]}}, TypeError, "like="),
+        ([1, 2], {"like": TensorDict(), "categories": TensorDict()}, ValueError, "Leave out"),
     ],
 )
 def test_bad_input_names_the_column_and_changes_nothing(values, options, error, text):

@@ -23,6 +23,12 @@ def test_categories_keep_their_zone(unit, zone):
     pd.testing.assert_series_equal(to_pandas(from_arrow(table))["x"], column.rename("x"))
 
 
+@pytest.mark.parametrize("cells", [[], [None]])
+def test_strings_that_show_no_value_export_as_strings(cells):
+    table = pa.table({"text": pa.array(cells, pa.string()), "blob": pa.array(cells, pa.binary())})
+    assert to_pandas(from_arrow(table)).dtypes.tolist() == [pd.Series(["a"]).dtype, object]
+
+
 def test_objects_keep_their_nanoseconds():
     time = pd.Timestamp("2020-01-01 00:00:00.000000001", tz="Asia/Tokyo")
     for cell in (time, pd.Timedelta(1), [time], {"at": time}):

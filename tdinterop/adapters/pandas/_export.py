@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from tdinterop import Column, TensorCollection, TensorDict
+from tdinterop import Column, Spec, TensorCollection, TensorDict
 from tdinterop.adapters._tables import Mask, as_numpy, converting, entry_of
+from tdinterop.adapters.pandas._groups import is_group, unpack
 from tdinterop.adapters.pandas._metadata import decode_dtype, from_plain, metadata_of
-from tdinterop.adapters.pandas._writing import attrs_of, numbers, write
+from tdinterop.adapters.pandas._writing import attrs_of, write
 
 
 class _Series(NamedTuple):
@@ -51,7 +50,7 @@ def to_pandas(td: TensorCollection) -> Any:
         out.name = columns[0].label
     else:
         out = pd.DataFrame(dict(enumerate(series)), rows, copy=False)
-        out.columns = _labels([column.label for column in columns], metadata)
+        out.columns = _labels([column.label for column in columns], spec)
     if levels:
         out.index = _index(levels, metadata)
     elif len(shape) > 1:
@@ -77,16 +76,24 @@ def _columns(td: TensorCollection, path: tuple[str, ...], valid: Mask) -> list[_
                 columns += _columns(column, (*path, name), inner)
                 continue
             spec, metadata = column.spec, metadata_of(column.spec)
-            width = len(metadata.get("group", ()))
-            if width and column.follows_rows and column.dtype and column.shape[1:] == (width,):
-                grouped += _unpack(column, path, valid, metadata)
+            is_matrix = column.follows_rows and column.dtype is not None
+            if (
+                spec
+                and is_group(spec)
+                and is_matrix
+                and column.shape[1:] == (len(spec.columns or ()),)
+            ):
+                for place, label, values in unpack(column, spec, valid):
+                    grouped.append(
+                        (place, _Series(_nested(path, label) if path else label, values))
+                    )
                 continue
             values = write(column, valid)
         # A key that was renamed since the import is the name that the user wants.
         label = from_plain(spec.label) if spec and metadata.get("key") == name else name
         level = None if path else _level(column)
         label = _nested(path, name) if path else label
-        columns.append(_Series(label, values, level, "type" not in metadata))
+        columns.append(_Series(label, values, level, not metadata.keys() & {"type", "backend"}))
     levels = [series for series in columns if series.level is not None]
     columns = [series for series in columns if series.level is None]
     for place, series in sorted(grouped, key=lambda pair: pair[0]):
@@ -109,28 +116,12 @@ def _level(column: Column) -> int | None:
     return 0 if len(dims) == 1 else None
 
 
-def _unpack(
-    column: Column, path: tuple[str, ...], valid: Mask, metadata: dict[str, Any]
-) -> Iterator[tuple[int, _Series]]:
-    matrix = as_numpy(column.data)
-    items = as_numpy(column.valid_items).reshape(matrix.shape)
-    for i, (place, label, own, encoded) in enumerate(metadata["group"]):
-        values, present = matrix[:, i].copy(), valid & items[:, i]
-        if str(matrix.dtype) == metadata["packed"] != own:
-            values = _narrowed(values, present, np.dtype(own))
-        label = _nested(path, from_plain(label)) if path else from_plain(label)
-        yield place, _Series(label, numbers(values, present, decode_dtype(encoded)))
-
-
-def _narrowed(values: NDArray[Any], valid: Mask, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Undo the promotion that packing made, unless maths has made values that need it."""
-    with np.errstate(all="ignore"):
-        narrow = (values if dtype.kind == "c" else values.real).astype(dtype)
-    return narrow if np.array_equal(narrow[valid], values[valid], equal_nan=True) else values
-
-
-def _labels(labels: list[Any], metadata: dict[str, Any]) -> Any:
+def _labels(labels: list[Any], spec: Spec | None) -> Any:
+    metadata = metadata_of(spec)
     if "columns" not in metadata:
+        # A join forgets the types of a MultiIndex's levels if its parts disagree on them.
+        if spec and "pandas" in spec.source and {type(label) for label in labels} == {tuple}:
+            return pd.Index(labels)
         return pd.Index(labels, dtype=None if labels else "str", tupleize_cols=False)
     is_multi, names, types = metadata["columns"]
     if not is_multi:

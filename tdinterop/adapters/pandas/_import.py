@@ -6,7 +6,7 @@ import contextlib
 import copy as copying
 import itertools
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,20 @@ from pandas.tseries.frequencies import to_offset
 
 from tdinterop import Column, Spec, TensorCollection, TensorDict
 from tdinterop.adapters._tables import converting
-from tdinterop.adapters.pandas._metadata import encode_dtype, to_plain, with_metadata
+from tdinterop.adapters.pandas._groups import is_group, pack
+from tdinterop.adapters.pandas._metadata import (
+    encode_dtype,
+    from_plain,
+    metadata_of,
+    to_plain,
+    with_metadata,
+)
 from tdinterop.adapters.pandas._reading import read, recode, rows_of
 
+_C = TypeVar("_C", bound=TensorCollection)
 
+
+@overload
 def from_pandas(
     df: pd.DataFrame | pd.Series[Any],
     *,
@@ -26,25 +36,60 @@ def from_pandas(
     index: bool = True,
     groups: Mapping[str, Iterable[Hashable]] | None = None,
     categories: TensorCollection | None = None,
+    like: None = None,
     copy: bool = True,
-) -> TensorDict:
+) -> TensorDict: ...
+@overload
+def from_pandas(
+    df: pd.DataFrame | pd.Series[Any],
+    *,
+    columns: Iterable[Hashable] | None = None,
+    index: bool = True,
+    groups: Mapping[str, Iterable[Hashable]] | None = None,
+    like: _C,
+    copy: bool = True,
+) -> _C: ...
+def from_pandas(
+    df: pd.DataFrame | pd.Series[Any],
+    *,
+    columns: Iterable[Hashable] | None = None,
+    index: bool = True,
+    groups: Mapping[str, Iterable[Hashable]] | None = None,
+    categories: TensorCollection | None = None,
+    like: TensorCollection | None = None,
+    copy: bool = True,
+) -> TensorCollection:
     """A container with a row for each row of `df`, and an entry for each column.
 
     Args:
         df: A DataFrame or a Series. It is not changed.
         columns: The labels of the columns to take, in order. Those in `groups` are taken too.
         index: Whether to keep the index, as entries under its names or "index".
-        groups: For each key, the numeric columns to pack into one matrix.
+        groups: For each key, the columns of numbers, bools or categoricals to pack into a matrix.
         categories: A container whose categorical entries give the codes for the same keys here.
+        like: A template, such as `train[:0]`, that the result is conformed to. It also gives the
+            groups, and the index is left out if it has none.
         copy: If false, numbers share the frame's memory where they can.
+
+    Examples:
+        >>> train = from_pandas(pd.DataFrame({"pet": pd.Categorical(["cat", "dog"])}))
+        >>> from_pandas(pd.DataFrame({"pet": ["dog"]}), like=train[:0])["pet"]
+        tensor([1])
     """
     if not isinstance(df, (pd.DataFrame, pd.Series)):
         raise TypeError(f"expected a DataFrame or a Series, got {type(df).__name__}.")
-    if categories is not None and not isinstance(categories, TensorCollection):
+    option, model = ("categories=", categories) if like is None else ("like=", like)
+    if like is not None and categories is not None:
+        raise ValueError("like= gives the codes too. Leave out categories=.")
+    if model is not None and not isinstance(model, TensorCollection):
         raise TypeError(
-            f"expected a container for categories=, got {type(categories).__name__}. "
+            f"expected a container for {option}, got {type(model).__name__}. "
             "Pass what from_pandas gave for the other table."
         )
+    specs = {} if model is None else _specs(model)
+    if like is not None:
+        index = index and any(spec and spec.role == "index" for spec in specs.values())
+        groups = _groups_of(specs) if groups is None else groups
     found: list[tuple[Any, Any]] = (
         [(df.name, df)] if isinstance(df, pd.Series) else list(df.items())
     )
@@ -65,16 +110,14 @@ def from_pandas(
         td[key] = column if spec is column.spec else column.replace(spec=spec)
 
     def convert(key: str, values: Any) -> Column:
-        if categories is not None and key in categories:
-            model = TensorCollection.spec(categories, key)
-            if model is not None and model.logical == "categorical":
-                matched.append(key)
-                return recode(values, model)
-            if isinstance(values.dtype, pd.CategoricalDtype):
-                raise ValueError(
-                    "is categorical, but its entry in categories= is not, so the codes would not "
-                    "agree. Give both tables' columns the category dtype."
-                )
+        if (spec := specs.get(key)) is not None and spec.logical == "categorical":
+            matched.append(key)
+            return recode(values, spec, option)
+        if like is None and key in specs and isinstance(values.dtype, pd.CategoricalDtype):
+            raise ValueError(
+                "is categorical, but its entry in categories= is not, so the codes would not "
+                "agree. Give both tables' columns the category dtype."
+            )
         return read(values, copy)
 
     for place in chosen:
@@ -85,7 +128,9 @@ def from_pandas(
                 column = convert(key, values)
                 put(key, label, column, column.spec)
         elif (key := group_of[place]) not in td:
-            td[key] = _pack(key, [(chosen.index(p), *found[p]) for p in members[key]])
+            parts = [(chosen.index(p), *found[p]) for p in members[key]]
+            td[key] = pack(key, parts, specs.get(key), option)
+            matched += [key] * ("labels" in metadata_of(specs.get(key)))
     for level, name in enumerate(df.index.names if index else []):
         key = keys.free(name, "index" if df.index.nlevels == 1 else f"index_{level}")
         with converting(key):
@@ -96,16 +141,34 @@ def from_pandas(
                 column = Column(column.data, spec=column.spec, valid_rows=rows)
             put(key, name, column, with_metadata(column.spec, {"level": level}, role="index"))
     if categories is not None and not matched:
-        own_codes = [key for key in td.keys() if getattr(td.spec(key), "labels", ())]  # noqa: SIM118
+        own_codes = [
+            key
+            for key, spec in _specs(td).items()
+            if spec and (spec.labels or "labels" in metadata_of(spec))
+        ]
         if own_codes:
             raise ValueError(
                 f"categories= has no categorical entry for any of {own_codes}, only the keys "
                 f"{list(categories.keys())}. Pass the container that holds them at its top level."
             )
     try:
-        return td.set_spec(_frame_spec(df, index))
+        td.set_spec(_frame_spec(df, index))
     except TypeError as error:
         raise TypeError(f"from_pandas: the frame's column labels or attrs: {error}") from error
+    return td if like is None else td.conform(like)
+
+
+def _specs(td: TensorCollection) -> dict[Any, Spec | None]:
+    # Through the class, since a TensorClass's field may hide a method.
+    return {key: TensorCollection.spec(td, key) for key in TensorCollection.keys(td)}
+
+
+def _groups_of(specs: dict[Any, Spec | None]) -> dict[str, list[Hashable]]:
+    return {
+        key: from_plain(list(spec.columns or ()))
+        for key, spec in specs.items()
+        if spec is not None and is_group(spec)
+    }
 
 
 class _Keys:
@@ -153,43 +216,6 @@ def _check_groups(members: dict[str, list[int]], labels: list[Any], own: set[str
         seen.update(places)
 
 
-def _pack(key: str, members: list[tuple[int, Hashable, pd.Series[Any]]]) -> Column:
-    """Columns as one matrix, of the dtype that NumPy promotes them to."""
-    parts = []
-    for _, label, values in members:
-        with converting(str(label)):
-            part = read(values, False)
-            is_flat = part.dtype is not None and len(part.shape) == 1
-            if not is_flat or (part.spec is not None and part.spec.logical is not None):
-                raise TypeError(
-                    f"the group {key!r} takes numbers, not {values.dtype}. Convert it with "
-                    "astype(), or leave it out of the group."
-                )
-        parts.append(part)
-    arrays = [part.data.numpy() for part in parts]
-    matrix = np.empty((len(arrays[0]), len(arrays)), np.result_type(*{a.dtype for a in arrays}))
-    packed = []
-    for i, (array, (place, label, values)) in enumerate(zip(arrays, members, strict=True)):
-        matrix[:, i] = array
-        if array.dtype.kind in "iu" and matrix.dtype.kind in "fc":
-            rounded = matrix[:, i].real
-            with np.errstate(invalid="ignore"):
-                lost = (rounded.astype(array.dtype) != array) | (
-                    rounded >= np.float64(np.iinfo(array.dtype).max + 1)
-                )
-            if lost.any():
-                raise ValueError(
-                    f"column {label!r}: the group {key!r} is {matrix.dtype}, which cannot hold "
-                    f"{array[lost][0]} exactly. Leave it out of the group, or use astype()."
-                )
-        packed.append((place, to_plain(label), str(array.dtype), encode_dtype(values.dtype)))
-    source = {"pandas": {"group": tuple(packed), "packed": str(matrix.dtype)}}
-    spec = Spec(dims=["column"], columns=[each[1] for each in packed], source=source)
-    has_nulls = any(part.has_nulls for part in parts)
-    valid = torch.stack([part.valid_rows for part in parts], 1) if has_nulls else None
-    return Column(matrix, spec=spec, valid_items=valid)
-
-
 def _level(index: Any, level: int) -> tuple[Any, torch.Tensor | None]:
     if isinstance(index, pd.MultiIndex):
         values, codes = index.levels[level], np.asarray(index.codes[level])
@@ -207,7 +233,8 @@ def _frame_spec(df: pd.DataFrame | pd.Series[Any], index: bool) -> Spec | None:
     else:
         labels = df.columns
         is_multi = isinstance(labels, pd.MultiIndex)
-        if is_multi or labels.name is not None or labels.dtype != pd.Index(["a"]).dtype:
+        is_plain = labels.name is None and not any(type(label) is tuple for label in labels)
+        if is_multi or not is_plain or labels.dtype != pd.Index(["a"]).dtype:
             types = [encode_dtype(level.dtype) for level in getattr(labels, "levels", [labels])]
             metadata["columns"] = (is_multi, to_plain(list(labels.names)), types)
     if index and isinstance(df.index, pd.MultiIndex) and df.index.nlevels == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime as dt
 import importlib
 import importlib.util
@@ -89,6 +90,16 @@ def from_labels(labels: Sequence[Any], dtype: Any) -> Any:
         return naive.tz_localize("UTC").tz_convert(dtype.tz)
     values = list(labels) if isinstance(dtype, pd.StringDtype) else from_plain(list(labels))
     return pd.Index(values, dtype=dtype, tupleize_cols=False)
+
+
+def categories_of(spec: Spec) -> Any:
+    """A categorical's labels as an index, in the dtype that they had if it holds them all."""
+    if encoded := metadata_of(spec).get("categories"):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            typed = from_labels(spec.labels, decode_dtype(encoded))
+            if encoded[0] not in ("string", "masked") or to_labels(typed) == list(spec.labels):
+                return typed
+    return from_labels(spec.labels, None)
 
 
 def zone_name(zone: Any) -> str:

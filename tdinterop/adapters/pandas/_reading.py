@@ -17,9 +17,8 @@ from torch import Tensor
 from tdinterop import Column, RaggedTensor, Spec
 from tdinterop.adapters._tables import INT64_DIGITS, Mask, for_arrow
 from tdinterop.adapters.pandas._metadata import (
-    decode_dtype,
+    categories_of,
     encode_dtype,
-    from_labels,
     metadata_of,
     pyarrow,
     to_labels,
@@ -72,15 +71,19 @@ def read(values: pd.Series[Any] | pd.Index[Any], copy: bool) -> Column:
 def _with_dtype(dtype: object, spec: Spec | None = None, **metadata: str) -> Spec:
     """A spec that records a dtype which the entry's own does not give back."""
     source = {"pandas": metadata_of(spec) | metadata | {"type": encode_dtype(dtype)}}
+    # Where a join finds two dtypes, it still keeps the family that both are of.
+    if isinstance(dtype, pd.ArrowDtype):
+        source["pandas"]["backend"] = "pyarrow"
+    elif getattr(dtype, "na_value", None) is pd.NA:
+        source["pandas"]["backend"] = "numpy_nullable"
     if spec is None:
         return Spec(dtype=str(dtype), source=source)
     return spec.replace(dtype=str(dtype), source=source)
 
 
-def recode(values: Any, model: Spec) -> Column:
+def recode(values: Any, model: Spec, option: str) -> Column:
     """A column as codes for the labels of another container's entry."""
-    encoded = metadata_of(model).get("categories")
-    known = from_labels(model.labels, encoded and decode_dtype(encoded))
+    known = categories_of(model)
     codes, found = values.array.factorize()
     # As objects, so that an interval does not take in the numbers that it spans.
     found = pd.Index(found.astype(object), dtype=object, tupleize_cols=False)
@@ -89,11 +92,11 @@ def recode(values: Any, model: Spec) -> Column:
     if unseen:
         more = f" and {len(unseen) - 20} more" if len(unseen) > 20 else ""
         raise ValueError(
-            f"has the labels {unseen[:20]}{more}, which categories= has not seen. Drop those "
+            f"has the labels {unseen[:20]}{more}, which {option} has not seen. Drop those "
             "rows, make them null, or add the labels to the other table's categories."
         )
     metadata = metadata_of(model)
-    kept = {name: metadata[name] for name in ("categories", "type") if name in metadata}
+    kept = {name: metadata[name] for name in ("categories", "type", "backend") if name in metadata}
     spec = model.replace(role="data", label=None, source={**model.source, "pandas": kept})
     spec = spec if metadata else model.replace(role="data")
     return Column(np.append(table, -1)[codes].astype("int64"), spec=spec)

@@ -21,19 +21,21 @@ from tdinterop import Column, Spec
 from tdinterop.adapters._tables import CALENDARS, Mask, as_numpy, for_arrow, for_each_row
 from tdinterop.adapters.pandas._metadata import (
     MASKED,
+    categories_of,
     decode_dtype,
-    from_labels,
     from_plain,
     metadata_of,
     pyarrow,
 )
+
+_ARROW_TEXT = ("string", "large_string", "string_view")
 
 
 def write(column: Column, above: Mask) -> Any:
     """An array with a value for each row. `above` is false where a container around it is null."""
     column = for_each_row(column)
     spec, shape, metadata = column.spec, column.shape, metadata_of(column.spec)
-    dtype = decode_dtype(metadata["type"]) if "type" in metadata else None
+    dtype = _dtype(column, metadata)
     own = as_numpy(column.valid_rows)
     has_inner_rows = own.ndim > 1  # It is of a nested container that has more batch dims.
     valid = above if has_inner_rows else above & own
@@ -59,12 +61,33 @@ def write(column: Column, above: Mask) -> Any:
         if metadata.get("cells") == "list" or isinstance(dtype, pd.ArrowDtype):
             cells = [cell.tolist() for cell in cells]
     cells = _cells(cells, valid)
-    if isinstance(dtype, pd.ArrowDtype) and hasattr(dtype.pyarrow_dtype, "value_field"):
+    is_arrow = isinstance(dtype, pd.ArrowDtype)
+    if is_arrow and "type" not in metadata and not logical and len(shape) == 2:
+        dtype = pd.ArrowDtype(pyarrow().list_(dtype.pyarrow_dtype))
+    if is_arrow and hasattr(dtype.pyarrow_dtype, "value_field"):
         pa, kind = pyarrow(), dtype.pyarrow_dtype
         item = pa.from_numpy_dtype(to_numpy(torch.empty(0, dtype=column.dtype, device="cpu")).dtype)
         kind = kind if kind.value_type == item else pa.list_(item)
         return pd.arrays.ArrowExtensionArray(pa.array(cells.tolist(), kind))
     return cells
+
+
+def _dtype(column: Column, metadata: dict[str, Any]) -> Any:
+    """The dtype that it was imported from, or else one of the family that it should go back to."""
+    if "type" in metadata:
+        return decode_dtype(metadata["type"])
+    backend, is_objects = metadata.get("backend"), column.dtype is None
+    if backend == "numpy_nullable":
+        return pd.StringDtype() if is_objects else pd.Float64Dtype()
+    if backend == "pyarrow":
+        return pd.ArrowDtype(pyarrow().null())  # Any type: the data decides which.
+    # With no objects to go by, Arrow's type tells text, and text is the likeliest.
+    if is_objects and column.follows_rows and len(column.shape) == 1:
+        kind = column.spec.source.get("arrow", {}).get("type") if column.spec else None
+        if kind in _ARROW_TEXT or (kind is None and not len(column)):
+            text = pd.Index(["a"]).dtype
+            return text if isinstance(text, pd.StringDtype) else None
+    return None
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
@@ -101,12 +124,12 @@ def _sparse(values: Any, dtype: Any) -> Any:
 
 
 def _logical(values: NDArray[np.int64], valid: Mask, spec: Spec, dtype: Any) -> Any:
-    if isinstance(dtype, pd.ArrowDtype):
+    if isinstance(dtype, pd.ArrowDtype) and spec.logical != "period":
         return pd.arrays.ArrowExtensionArray(_arrow(values, valid, spec, dtype.pyarrow_dtype))
     values[~valid] = np.array(spec.null)
     if spec.logical == "categorical":
         encoded = metadata_of(spec).get("categories")
-        categories = from_labels(spec.labels, encoded and decode_dtype(encoded))
+        categories = categories_of(spec)
         # The labels of an Arrow dictionary are in UTC, and its type has their zone.
         kind = spec.source.get("arrow", {}).get("type", "")
         if not encoded and (found := re.search(r"values=timestamp\[(\w+), tz=([^]]+)]", kind)):
@@ -130,10 +153,16 @@ def _logical(values: NDArray[np.int64], valid: Mask, spec: Spec, dtype: Any) -> 
 def _arrow(values: NDArray[np.int64], valid: Mask, spec: Spec, kind: Any) -> Any:
     pa = pyarrow()
     counts = pa.array(values, mask=~valid)
-    if spec.logical != "categorical":
-        return counts.cast(pa.int32() if spec.unit == "D" else pa.int64()).view(kind)
-    labels = pa.array(for_arrow(from_plain(list(spec.labels)), kind), kind.value_type)
-    codes = counts.cast(kind.index_type)
+    if spec.logical == "duration":
+        return counts.view(pa.duration(spec.unit))
+    if spec.logical == "datetime" and spec.unit == "D":
+        return counts.cast(pa.int32()).view(pa.date32())
+    if spec.logical == "datetime":
+        return counts.view(pa.timestamp(spec.unit, spec.zone))
+    kind = kind if pa.types.is_dictionary(kind) else None
+    labels = pa.array(for_arrow(from_plain(list(spec.labels)), kind), kind and kind.value_type)
+    fits = kind is not None and len(labels) <= np.iinfo(str(kind.index_type)).max + 1
+    codes = counts.cast(kind.index_type if fits else pa.int32())
     return pa.DictionaryArray.from_arrays(codes, labels, ordered=spec.ordered)
 
 
@@ -161,8 +190,9 @@ def _objects(cells: list[Any], valid: Mask, dtype: Any, metadata: dict[str, Any]
         pa = pyarrow()
         try:
             kind = dtype.pyarrow_dtype
-            return pd.arrays.ArrowExtensionArray(pa.array(for_arrow(array.tolist(), kind), kind))
-        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            typed = pa.array(for_arrow(array.tolist(), kind), None if kind == pa.null() else kind)
+            return pd.arrays.ArrowExtensionArray(typed)
+        except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
             return array  # Objects of another type were written into it.
     if dtype is None or isinstance(dtype, pd.StringDtype):
         found = pd.api.types.infer_dtype(array, skipna=True)
