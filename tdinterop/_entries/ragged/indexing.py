@@ -36,6 +36,7 @@ from tdinterop._plans.indexing import (
     to_index_tensor,
     whole_region,
 )
+from tdinterop._plans.ops import Region
 from tdinterop._plans.shapes import plan_narrow
 from tdinterop._torch_private import are_untracked
 
@@ -52,6 +53,7 @@ class RaggedIndexing(RaggedItems):
         op = plan_index(self.batch_size, outer)
         rows = self._map_rows(op, op.batch)
         if not inner:
+            self._pass_masks(rows, op)
             return rows._view()
         return rows._within(inner) if op.batch else rows._row()[inner]
 
@@ -69,8 +71,17 @@ class RaggedIndexing(RaggedItems):
             if inner or isinstance(value, (int, float, complex)):
                 self._write_within(outer, inner, value, writes)
             else:
-                self._write(plan_region(self.batch_size, outer), value, writes)
+                self._write_rows(plan_region(self.batch_size, outer), value, writes)
         writes.commit()
+
+    def _write_rows(self, region: Region, value: Any, writes: Writes) -> None:
+        """Queue whole rows, which are then not null."""
+        self._write(region, value, writes)
+        rows, items = self._own_masks()
+        if rows is not None:
+            self._write_valid(region, rows.new_ones(region.read.batch), writes)
+        if items is not None:
+            items._write(region, torch.ones_like(value, dtype=torch.bool), writes)
 
     def narrow(self, dim: int, start: int | Tensor, length: int | Tensor) -> Self:
         """A run of items from each row, as a copy.

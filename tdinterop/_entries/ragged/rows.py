@@ -98,7 +98,8 @@ class RaggedRows(Wrapper):
 
     def _like(self, values: Tensor, layout: Tensor) -> Self:
         """Rows of the same types in another buffer."""
-        arena, items = self._arena, None if layout.numel() else self._shape_of_no_rows()[1:]
+        has_rows = torch.compiler.is_compiling() or layout.numel()  # A graph may not know.
+        arena, items = self._arena, None if has_rows else self._shape_of_no_rows()[1:]
         return self._of(values, layout, arena.subclasses, arena.ragged_dim, items)
 
     def _sharing(self, seen: tuple[int, Tensor, Tensor], *, is_view: bool, is_alias: bool) -> Self:
