@@ -41,6 +41,23 @@ def operations():
         )
 
 
+def conforming():
+    table, _ = tables(10, BATCH)
+    schema, keys = table[:0], list(table.keys())
+
+    def by_hand():
+        for key in keys:
+            own, model = table[key], schema[key]
+            assert (own.dtype, own.shape[1:]) == (model.dtype, model.shape[1:])
+            assert table.spec(key) == schema.spec(key)
+        return table.copy()
+
+    others = {"a copy and a check": by_hand}
+    yield Case(
+        "28 columns that fit", lambda: table.conform(schema), others, dict.fromkeys(others, 1), same
+    )
+
+
 def labels():
     def epoch(td):
         loader = DataLoader(td, BATCH, num_workers=1, collate_fn=tdinterop.collate)
@@ -58,4 +75,4 @@ def labels():
     )
 
 
-GROUPS = {"specs and masks": operations, "many labels": labels}
+GROUPS = {"specs and masks": operations, "conform": conforming, "many labels": labels}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,11 +13,9 @@ from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.base import Leaf
-from tdinterop._entries.casts import from_python, is_numbers
-from tdinterop._entries.convert import is_mapping, stack_values, to_entry
+from tdinterop._entries.convert import is_mapping, stack_values
 from tdinterop._entries.described import as_described
 from tdinterop._entries.flattening import values_of
-from tdinterop._entries.objects import to_objects
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.ragged.rows import check_side
 from tdinterop._entries.retyping import as_dtype
@@ -34,6 +31,7 @@ from tdinterop._join import Missing, lazy_stack, takes_nulls
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._padding import Padded, Padding, on_canvas, pad_entry, to_rows
 from tdinterop._plans.dims import NO_BATCH, to_ints
+from tdinterop._samples import as_nested_lists, to_container, with_dtype
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import default_collate_fn_map
@@ -53,9 +51,9 @@ def collate(samples: Any) -> Any:
 
 def _collate(samples: Any, missing: Missing) -> Any:
     if isinstance(samples, Node) or is_mapping(samples):
-        return _to_container(samples)
+        return to_container(samples)
     if _is_namedtuple(samples):
-        return type(samples)(*[_to_container(p) if is_mapping(p) else p for p in samples])
+        return type(samples)(*[to_container(p) if is_mapping(p) else p for p in samples])
     samples = list(samples)
     if not samples:
         raise BatchError("expected at least one sample, got none.")
@@ -64,7 +62,7 @@ def _collate(samples: Any, missing: Missing) -> Any:
         return batch
     if is_mapping(first):
         ours = isinstance(first, Node) and len(set(map(type, samples))) == 1
-        return lazy_stack(samples if ours else list(map(_to_container, samples)), missing=missing)
+        return lazy_stack(samples if ours else list(map(to_container, samples)), missing=missing)
     if not isinstance(first, tuple):
         entry = stack_values(samples)
         if entry is not None:
@@ -236,9 +234,9 @@ class Collator:
                 self._as_episodes(samples) if all(isinstance(s, Node) for s in samples) else samples
             )
         for path in self._pad if is_mapping(first) else ():
-            samples = _as_nested_lists(samples, path)
+            samples = as_nested_lists(samples, path)
         for path, dtype in self._dtypes.items():
-            samples = [_with_dtype(sample, path, dtype) for sample in samples]
+            samples = [with_dtype(sample, path, dtype) for sample in samples]
         return samples
 
     def _as_episodes(self, samples: Sequence[Node]) -> Sequence[Node]:
@@ -332,54 +330,6 @@ def _has(batch: Node, path: Path) -> bool:
     return find(batch, path, required=False) is not ABSENT
 
 
-def _as_nested_lists(samples: Sequence[Any], path: Path) -> Sequence[Any]:
-    """Where some samples have uneven nested lists, the even ones must not become tensors."""
-
-    def value_in(sample: Any) -> Any:
-        for key in path:
-            sample = sample.get(key) if is_mapping(sample) else None
-        return sample
-
-    first = value_in(samples[0])
-    if isinstance(first, Tensor):
-        may_nest = first.ndim > 1 or not first.numel()
-    else:
-        may_nest = isinstance(first, list) and (not first or isinstance(first[0], list))
-    if not may_nest:
-        return samples
-    values = list(map(value_in, samples))
-    if all(not isinstance(v, list) or isinstance(to_entry(v, NO_BATCH), Tensor) for v in values):
-        return samples
-    copies = [shallow_copy(_to_container(sample)) for sample in samples]
-    for copy, value in zip(copies, values, strict=True):
-        if isinstance(value, Tensor | list):
-            put(
-                copy,
-                path,
-                to_objects(value.tolist() if isinstance(value, Tensor) else value, NO_BATCH),
-            )
-    return copies
-
-
-def _with_dtype(sample: Any, path: Path, dtype: torch.dtype) -> Any:
-    """A dict in which the Python numbers under a key are a tensor already."""
-    if isinstance(sample, Node) or not is_mapping(sample) or path[0] not in sample:
-        return sample
-    value = sample[path[0]]
-    try:
-        if path[1:]:
-            value = _with_dtype(value, path[1:], dtype)
-        elif is_numbers(value if isinstance(value, list) else [value]):
-            with contextlib.suppress(
-                ValueError
-            ):  # Uneven lists are converted when they are padded.
-                value = from_python(value, dtype)
-    except Exception as error:
-        add_key_path(error, path[0])
-        raise
-    return {**sample, path[0]: value}
-
-
 def _cast(entry: Stored, rank: int, dtype: torch.dtype) -> Leaf:
     if isinstance(entry, Node) or values_of(entry) is None:
         raise EntryTypeError("expected numbers under a key that is in dtypes.")
@@ -415,10 +365,6 @@ def _follow_picture(batch: Node, picture: Padded) -> None:
             moved = _on_entry(batch, path, lambda leaf, _: on_canvas(leaf, picture))
             if moved is not None:
                 put(batch, path, moved)
-
-
-def _to_container(sample: Any) -> TensorCollection:
-    return sample if isinstance(sample, TensorCollection) else TensorDict(sample)
 
 
 def _is_namedtuple(value: object) -> bool:

@@ -23,7 +23,7 @@ from tdinterop._entries.objects import NonTensorStack
 from tdinterop._entries.pandas_source import without_type
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.spec import Spec, codes_in
-from tdinterop._entries.subclasses import keep_subclass
+from tdinterop._entries.subclasses import keep_subclass, subclass_of, with_subclass
 from tdinterop._errors import BatchError
 from tdinterop._plans.devices import upload
 from tdinterop._plans.shapes import plan_blank
@@ -243,6 +243,44 @@ def encoded(
     return Described(
         data, spec, rows, None if valid is None else data._with_values(valid)
     ).gathered()
+
+
+def as_rows_of(own: Described, batch: Size, model: Described, like: Size) -> Described:
+    """The entry as dense or ragged rows, as the model has them."""
+    data, wanted, rank = own.data, model.data, len(batch)
+    if values_of(model) is None:
+        return own
+    shapes = Column._of(own, batch).shape[rank:], Column._of(model, like).shape[len(like) :]
+    refusal = BatchError(f"expected rows of shape {list(shapes[1])}, got {list(shapes[0])}.")
+    if len(shapes[0]) != len(shapes[1]):
+        raise refusal
+    if isinstance(wanted, RaggedTensor):
+        depth = rank + len(wanted.batch_size) - len(like)
+        items = None if own.items is None else as_ragged(own.items, depth)
+        return Described(as_ragged(data, depth), own.spec, own.rows, items)
+    assert isinstance(wanted, Tensor)
+    if isinstance(data, RaggedTensor):
+        row = list(wanted.shape[len(like) + len(data.batch_size) - rank :])
+        sizes = data._sizes()
+        rows = nulls.fit_rows(own.rows, data.batch_size)
+        is_null = torch.zeros((), dtype=torch.bool) if rows is None else ~rows.cpu()
+        wrong = (sizes != sizes.new_tensor(row)).any(-1) & ~(is_null & (sizes.prod(-1) == 0))
+        if wrong.any():
+            raise BatchError(
+                f"expected rows of shape {row}, got one of {sizes[wrong][0].tolist()}."
+            )
+        valid = (
+            None if own.items is None else as_ragged(own.items, rank)._padded(True, "right", row)
+        )
+        own = Described(data._padded(0, "right", row), own.spec, own.rows, valid).blanked()
+    assert isinstance(own.data, Tensor)
+    if own.data.shape[rank:] != wanted.shape[len(like) :]:
+        raise refusal
+    if subclass_of(own.data) is None and subclass_of(wanted) is not None:
+        return Described(
+            with_subclass(own.data, subclass_of(wanted)), own.spec, own.rows, own.items
+        )
+    return own
 
 
 def with_none_as_null(entry: Described, batch: Size) -> Described:

@@ -9,17 +9,16 @@ from torch import Size, Tensor
 
 from tdinterop._entries import nulls
 from tdinterop._entries.base import Leaf
-from tdinterop._entries.column import Column
-from tdinterop._entries.dense import as_ragged, kind
+from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.flattening import values_of
 from tdinterop._entries.labels import recode
-from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.retyping import (
     Shows,
     as_dtype,
     as_numbers,
     as_objects,
+    as_rows_of,
     empty_like,
     encoded,
     in_steps,
@@ -31,7 +30,6 @@ from tdinterop._entries.retyping import (
     with_nan_as_null,
 )
 from tdinterop._entries.spec import Spec, check_meaning
-from tdinterop._entries.subclasses import subclass_of, with_subclass
 from tdinterop._errors import BatchError, EntryKeyError, add_key_path, listing
 from tdinterop._plans.ops import CLONE
 from tdinterop._tree.node import N, Node, Stored, attach, home_of
@@ -69,6 +67,9 @@ class Conforming:
         for key, model in template._entries.items():
             entry = entries.get(key)
             if type(entry) is Tensor is type(model) and _fits(entry, len(batch), model, rank):
+                out._entries[key] = entry
+                continue
+            if type(entry) is Described is type(model) and _is_ready(entry, batch, model, rank):
                 out._entries[key] = entry
                 continue
             try:
@@ -141,7 +142,7 @@ class Conforming:
             if values_of(own) is not None:
                 raise kind(model.data)._mismatch(own.data)
             own = Described(own.data._as_stack(batch), own.spec)  # type: ignore[union-attr]
-        return _shaped(self._typed(own, node, model, like), batch, model, like)
+        return as_rows_of(self._typed(own, node, model, like), batch, model, like)
 
     def _typed(self, own: Described, node: Node, model: Described, like: Size) -> Described:
         """The entry with the model's dtype and meaning."""
@@ -187,6 +188,13 @@ def _fits(tensor: Tensor, rank: int, model: Tensor, model_rank: int) -> bool:
     return tensor.ndim == rank or tensor.shape[rank:] == model.shape[model_rank:]
 
 
+def _is_ready(own: Described, batch: Size, model: Described, rank: int) -> bool:
+    data, wanted = own.data, model.data
+    if own.spec is not model.spec or not (type(data) is Tensor is type(wanted)):
+        return False
+    return _fits(data, len(batch), wanted, rank)
+
+
 def _is_alike(own: Described, batch: Size, model: Described, like: Size) -> bool:
     data, wanted = own.data, model.data
     if own.spec != model.spec or type(data) is not type(wanted):
@@ -200,41 +208,3 @@ def _on(entry: Described, device: torch.device) -> Described:
     if values_of(entry) is None:
         return entry
     return Described(nulls.moved(entry.data, device), entry.spec, entry.rows).gathered()
-
-
-def _shaped(own: Described, batch: Size, model: Described, like: Size) -> Described:
-    """The entry as dense or ragged rows, as the model has them."""
-    data, wanted, rank = own.data, model.data, len(batch)
-    if values_of(model) is None:
-        return own
-    shapes = Column._of(own, batch).shape[rank:], Column._of(model, like).shape[len(like) :]
-    refusal = BatchError(f"expected rows of shape {list(shapes[1])}, got {list(shapes[0])}.")
-    if len(shapes[0]) != len(shapes[1]):
-        raise refusal
-    if isinstance(wanted, RaggedTensor):
-        depth = rank + len(wanted.batch_size) - len(like)
-        items = None if own.items is None else as_ragged(own.items, depth)
-        return Described(as_ragged(data, depth), own.spec, own.rows, items)
-    assert isinstance(wanted, Tensor)
-    if isinstance(data, RaggedTensor):
-        row = list(wanted.shape[len(like) + len(data.batch_size) - rank :])
-        sizes = data._sizes()
-        rows = nulls.fit_rows(own.rows, data.batch_size)
-        is_null = torch.zeros((), dtype=torch.bool) if rows is None else ~rows.cpu()
-        wrong = (sizes != sizes.new_tensor(row)).any(-1) & ~(is_null & (sizes.prod(-1) == 0))
-        if wrong.any():
-            raise BatchError(
-                f"expected rows of shape {row}, got one of {sizes[wrong][0].tolist()}."
-            )
-        valid = (
-            None if own.items is None else as_ragged(own.items, rank)._padded(True, "right", row)
-        )
-        own = Described(data._padded(0, "right", row), own.spec, own.rows, valid).blanked()
-    assert isinstance(own.data, Tensor)
-    if own.data.shape[rank:] != wanted.shape[len(like) :]:
-        raise refusal
-    if subclass_of(own.data) is None and subclass_of(wanted) is not None:
-        return Described(
-            with_subclass(own.data, subclass_of(wanted)), own.spec, own.rows, own.items
-        )
-    return own

@@ -22,7 +22,17 @@ LAYERS = [
     {"_files"},
     {"_methods", "_disguises.protocol"},
     {"_collection", "_tensordict", "_tensorclass"},
-    {"_collate", "_padding", "_search", "_vmap", "testing", "distributed", "nn", "record"},
+    {
+        "_collate",
+        "_padding",
+        "_samples",
+        "_search",
+        "_vmap",
+        "testing",
+        "distributed",
+        "nn",
+        "record",
+    },
     {"__init__", "adapters"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
