@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -68,13 +68,17 @@ def to_rows(
     """An entry as ragged rows. Nested lists give their cells with data too, and can be `cut`."""
     own, real = as_described(leaf), None
     if isinstance(own.data, NonTensorStack) and rank:
-        data, real = _from_lists(own.data._as_lists(rank), padding, cut)
+        data, real = _from_lists(own.data._as_lists(rank), padding, cut, _items(own))
     elif isinstance(own.data, (Tensor, RaggedTensor)) and rank:
         data = as_ragged(own.data, rank)
     else:
         raise EntryTypeError("expected a batch with a tensor in each row, to pad or keep ragged.")
     items = None if own.items is None else as_ragged(own.items, rank)
     return Described(data, own.spec, own.rows, items), real
+
+
+def _items(entry: Described) -> Mapping[str, str] | None:
+    return None if entry.spec is None else entry.spec.source.get("items")
 
 
 def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
@@ -97,7 +101,7 @@ def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
     for dim in dims:
         shape[dim] += -shape[dim] % padding.multiple_of
     if (
-        not (shape[0] or padding.dtype)
+        not (shape[0] or padding.dtype or _items(own))
         and isinstance(padding.fill, int)
         and rows.dtype == torch.get_default_dtype()
     ):
@@ -189,7 +193,10 @@ def _kept(padding: Padding) -> slice:
 
 
 def _from_lists(
-    column: NonTensorStack, padding: Padding | None, cut: Sequence[int]
+    column: NonTensorStack,
+    padding: Padding | None,
+    cut: Sequence[int],
+    items: Mapping[str, str] | None,
 ) -> tuple[RaggedTensor, RaggedTensor]:
     """Each row's nested lists of numbers as a block of its own, and which cells they fill."""
     fill, side = (0, "right") if padding is None else (padding.fill, padding.side)
@@ -208,6 +215,9 @@ def _from_lists(
         )
     if padding is not None and padding.dtype is not None:
         values = from_python(numbers, padding.dtype)
+    elif items is not None and ("dtype" in items or float in map(type, numbers)):
+        # A join of several dtypes leaves no name, and float64 holds all their floats.
+        values = from_python(numbers, getattr(torch, items.get("dtype", "float64")))
     else:
         values = new_numbers(numbers) if numbers else torch.tensor([fill])[:0]
     blocks, masks, done = [], [], 0

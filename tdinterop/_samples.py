@@ -47,8 +47,9 @@ def as_nested_lists(samples: Sequence[Any], path: Path) -> Sequence[Any]:
     if all(not isinstance(v, list) or isinstance(to_entry(v, NO_BATCH), Tensor) for v in values):
         return samples
     copies = [shallow_copy(to_container(sample)) for sample in samples]
-    for copy, value in zip(copies, values, strict=True):
-        if isinstance(value, Tensor | list):
+    for sample, copy, value in zip(samples, copies, values, strict=True):
+        # A container's list is an object already, and may have a spec.
+        if isinstance(value, Tensor) or (isinstance(value, list) and not isinstance(sample, Node)):
             put(
                 copy,
                 path,

@@ -130,6 +130,27 @@ def empty_like(
     return Described(data, model.spec, rows).gathered()
 
 
+def takes_null_items(model: Described, model_batch: Size, objects: list[Any]) -> bool:
+    """Whether the model has a flat list in each row, and the objects are lists of only None."""
+    return (
+        isinstance(model.data, RaggedTensor)
+        and model.data.ndim == len(model_batch) + 1
+        and all(type(item) is list and all(each is None for each in item) for item in objects)
+    )
+
+
+def null_items_like(model: Described, old: Described, batch: Size) -> Described:
+    """Lists that hold only None, as ragged rows of the model's type whose items are null."""
+    values = values_of(model)
+    assert values is not None
+    objects, shape = _objects(old, batch), old.data.batch_size  # type: ignore[union-attr]
+    lengths = torch.tensor([len(item or ()) for item in objects], device="cpu")
+    zeros = values.new_zeros(int(lengths.sum()))
+    data = RaggedTensor._of(zeros, make_layout(lengths.view(*shape, 1)))
+    items = data._with_values(torch.zeros_like(zeros, dtype=torch.bool))
+    return Described(data, model.spec, _valid_rows(objects, shape), items).gathered().blanked()
+
+
 def as_dtype(entry: Described, dtype: torch.dtype, *, whole: bool = False) -> Described:
     """The same numbers in another dtype, or an error. With `whole`, only floats may round."""
     values = values_of(entry)

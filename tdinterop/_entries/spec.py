@@ -62,6 +62,7 @@ class Spec:
         dtype: The dtype that it had there. Containers whose own differ cannot exchange rows.
         source: Whatever else an adapter needs to give it back, under the adapter's name. Under
             "storage" is a dict about how it was stored, of which a join keeps what all agree on.
+            Under "items", a dict has the "dtype" of the numbers in a column of nested lists.
     """
 
     logical: str | None = None

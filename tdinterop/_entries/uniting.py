@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,11 @@ from tdinterop._entries.retyping import (
     empty_like,
     in_steps,
     is_text,
+    null_items_like,
     nulls_like,
     present,
     shows,
+    takes_null_items,
     type_name,
     with_none_as_null,
 )
@@ -197,6 +200,13 @@ def _unite_with_objects(parts: list[Part], numeric: list[Part], mixes: bool) -> 
     for part in others:
         if not part.entry.is_masked and not present(*part):
             raise _conflict(numeric[0], part, 'Pass missing="null" to take None for a null.')
+    if all(takes_null_items(*part, objects) for part in numeric):
+        united = _unite_values(numeric, mixes)
+        rest = iter(united)
+        return [
+            null_items_like(united[0], *part) if values_of(part.entry) is None else next(rest)
+            for part in parts
+        ]
     logical = (numeric[0].entry.spec or _NO_SPEC).logical
     is_scalar = all(isinstance(e.data, Tensor) and e.data.shape == batch for e, batch in numeric)
     if is_scalar and logical in (None, "datetime"):
@@ -220,7 +230,10 @@ def _unite_with_objects(parts: list[Part], numeric: list[Part], mixes: bool) -> 
         and all(type(item) is list for item in objects)
         and all(e.spec is not None for e, _ in numeric)
     )
-    if mixes or are_lists or (are_labels and is_text(objects)):
+    are_decimals = all(type(item) is Decimal for item in objects) and all(
+        e.spec is not None and e.spec.logical == "decimal" for e, _ in numeric
+    )  # Those with too many digits for int64 are objects.
+    if mixes or are_lists or (are_decimals and is_scalar) or (are_labels and is_text(objects)):
         return [as_objects(*part) for part in parts]
     raise _conflict(numeric[0], others[0], "Give the key the same kind of value everywhere.")
 

@@ -65,7 +65,7 @@ def _score(item: object) -> int:
         return 0
     if isinstance(item, (bool, int, float)):
         return 2 + (not isinstance(item, bool)) + isinstance(item, float)
-    return 1 if type(item) is list and not item else 5
+    return 1 if type(item) is list and all(each is None for each in item) else 5
 
 
 def types_of(node: Node) -> object:

@@ -23,9 +23,11 @@ from tdinterop._entries.retyping import (
     encoded,
     in_steps,
     is_text,
+    null_items_like,
     nulls_like,
     present,
     shows,
+    takes_null_items,
     type_name,
     with_nan_as_null,
 )
@@ -142,6 +144,8 @@ class Conforming:
             if values_of(own) is not None:
                 raise kind(model.data)._mismatch(own.data)
             own = Described(own.data._as_stack(batch), own.spec)  # type: ignore[union-attr]
+        if values_of(own) is None and takes_null_items(model, like, present(own, batch)):
+            own = _on(null_items_like(model, own, batch), home_of(node))
         return as_rows_of(self._typed(own, node, model, like), batch, model, like)
 
     def _typed(self, own: Described, node: Node, model: Described, like: Size) -> Described:
@@ -207,4 +211,5 @@ def _is_alike(own: Described, batch: Size, model: Described, like: Size) -> bool
 def _on(entry: Described, device: torch.device) -> Described:
     if values_of(entry) is None:
         return entry
-    return Described(nulls.moved(entry.data, device), entry.spec, entry.rows).gathered()
+    items = None if entry.items is None else nulls.moved(entry.items, device)
+    return Described(nulls.moved(entry.data, device), entry.spec, entry.rows, items).gathered()
