@@ -215,8 +215,8 @@ def test_parquet_streams_into_a_file(tmp_path):
     some = pads.dataset(tmp_path / "data").filter(pads.field("n") > 7)
     assert from_arrow(some, columns=["n"]).decode() == [{"n": 8}, {"n": 9}]
     pq.write_table(pa.table({"late": [1]}), tmp_path / "data/part=1/z.parquet")
-    with pytest.raises(ValueError, match="column 'late'"):
-        iter_arrow(tmp_path / "data", 4)
+    (batch,) = iter_arrow(tmp_path / "data", 11)
+    assert (batch.decode("late"), batch.decode("n")) == ([None] * 10 + [1], [*range(10), None])
 
 
 def test_any_container_exports():

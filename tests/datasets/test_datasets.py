@@ -297,3 +297,30 @@ def test_fields_may_hide_every_method():
         (batch,) = DataLoader(wrap_dataset(source, into=hiding.Hiding), 3, collate_fn=Collator())
         assert isinstance(batch, hiding.Hiding)
         assert TensorDict(batch).decode() == td.decode()
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_like_gives_every_shard_the_same_codes_and_dtypes(tmp_path, is_stream):
+    train = TensorDict(x=torch.ones(2), batch_size=[2])
+    train.set("pet", [0, 1], spec=tdinterop.Spec("categorical", labels=["cat", "dog"]))
+    train[:0].save(tmp_path / "schema")
+    like = tdinterop.load(tmp_path / "schema")
+    text = datasets.Dataset.from_dict({"pet": ["dog", "cat"], "x": [1, None]})
+    for ds in text, text.cast_column("pet", datasets.ClassLabel(names=["dog", "cat"])):
+        ds = ds.to_iterable_dataset() if is_stream else ds
+        wrapped = pickle.loads(pickle.dumps(wrap_dataset(ds, like=like)))
+        for td in (
+            from_dataset(ds, like=like),
+            *DataLoader(wrapped, 2, collate_fn=tdinterop.collate),
+        ):
+            assert (td["pet"].tolist(), td["x"].dtype) == ([1, 0], torch.float32)
+            assert (list(td.keys()), td.decode("x")) == (["x", "pet"], [1, None])
+    with pytest.raises(TypeError, match="container as like"):
+        wrap_dataset(text, like=text)
+
+
+def test_like_settles_a_stream_whose_first_rows_show_less():
+    ds = datasets.Dataset.from_dict({"n": range(300)}).to_iterable_dataset()
+    ds = ds.map(lambda row: {"n": row["n"] if row["n"] < 256 else row["n"] + 0.5})
+    td = from_dataset(ds, like=TensorDict(n=torch.ones(0), batch_size=[0]))
+    assert (td["n"].dtype, td["n"][255:257].tolist()) == (torch.float32, [255, 256.5])

@@ -4,6 +4,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import tdinterop
 from tdinterop.adapters.arrow import from_arrow, to_arrow
@@ -100,3 +101,18 @@ def test_structs_and_lists_from_read_parquet_save_without_pickle(tmp_path):
     df = pd.read_parquet(tmp_path / "in")
     from_pandas(df).save(tmp_path / "out")
     assert repr(to_pandas(tdinterop.load(tmp_path / "out")).to_dict()) == repr(df.to_dict())
+
+
+@pytest.mark.parametrize("index", [None, "key"])
+def test_parquet_files_that_pandas_wrote_join(tmp_path, index):
+    frames = [
+        pd.DataFrame({"key": list("abc")[:rows], "id": pd.array([None, 2**53 + 1, 3][:rows])})
+        for rows in (2, 3)
+    ]
+    frames = [frame.set_index(index) if index else frame for frame in frames]
+    paths = [tmp_path / f"{number}.parquet" for number in range(2)]
+    for frame, path in zip(frames, paths, strict=True):
+        frame.to_parquet(path)
+    for td in from_arrow(tmp_path), torch.cat([from_arrow(path) for path in paths]):
+        expected = pd.concat(frames, ignore_index=index is None)
+        pd.testing.assert_frame_equal(to_arrow(td).to_pandas(), expected)

@@ -209,6 +209,24 @@ def index_columns(metadata: Mapping[bytes, bytes] | None) -> list[str]:
         return []
 
 
+def without_range(metadata: Mapping[bytes, bytes] | None) -> str | None:
+    """pandas' metadata without its RangeIndex, which is true of one file's rows alone."""
+    try:
+        pandas = json.loads((metadata or {})[b"pandas"])
+        return json.dumps(pandas | {"index_columns": index_columns(metadata)})
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def attrs_of(field: pa.Field) -> dict[Any, Any]:
+    """The user's own part of a field's metadata, such as its units."""
+    metadata = field.metadata or {}
+    ours = [name.encode() for name in meaning_of(field)]
+    ours += [b"role"] * (metadata.get(b"role") in ROLES)
+    formats = (b"ARROW:", b"PARQUET:", b"_PL_")
+    return to_attrs({k: v for k, v in metadata.items() if not (k in ours or k.startswith(formats))})
+
+
 def meaning_of(field: pa.Field) -> dict[str, str]:
     """The spec's fields in the metadata of a column that Arrow has no type for, such as periods."""
     attrs = to_attrs(field.metadata)
@@ -222,6 +240,12 @@ def to_source(field: pa.Field) -> dict[str, Any]:
     """A spec's `source` for a field, in objects that a file holds. The key gives the name."""
     schema = pa.schema([field.with_name("")])
     return {"arrow": {"type": str(field.type), "field": schema.serialize().to_pybytes()}}
+
+
+def innermost(kind: pa.DataType) -> pa.DataType:
+    """The type inside all levels of lists."""
+    kind = unwrap_type(kind)
+    return innermost(kind.value_type) if is_list(kind) else kind
 
 
 def source_field(spec: Spec | None) -> pa.Field | None:

@@ -15,6 +15,8 @@ from torch import Tensor
 from tdinterop.adapters._tables import Mask, for_arrow
 from tdinterop.adapters.arrow import _arrays as arrays
 
+_MAX_BYTES = 2**31 - 2  # What the offsets of one array of strings can count.
+
 
 def check_objects(field: pa.Field) -> None:
     """Refuse a type that would lose something as objects."""
@@ -87,16 +89,72 @@ def from_objects(values: Sequence[Any], field: pa.Field | None) -> pa.Array:
             pass
     is_text = set(map(type, values)) <= {str, type(None)}
     plain = list(values) if is_text else [_plain(v) for v in values]
-    _check_alike(plain)
-    array = pa.array(plain)
+    try:
+        _check_alike(plain)
+    except TypeError:
+        if (array := _as_map(values)) is None:
+            raise
+        return array
+    array = _array(plain, None)
     # Arrow infers microseconds even for pandas' times, which are finer.
     if not any(name in str(array.type) for name in ("timestamp[us", "duration[us")):
         return array
     return _array(plain, _finer(array.type, plain))
 
 
-def _array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    return pa.array(for_arrow(values, kind), kind)
+def _as_map(values: Sequence[Any]) -> pa.Array | None:
+    """Lists of pairs as a map, whose keys and items may differ in type. None for anything else."""
+    if not all(value is None or isinstance(value, list) for value in values):
+        return None
+    pairs = [pair for value in values for pair in value or ()]
+    if not all(type(pair) is tuple and len(pair) == 2 and pair[0] is not None for pair in pairs):
+        return None
+    keys, items = (from_objects(side, None) for side in zip(*pairs, strict=True))
+    kind = pa.map_(keys.type, items.type)
+    entries = arrays.join_struct([(kind.key_field, keys), (kind.item_field, items)], len(pairs))
+    valid = np.array([value is not None for value in values])
+    return arrays.join_list(entries, [len(value or ()) for value in values], kind, valid)
+
+
+def _array(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
+    """One array, with large strings if plain ones would need chunks."""
+    values = for_arrow(values, kind)
+    try:
+        array = pa.array(values, kind)
+    except pa.ArrowCapacityError:  # One row alone is too large.
+        return pa.array(values, _enlarged(pa.infer_type(values) if kind is None else kind))
+    if isinstance(array, pa.Array) and array.get_total_buffer_size() <= _MAX_BYTES:
+        return array
+    kind = _enlarged(array.type)
+    del array
+    array = pa.array(values, kind)
+    return array if isinstance(array, pa.Array) else array.combine_chunks()
+
+
+def repeated(row: pa.Array, count: int) -> pa.Array:
+    """An array of one row, `count` times."""
+    if row.nbytes * count > _MAX_BYTES:
+        row = row.cast(_enlarged(row.type))
+    return row.take(pa.array(np.zeros(count, np.int64)))
+
+
+def _enlarged(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_enlarged(field.type)) for field in kind])
+    if isinstance(kind, arrays.LISTS):
+        return _list_of(kind, _enlarged(kind.field(0).type))
+    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+
+
+def _list_of(kind: pa.DataType, items: pa.DataType) -> pa.DataType:
+    """The same kind of list or map, with items of another type."""
+    if kind.field(0).type == items:
+        return kind
+    if isinstance(kind, pa.MapType):
+        return pa.map_(*items, keys_sorted=kind.keys_sorted)
+    field = kind.value_field.with_type(items)
+    is_large = isinstance(kind, (pa.LargeListType, pa.LargeListViewType))
+    return pa.large_list(field) if is_large else pa.list_(field, getattr(kind, "list_size", -1))
 
 
 def _finer(kind: pa.DataType, values: Sequence[Any]) -> pa.DataType:
@@ -157,11 +215,13 @@ def _typed(values: Sequence[Any], field: pa.Field) -> pa.Array:
         if isinstance(kind, pa.MapType):
             _expect(all(isinstance(pair, tuple) and pair[0] is not None for pair in flat))
             flat = [dict(zip((f.name for f in inner.type), pair, strict=True)) for pair in flat]
-        array = arrays.join_list(_typed(flat, inner), list(map(len, rows)), kind, valid)
+        items = _typed(flat, inner)
+        array = arrays.join_list(items, list(map(len, rows)), _list_of(kind, items.type), valid)
     elif pa.types.is_struct(kind):
         names = {inner.name for inner in kind}
         _expect(all(isinstance(value, dict) and value.keys() <= names for value in present))
         columns = [(f, _typed([v.get(f.name) if v else None for v in values], f)) for f in kind]
+        columns = [(f.with_type(child.type), child) for f, child in columns]
         array = arrays.join_struct(columns, len(values), valid)
     elif pa.types.is_dictionary(kind):
         codes = {label: i for i, label in enumerate(arrays.enum_labels(field) or ())}

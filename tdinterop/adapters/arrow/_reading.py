@@ -15,12 +15,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdinterop import Column, RaggedTensor, Spec, TensorDict, cat
+from tdinterop import Column, RaggedTensor, Spec, TensorCollection, TensorDict, cat
 from tdinterop.adapters._tables import INT64_DIGITS, Mask, converting
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import check_objects, to_objects
 
 _NAT = Spec("duration", unit="s").null
+
+
+def described(field: pa.Field) -> dict[str, Any]:
+    """A spec's arguments for a field. As attrs, its metadata outlives a join of other types."""
+    return {"source": arrays.to_source(field), "attrs": arrays.attrs_of(field)}
 
 
 class Reader(Protocol):
@@ -107,7 +112,7 @@ class Numbers:
 
     def __init__(self, field: pa.Field, sizes: list[Any], leaf: Leaf) -> None:
         self.sizes, self.shape, self.leaf = sizes, sizes, leaf
-        self.spec_fields: dict[str, Any] = {"source": arrays.to_source(field)}
+        self.spec_fields: dict[str, Any] = described(field)
         if isinstance(field.type, pa.FixedShapeTensorType):
             self.shape = [*field.type.shape, *sizes[1:]]
             self.spec_fields["dims"] = None if sizes[1:] else field.type.dim_names or None
@@ -208,7 +213,10 @@ class Objects:
 
     def __init__(self, field: pa.Field) -> None:
         check_objects(field)
-        self.spec = Spec(source=arrays.to_source(field))
+        fields, kind = described(field), arrays.innermost(field.type)
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+            fields["source"]["items"] = {"dtype": arrays.numbers(pa.nulls(0, kind)).dtype.name}
+        self.spec = Spec(**fields)
 
     def read(self, array: pa.Array, copy: bool) -> Column:
         """The column, in which a null is None and is masked as well."""
@@ -233,6 +241,12 @@ class Fields:
                 if field.name in self._columns:
                     raise ValueError("there are two of that name. Rename one, or leave both out.")
                 self._columns[field.name] = plan(field)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for reader in self._columns.values():
+            if isinstance(reader, Fields) and reader.spec is None:  # As release 0.1 left a struct.
+                reader.spec = Spec(**described(pa.field("", pa.struct([]))))
 
     def read(self, array: pa.Array, copy: bool) -> TensorDict:
         """A struct as a nested container. Under a null row, its nullable fields are null too."""
@@ -287,10 +301,9 @@ def _combined(table: pa.Table) -> pa.Table:
 def plan_struct(field: pa.Field, plan: Planner) -> Fields:
     """The reader of a struct. Its spec omits the fields, which their own entries describe."""
     struct = Fields(list(arrays.unwrap_type(field.type)), plan)
-    if isinstance(field.type, pa.BaseExtensionType):
-        struct.spec = Spec(source=arrays.to_source(field))
-    elif field.metadata or not field.nullable:
-        struct.spec = Spec(source=arrays.to_source(field.with_type(pa.struct([]))))
+    is_extension = isinstance(field.type, pa.BaseExtensionType)
+    # Every struct has a spec, since that is what lets a join unite its fields.
+    struct.spec = Spec(**described(field if is_extension else field.with_type(pa.struct([]))))
     return struct
 
 
@@ -308,6 +321,18 @@ def plan_column(field: pa.Field) -> Reader | Fields:
         sizes = list(shape)
     leaf = _leaf(inner, arrays.meaning_of(field))
     return Objects(field) if leaf is None or None in sizes[1:] else Numbers(field, sizes, leaf)
+
+
+def template_of(like: TensorCollection | None, operation: str) -> TensorCollection | None:
+    """The `like` argument, checked, and without the rows that a pickle would carry along."""
+    if like is None:
+        return None
+    if not isinstance(like, TensorCollection):
+        raise TypeError(
+            f"{operation}: expected a container as like, such as train[:0], got "
+            f"{type(like).__name__}."
+        )
+    return TensorCollection.clone(like[:0]) if like.batch_dims else like
 
 
 def chosen(names: Sequence[str], columns: Sequence[str] | None, operation: str) -> list[str] | None:

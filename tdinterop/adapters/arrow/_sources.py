@@ -4,26 +4,49 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import pyarrow as pa
 import pyarrow.dataset as pads
 
-from tdinterop import Spec, TensorDict
-from tdinterop.adapters.arrow._arrays import index_columns, to_attrs
-from tdinterop.adapters.arrow._reading import Fields, chosen, plan_column
+from tdinterop import Spec, TensorCollection, TensorDict
+from tdinterop.adapters.arrow._arrays import index_columns, to_attrs, without_range
+from tdinterop.adapters.arrow._parquet import Files, scan
+from tdinterop.adapters.arrow._reading import Fields, chosen, plan_column, template_of
+
+T = TypeVar("T", bound=TensorCollection)
 
 
+@overload
 def from_arrow(
-    source: Any, *, columns: Sequence[str] | None = None, copy: bool = True
-) -> TensorDict:
+    source: Any, *, columns: Sequence[str] | None = None, copy: bool = True, like: None = None
+) -> TensorDict: ...
+@overload
+def from_arrow(
+    source: Any, *, columns: Sequence[str] | None = None, copy: bool = True, like: T
+) -> T: ...
+def from_arrow(
+    source: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    copy: bool = True,
+    like: TensorCollection | None = None,
+) -> TensorCollection:
     """A container with a row for each row of the source, and an entry for each column.
 
     Args:
-        source: Anything with `__arrow_c_stream__`, a pyarrow data set, or a path to Parquet.
+        source: Anything with `__arrow_c_stream__`, a pyarrow data set, or Parquet: a file, a
+            folder, a glob or a list of files. The files' types are united as `cat` unites them.
         columns: The columns to read, in this order. By default, all.
         copy: If false, share Arrow's memory where possible. You must then write to neither.
+        like: A template to `conform` the result to, such as `train[:0]`.
+
+    Examples:
+        >>> train = from_arrow(pa.table({"pet": pa.array(["cat", "dog"]).dictionary_encode()}))
+        >>> from_arrow(pa.table({"pet": ["dog"]}), like=train[:0])["pet"]
+        tensor([1])
     """
+    like = template_of(like, "from_arrow")
     if isinstance(source, pa.RecordBatch):
         source = pa.Table.from_batches([source])
     if isinstance(source, pa.Table):
@@ -32,28 +55,54 @@ def from_arrow(
     else:
         schema, batches = _open(source, columns, "from_arrow", 2**17)
         table = pa.Table.from_batches(list(batches), schema)
-    return _plan(schema).read_table(table, copy)
+    td = _plan(schema).read_table(table, copy)
+    return td if like is None else td.conform(like)
 
 
+@overload
 def iter_arrow(
-    source: Any, batch_size: int, *, columns: Sequence[str] | None = None
-) -> Iterator[TensorDict]:
-    """Read a source as `from_arrow` does, `batch_size` rows at a time. The last batch may be short.
+    source: Any, batch_size: int, *, columns: Sequence[str] | None = None, like: None = None
+) -> Iterator[TensorDict]: ...
+@overload
+def iter_arrow(
+    source: Any, batch_size: int, *, columns: Sequence[str] | None = None, like: T
+) -> Iterator[T]: ...
+def iter_arrow(
+    source: Any,
+    batch_size: int,
+    *,
+    columns: Sequence[str] | None = None,
+    like: TensorCollection | None = None,
+) -> Iterator[TensorCollection]:
+    """Read a source in batches that have the same types, and the same code for a label.
 
-    A label has the same code in every batch. A source with no rows gives no batch.
+    Args:
+        source: As for `from_arrow`. One with no rows gives no batch.
+        batch_size: The rows of each batch. The last may have fewer.
+        columns: The columns to read, in this order. By default, all.
+        like: A template to `conform` each batch to, such as `train[:0]`.
+
+    Examples:
+        >>> [batch["n"].tolist() for batch in iter_arrow(pa.table({"n": [1, 2, 3]}), 2)]
+        [[1, 2], [3]]
     """
     if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
         raise ValueError(f"iter_arrow: expected a positive batch_size, got {batch_size!r}.")
+    like = template_of(like, "iter_arrow")
     schema, batches = _open(source, columns, "iter_arrow", max(batch_size, 4096))
-    return _iter_arrow(_plan(schema), schema, _regrouped(batches, batch_size))
+    return _iter_arrow(_plan(schema), schema, _regrouped(batches, batch_size), like)
 
 
 def _iter_arrow(
-    plan: Fields, schema: pa.Schema, groups: Iterator[list[pa.RecordBatch]]
-) -> Iterator[TensorDict]:
+    plan: Fields,
+    schema: pa.Schema,
+    groups: Iterator[list[pa.RecordBatch]],
+    like: TensorCollection | None,
+) -> Iterator[TensorCollection]:
     """Apart from `iter_arrow`, so that a bad argument raises there and not at the first batch."""
     for group in groups:
-        yield plan.read_table(pa.Table.from_batches(group, schema))
+        td = plan.read_table(pa.Table.from_batches(group, schema))
+        yield td if like is None else td.conform(like)
 
 
 def _regrouped(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[list[pa.RecordBatch]]:
@@ -74,9 +123,10 @@ def _regrouped(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[list[pa
 def _open(
     source: Any, columns: Sequence[str] | None, operation: str, rows: int
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    paths = source if isinstance(source, list) and source else [source]
+    paths = source if isinstance(source, (list, tuple)) else [source]
     if all(isinstance(path, (str, os.PathLike)) for path in paths):
-        source = _parquet(source, columns, operation)
+        files = Files(source, columns, operation)
+        return files.schema, files.batches(rows)
     if isinstance(source, pads.Dataset):
         schema, _ = _selected(source.schema, columns, operation)
         return schema, _scan(source, None if columns is None else schema.names, rows)
@@ -100,19 +150,6 @@ def _open(
     return schema, (batch if columns is None else batch.select(places) for batch in reader)
 
 
-def _parquet(source: Any, columns: Sequence[str] | None, operation: str) -> pads.Dataset:
-    dataset = pads.dataset(source, format="parquet", partitioning="hive")
-    # A data set has its first file's columns, and would skip the others' without a word.
-    known = set(dataset.schema.names)
-    for file in dataset.get_fragments() if columns is None else ():
-        for name in set(file.physical_schema.names) - known:
-            raise ValueError(
-                f"{operation}: column {name!r} is in {file.path}, but not in the first file. "
-                "Pass columns=, or a pyarrow data set with the whole schema."
-            )
-    return dataset
-
-
 def _scan(dataset: pads.Dataset, names: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
     options = {"columns": names, "batch_size": rows}
     try:
@@ -120,11 +157,8 @@ def _scan(dataset: pads.Dataset, names: list[str] | None, rows: int) -> Iterator
     except ValueError:  # A filtered data set does not list them.
         yield from dataset.to_batches(**options, batch_readahead=1, fragment_readahead=1)
         return
-    # Arrow reads far ahead of a slow consumer, so it is given one row group at a time.
     for fragment in fragments:
-        is_parquet = isinstance(fragment, pads.ParquetFileFragment)
-        for part in fragment.split_by_row_group() if is_parquet else [fragment]:
-            yield from part.to_batches(schema=dataset.schema, **options)
+        yield from scan(fragment, dataset.schema, names, rows)
 
 
 def _selected(
@@ -140,6 +174,9 @@ def _selected(
 def _plan(schema: pa.Schema) -> Fields:
     plan = Fields(list(schema), plan_column)
     if schema.metadata:
-        plan.spec = Spec(attrs=to_attrs(schema.metadata))
+        # A join drops attrs that differ, and what is left of pandas' then takes their place.
+        pandas = without_range(schema.metadata)
+        source = {} if pandas is None else {"parquet": {"pandas": pandas}}
+        plan.spec = Spec(attrs=to_attrs(schema.metadata), source=source)
         plan.roles |= dict.fromkeys(index_columns(schema.metadata), "index")
     return plan

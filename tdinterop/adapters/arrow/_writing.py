@@ -23,7 +23,7 @@ from tdinterop.adapters._tables import (
     inner_shape,
 )
 from tdinterop.adapters.arrow import _arrays as arrays
-from tdinterop.adapters.arrow._objects import from_objects, masked
+from tdinterop.adapters.arrow._objects import from_objects, masked, repeated
 
 # For one level of lists: their lengths, and their size if it is a dim of the tensor.
 _Level = tuple[NDArray[Any], int | None]
@@ -35,7 +35,9 @@ def to_arrow(td: TensorCollection) -> pa.Table:
     """A `pyarrow.Table` that holds a copy of the container. Its batch dims are flattened."""
     rows = flat_rows(td, "to_arrow")
     columns = _fields(rows)
-    metadata = arrays.to_metadata((TensorCollection.spec(td) or _NO_SPEC).attrs) or None
+    spec = TensorCollection.spec(td) or _NO_SPEC
+    lost = {k: v for k, v in spec.source.get("parquet", {}).items() if k not in spec.attrs}
+    metadata = arrays.to_metadata({**spec.attrs, **lost}) or None
     marked = arrays.index_columns(metadata)
     columns = [(_unmarked(f) if f.name in marked else f, array) for f, array in columns]
     return to_table(columns, len(rows), metadata)
@@ -69,15 +71,21 @@ def to_table(
 
 
 def write_array(
-    entry: Column | TensorCollection, hint: pa.Field | None, shown: Mask | None = None
+    entry: Column | TensorCollection,
+    hint: pa.Field | None,
+    shown: Mask | None = None,
+    in_chunks: bool = False,
 ) -> pa.Array:
     """The array for an entry of a container with one batch dim.
 
     `hint` is the field that it came from. `shown` is false where the struct around it is null.
+    With `in_chunks`, which suits a table's own columns, over 2 GB of strings keep their type.
     """
     if not isinstance(entry, Column):
         return _struct(TensorDict(entry), hint, shown)
-    return _objects(entry, hint) if entry.dtype is None else _tensors(for_each_row(entry), hint)
+    if entry.dtype is None:
+        return _objects(entry, hint, in_chunks)
+    return _tensors(for_each_row(entry), hint)
 
 
 def _fields(td: TensorDict, shown: Mask | None = None) -> list[tuple[pa.Field, pa.Array]]:
@@ -86,7 +94,7 @@ def _fields(td: TensorDict, shown: Mask | None = None) -> list[tuple[pa.Field, p
         with converting(key):
             spec = td.spec(key) or _NO_SPEC
             hint = arrays.source_field(spec)
-            array = write_array(entry_of(td, key), hint, shown)
+            array = write_array(entry_of(td, key), hint, shown, in_chunks=shown is None)
             columns.append((_described(_field(key, array, spec, hint, shown), spec), array))
     return columns
 
@@ -136,12 +144,20 @@ def _nested(array: pa.Array, sizes: torch.Size) -> pa.Array:
     return array
 
 
-def _objects(column: Column, hint: pa.Field | None) -> pa.Array:
-    if column.follows_rows:
-        values = column.data.tolist()
-        valid = _flat(column.valid_rows) if column.has_nulls else None
-        return from_objects(values if valid is None else masked(values, valid), hint)
-    return from_objects([column.tolist()], hint).take(pa.array(np.zeros(len(column), np.int64)))
+def _objects(column: Column, hint: pa.Field | None, in_chunks: bool) -> pa.Array:
+    if not column.follows_rows:
+        return repeated(from_objects([column.tolist()], hint), len(column))
+    values = column.data.tolist()
+    if column.has_nulls:
+        values = masked(values, _flat(column.valid_rows))
+    if hint is None and not values:
+        return pa.array([], pa.string())  # Of all that the column may have held, the likeliest.
+    if in_chunks and (hint is None or hint.nullable):
+        types = set(map(type, values)) - {type(None)}
+        for cls, kind in (str, pa.string()), (bytes, pa.binary()):
+            if types == {cls} and (hint is None or hint.type == kind):
+                return pa.array(values, kind)
+    return from_objects(values, hint)
 
 
 def _tensors(column: Column, hint: pa.Field | None) -> pa.Array:

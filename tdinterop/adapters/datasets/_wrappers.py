@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 
 import datasets
 import numpy as np
@@ -15,27 +15,45 @@ from datasets.features.features import cast_to_python_objects
 
 from tdinterop import TensorClass, TensorCollection, TensorDict, cat
 from tdinterop.adapters._tables import converting
-from tdinterop.adapters.arrow._reading import chosen
+from tdinterop.adapters.arrow._reading import chosen, template_of
 from tdinterop.adapters.datasets._features import is_compact, plan_features
+
+T = TypeVar("T", bound=TensorCollection)
 
 _BLOCK = 256  # The rows that a stream converts at a time.
 _HELD_BYTES = 2**27  # Up to this size, a data set is converted once and not at each read.
 _WHOLE_BLOCK = 2**14
 
 
-def from_dataset(ds: Any, *, columns: Sequence[str] | None = None) -> TensorDict:
+@overload
+def from_dataset(
+    ds: Any, *, columns: Sequence[str] | None = None, like: None = None
+) -> TensorDict: ...
+@overload
+def from_dataset(ds: Any, *, columns: Sequence[str] | None = None, like: T) -> T: ...
+def from_dataset(
+    ds: Any, *, columns: Sequence[str] | None = None, like: TensorCollection | None = None
+) -> TensorCollection:
     """A copy of all the rows of a Dataset or IterableDataset, with kinds by its features.
 
     Args:
         ds: A Dataset or an IterableDataset.
         columns: The columns to read, in this order. By default, all that its format shows.
+        like: A template to `conform` the rows to, such as `train[:0]`.
+
+    Examples:
+        >>> from_dataset(datasets.Dataset.from_dict({"n": [1, 2]}))["n"]
+        tensor([1, 2])
     """
-    wrapped = _wrap(ds, columns, None, "from_dataset")
-    return wrapped._whole()  # type: ignore[return-value]
+    return _wrap(ds, columns, None, like, "from_dataset")._whole()
 
 
 def wrap_dataset(
-    ds: Any, *, columns: Sequence[str] | None = None, into: type[TensorClass] | None = None
+    ds: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    into: type[TensorClass] | None = None,
+    like: TensorCollection | None = None,
 ) -> MapDataset | StreamDataset:
     """A picklable torch dataset that gives containers, map-style or streaming as `ds` is.
 
@@ -43,22 +61,32 @@ def wrap_dataset(
         ds: A Dataset or an IterableDataset.
         columns: The columns to read, in this order. By default, all that its format shows.
         into: A TensorClass for the rows and batches.
+        like: A template to `conform` the rows to, such as `train[:0]`. It applies before `into`.
+
+    Examples:
+        >>> wrap_dataset(datasets.Dataset.from_dict({"n": [1, 2, 3]}))[[2, 0]]["n"]
+        tensor([3, 1])
     """
     if into is not None and not (isinstance(into, type) and issubclass(into, TensorClass)):
         raise TypeError(f"wrap_dataset: expected a TensorClass as into, got {into!r}.")
-    wrapped = _wrap(ds, columns, into, "wrap_dataset")
+    wrapped = _wrap(ds, columns, into, like, "wrap_dataset")
     if isinstance(wrapped, MapDataset):
         wrapped._hold()  # Now, so that forked workers share the result.
     return wrapped
 
 
 def _wrap(
-    ds: Any, columns: Sequence[str] | None, into: type[TensorClass] | None, operation: str
+    ds: Any,
+    columns: Sequence[str] | None,
+    into: type[TensorClass] | None,
+    like: TensorCollection | None,
+    operation: str,
 ) -> MapDataset | StreamDataset:
+    like = template_of(like, operation)
     if isinstance(ds, datasets.IterableDataset):
-        return StreamDataset(ds, columns, into, operation)
+        return StreamDataset(ds, columns, into, like, operation)
     if isinstance(ds, datasets.Dataset):
-        return MapDataset(ds, columns, into, operation)
+        return MapDataset(ds, columns, into, like, operation)
     fix = f" Choose one of its splits: {list(ds)}." if isinstance(ds, dict) else ""
     raise TypeError(
         f"{operation}: expected a Dataset or IterableDataset, got {type(ds).__name__}.{fix}"
@@ -68,25 +96,36 @@ def _wrap(
 class _Converter:
     """Turns the tables of one data set into containers."""
 
+    like: TensorCollection | None = None  # For those that were pickled before they had it.
+
     def __init__(
         self,
         features: datasets.Features,
         columns: Sequence[str] | None,
         into: type[TensorClass] | None,
+        like: TensorCollection | None,
         operation: str,
     ) -> None:
         names = chosen(list(features), columns, operation)
         self.names = list(features if names is None else names)
         features = datasets.Features({name: features[name] for name in self.names})
         self.schema = features.arrow_schema
-        self._plan, self._into = plan_features(features), into
+        self._plan, self._into, self.like = plan_features(features), into, like
 
     def __call__(self, table: pa.Table) -> TensorCollection:
-        td = self._plan.read_table(table.select(self.names))
+        return self._finished(self._plan.read_table(table.select(self.names)))
+
+    def inferred(self, table: pa.Table) -> TensorCollection:
+        """The rows of a table whose types are its own, for the template to settle."""
+        plan = plan_features(datasets.Features.from_arrow_schema(table.schema))
+        return self._finished(plan.read_table(table))
+
+    def _finished(self, rows: TensorDict) -> TensorCollection:
+        td: TensorCollection = rows if self.like is None else rows.conform(self.like)
         if self._into is None:
             return td
         make = self._into.from_tensordict  # It is no method if a field has that name.
-        return make(td) if callable(make) else self._into(td)
+        return make(TensorDict(td)) if callable(make) else self._into(td)
 
     def empty(self) -> TensorCollection:
         return self(pa.Table.from_batches([], self.schema))
@@ -96,7 +135,12 @@ class MapDataset(torch.utils.data.Dataset[Any]):
     """A DataLoader reads each batch from this in one step."""
 
     def __init__(
-        self, ds: Any, columns: Sequence[str] | None, into: type[TensorClass] | None, operation: str
+        self,
+        ds: Any,
+        columns: Sequence[str] | None,
+        into: type[TensorClass] | None,
+        like: TensorCollection | None,
+        operation: str,
     ) -> None:
         if ds.format["type"] == "custom":
             raise ValueError(
@@ -105,7 +149,7 @@ class MapDataset(torch.utils.data.Dataset[Any]):
             )
         if columns is None and not ds.format["output_all_columns"]:
             columns = ds.format["columns"]
-        self._convert = _Converter(ds.features, columns, into, operation)
+        self._convert = _Converter(ds.features, columns, into, like, operation)
         if self._convert.names and self._convert.names != ds.column_names:
             ds = ds.select_columns(self._convert.names)
         # Not `ds.data`, which knows nothing of `shuffle` and `select`.
@@ -160,7 +204,12 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
     """Gives the rows of blocks that are converted whole. Workers share out the shards."""
 
     def __init__(
-        self, ds: Any, columns: Sequence[str] | None, into: type[TensorClass] | None, operation: str
+        self,
+        ds: Any,
+        columns: Sequence[str] | None,
+        into: type[TensorClass] | None,
+        like: TensorCollection | None,
+        operation: str,
     ) -> None:
         self._ds = ds
         self._batch_size: int | None = None
@@ -175,7 +224,7 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
                 self._format = None
                 first = next(self._tables(ds, _BLOCK), pa.table({}))
             features = datasets.Features.from_arrow_schema(first.schema)
-        self._convert = _Converter(features, columns, into, operation)
+        self._convert = _Converter(features, columns, into, like, operation)
         self._takes_all = columns is None
 
     def set_epoch(self, epoch: int) -> None:
@@ -206,7 +255,18 @@ class StreamDataset(torch.utils.data.IterableDataset[Any]):
             yield from [block] if self._batch_size else TensorCollection.unbind(block, 0)
 
     def _blocks(self, ds: Any, size: int) -> Iterator[TensorCollection]:
-        return (self._convert(self._conformed(table)) for table in self._tables(ds, size))
+        for table in self._tables(ds, size):
+            if self._convert.like is not None and ds.features is None:
+                yield self._convert.inferred(self._completed(table))
+            else:
+                yield self._convert(self._conformed(table))
+
+    def _completed(self, table: pa.Table) -> pa.Table:
+        """The chosen columns, with nulls for those of the first rows that these rows lack."""
+        for name in self._convert.names:
+            if name not in table.column_names:
+                table = table.append_column(name, pa.nulls(table.num_rows))
+        return table if self._takes_all else table.select(self._convert.names)
 
     def _tables(self, ds: Any, size: int) -> Iterator[pa.Table]:
         ds = ds.with_format(self._format)
