@@ -234,8 +234,15 @@ def _unite_with_objects(parts: list[Part], numeric: list[Part], mixes: bool) -> 
         e.spec is not None and e.spec.logical == "decimal" for e, _ in numeric
     )  # Those with too many digits for int64 are objects.
     if mixes or are_lists or (are_decimals and is_scalar) or (are_labels and is_text(objects)):
-        return [as_objects(*part) for part in parts]
+        entries = [as_objects(*part) for part in parts]
+        return [_from_pandas(entry) for entry in entries] if mixes else entries
     raise _conflict(numeric[0], others[0], "Give the key the same kind of value everywhere.")
+
+
+def _from_pandas(entry: Described) -> Described:
+    """Marked so, since the joined entry must go on mixing with later parts."""
+    spec = entry.spec and entry.spec.replace(source={"pandas": {}, **entry.spec.source})
+    return Described(entry.data, spec, entry.rows, entry.items)
 
 
 def _conflict(first: Part, second: Part, fix: str) -> BatchError:

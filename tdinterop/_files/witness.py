@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime as dt
+
 import torch
 from torch import Size, Tensor
 
@@ -65,6 +67,8 @@ def _score(item: object) -> int:
         return 0
     if isinstance(item, (bool, int, float)):
         return 2 + (not isinstance(item, bool)) + isinstance(item, float)
+    if isinstance(item, dt.date):  # Beside a tensor of times it would become one.
+        return 4
     return 1 if type(item) is list and all(each is None for each in item) else 5
 
 

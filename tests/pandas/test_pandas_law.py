@@ -200,6 +200,12 @@ def test_parts_that_were_imported_apart_can_be_joined(df, options):
     assert_same(to_pandas(torch.cat(parts)), df)
 
 
+@each_frame
+def test_a_stored_template_with_no_rows_gives_the_frame_back(df, options, tmp_path):
+    from_pandas(df, **options)[:0].save(tmp_path / "schema")
+    assert_same(to_pandas(from_pandas(df, like=tdinterop.load(tmp_path / "schema"))), df)
+
+
 def test_every_kind_survives_a_cast_and_a_write():
     df, _ = FRAMES["every kind"]
     td = from_pandas(df)

@@ -144,6 +144,15 @@ def test_numbers_and_text_become_objects(backend, step, tmp_path):
         assert (column.dtype, values_of(column)) == (object, [10001, None, 10002, 7, "K1A"])
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2], [0, 2, 1]], ids=str)
+def test_a_chunk_whose_dates_are_not_parsed_makes_objects_of_them_all(order, tmp_path):
+    cells = [pd.Timestamp("2020"), "unknown", pd.Timestamp("2021")]
+    tds = [from_pandas(pd.DataFrame({"day": [cells[at]]})) for at in order]
+    tdinterop.save_batches(tds, tmp_path / "rows", progress=False)
+    for td in (cat(tds), tdinterop.load(tmp_path / "rows")):
+        assert to_pandas(td)["day"].tolist() == [cells[at] for at in order]
+
+
 def joined(*columns, **options):
     return to_pandas(cat([from_pandas(pd.DataFrame({"a": c}), **options) for c in columns]))["a"]
 

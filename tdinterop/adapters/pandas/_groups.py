@@ -145,8 +145,8 @@ def unpack(column: Column, spec: Spec, valid: Mask) -> Iterator[tuple[int, Any, 
         if i in metadata.get("labels", ()):
             encoded, codes = None, np.where(present, values, -1)
             if np.isin(codes, np.arange(-1, len(known[label].labels))).all():
-                codes = Column(codes.real.astype("int64"), spec=known[label])
-                yield place, from_plain(label), write(codes, present)
+                coded = Column(codes.real.astype("int64"), spec=known[label])
+                yield place, from_plain(label), write(coded, present)
                 continue
         elif not was_cast and own != str(matrix.dtype):
             values = _narrowed(values, present, np.dtype(own))

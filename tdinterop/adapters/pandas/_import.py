@@ -233,7 +233,7 @@ def _frame_spec(df: pd.DataFrame | pd.Series[Any], index: bool) -> Spec | None:
     else:
         labels = df.columns
         is_multi = isinstance(labels, pd.MultiIndex)
-        is_plain = labels.name is None and not any(type(label) is tuple for label in labels)
+        is_plain = labels.name is None and tuple not in map(type, labels.tolist())
         if is_multi or not is_plain or labels.dtype != pd.Index(["a"]).dtype:
             types = [encode_dtype(level.dtype) for level in getattr(labels, "levels", [labels])]
             metadata["columns"] = (is_multi, to_plain(list(labels.names)), types)
