@@ -34,7 +34,7 @@ def files():
 
         others = {"200 files": lambda: from_arrow(paths[:200]), "pyarrow": by_pyarrow}
         yield Case(
-            "uniting 2,000 files", lambda: from_arrow(paths), others, {"200 files": 12}, rounds=3
+            "uniting 2,000 files", lambda: from_arrow(paths), others, {"200 files": 12}, rounds=2
         )
 
 

@@ -167,17 +167,12 @@ def _same_values(kinds: Sequence[pa.DataType]) -> pa.DataType | None:
 def _by_values(samples: list[Part], values: Values) -> pa.DataType:
     """The type that `cat` gives the whole column, found with a few arrays in memory."""
     kind = _joined(samples)
-    # Only integers can be too large for a promotion. A new type has to hold the earlier ones too.
-    while True:
-        parts = values() if any(pa.types.is_integer(array.type) for _, array in samples) else ()
-        for part in parts:
-            if part[1].type == kind or not pa.types.is_integer(part[1].type):
-                continue
-            if (wider := _joined([*samples, part])) != kind:
-                samples, kind = [*samples, part], wider
-                break
-        else:
-            return kind
+    if not pa.types.is_floating(kind) or not any(pa.types.is_integer(a.type) for _, a in samples):
+        return kind
+    for part in values():  # Integers anywhere may be too large for the float found so far.
+        if pa.types.is_integer(part[1].type) and (wider := _joined([*samples, part])) != kind:
+            samples, kind = [*samples, part], wider
+    return kind
 
 
 def _joined(parts: Sequence[Part]) -> pa.DataType:
