@@ -22,7 +22,8 @@ from tdinterop.adapters.pandas._metadata import (
 from tdinterop.adapters.pandas._reading import read, recode, rows_of
 from tdinterop.adapters.pandas._writing import numbers, write
 
-_FLOAT = ("float64", ("numpy", "float64"))
+# One object for each, which a join of wide groups compares at a glance.
+_PLAIN = {np.dtype(c).name: (np.dtype(c).name, ("numpy", np.dtype(c).name)) for c in "?bhiqBHIQefd"}
 
 
 def is_group(spec: Spec | None) -> bool:
@@ -43,7 +44,7 @@ def pack(
     """
     known, stored = _categoricals(model), metadata_of(model) if option == "like=" else {}
     exact = {n for n in stored if n.startswith("column ") and np.dtype(stored[n][0]).kind in "biu"}
-    parts, packed, labels = [], [], {}
+    parts, packed, types, labels = [], [], [], {}
     for i, (place, label, values) in enumerate(members):
         with converting(str(label)):
             part, encoded = _member(key, values, known.get(to_plain(label)), option)
@@ -54,7 +55,9 @@ def pack(
             valid_rows = part.valid_rows & ~part.data.isnan()
             part = Column(part.data.masked_fill(~valid_rows, 0), valid_rows=rows_of(~valid_rows))
         parts.append(part)
-        packed.append((place, to_plain(label), str(part.dtype).removeprefix("torch."), encoded))
+        own = str(part.dtype).removeprefix("torch.")
+        types.append(_PLAIN[own] if _PLAIN.get(own) == (own, encoded) else (own, encoded))
+        packed.append((place, to_plain(label), *types[-1]))
     arrays = [part.data.numpy() for part in parts]
     # Codes are int64 for an embedding, but beside floats they should not force float64.
     dtypes = [
@@ -72,7 +75,9 @@ def pack(
     # A join keeps the keys that its parts agree on, so each column also has a key of its own.
     metadata: dict[str, Any] = {"group": tuple(packed), "packed": str(matrix.dtype)}
     metadata["places"] = tuple(each[0] for each in packed)
-    metadata |= {f"column {i}": each[2:] for i, each in enumerate(packed) if each[2:] != _FLOAT}
+    metadata |= {
+        f"column {i}": each for i, each in enumerate(types) if each is not _PLAIN["float64"]
+    }
     metadata |= {"labels": labels} if labels else {}
     spec = Spec(dims=["column"], columns=[each[1] for each in packed], source={"pandas": metadata})
     has_nulls = any(part.has_nulls for part in parts)
