@@ -56,7 +56,7 @@ class Padded:
         """True on data, over the batch dims and `dims`."""
         if self.real is None:
             shape = [self.shape[dim] for dim in self.dims]
-            return padding_mask(self.sizes[..., self.dims], shape, self.side, self.device)
+            return padding_mask(_in_dims(self.sizes, self.dims), shape, self.side, self.device)
         rank = self.sizes.ndim - 1
         others = [rank + dim for dim in range(len(self.shape)) if dim not in self.dims]
         return self.real.any(others) if others else self.real
@@ -88,7 +88,7 @@ def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
         own = _without_null_rows(own)
     rows: Any = own.data
     dims = _acted_dims(rows, padding, real)
-    before = rows._sizes()[..., dims]
+    before = _in_dims(rows._sizes(), dims)
     if real is not None and padding.truncate:  # Each list has an end of its own.
         own, real = to_rows(leaf, rank, padding, dims)
     own = own if padding.dtype is None else as_dtype(own, padding.dtype)
@@ -117,6 +117,10 @@ def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
     stored = entry if isinstance(leaf, Described) else entry.data
     sizes = rows._sizes()
     return Padded(stored, before, sizes, shape, dims, padding.side, rows.device, block(real, False))
+
+
+def _in_dims(sizes: Tensor, dims: list[int]) -> Tensor:
+    return sizes if len(dims) == sizes.shape[-1] else sizes[..., dims]
 
 
 def _without_null_rows(own: Described) -> Described:

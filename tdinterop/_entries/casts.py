@@ -12,6 +12,8 @@ from tdinterop._errors import BatchError, EntryTypeError, warn
 from tdinterop._plans.devices import upload
 from tdinterop._torch_private import has_values, is_readable
 
+_FEW = 256  # Up to this many numbers, Python checks them faster than torch.
+
 
 def cast_exactly(source: Tensor, like: Tensor) -> Tensor:
     """`source` with the dtype and device of `like`."""
@@ -146,7 +148,11 @@ def new_numbers(value: Any) -> Tensor:
     if not (tensor.is_floating_point() or tensor.is_complex()) or not is_readable(tensor):
         return tensor
     limit = 2 / torch.finfo(tensor.dtype).eps  # Up to here, each whole number has a float.
-    if abs(value) < limit if type(value) is float else not (tensor.abs() >= limit).any():
+    if tensor.ndim > 1 or tensor.numel() > _FEW:
+        is_small = not (tensor.abs() >= limit).any()
+    else:
+        is_small = max(map(abs, value if tensor.ndim else [value]), default=0) < limit
+    if is_small:
         return tensor
     wide = torch.tensor(value, dtype=torch.complex128 if tensor.is_complex() else torch.float64)
     fix = "Give it a dtype, as by torch.tensor(..., dtype=) or Collator(dtypes={key: dtype})."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from tdinterop._entries.writes import Writes
 from tdinterop._errors import BatchError
 from tdinterop._plans.dims import check_rows
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
+
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Dense(Entry):
@@ -161,11 +164,9 @@ def as_ragged(data: Leaf, rank: int) -> RaggedTensor:
 
 def has_one_dtype(tensors: Sequence[Tensor]) -> bool:
     """Whether torch would join these with no promotion."""
-    dtype = tensors[0].dtype
-    for tensor in tensors:  # noqa: SIM110 (A generator would take twice as long.)
-        if tensor.dtype is not dtype:
-            return False
-    return True
+    if torch.compiler.is_compiling():
+        return all(tensor.dtype == tensors[0].dtype for tensor in tensors)
+    return operator.countOf(map(_DTYPE, tensors), tensors[0].dtype) == len(tensors)
 
 
 def join_entries(parts: Sequence[Leaf], op: JoinOp, batch: Size) -> Leaf:

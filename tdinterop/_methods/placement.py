@@ -140,7 +140,11 @@ def _to(
     # Always copies: in a result that is partly a view, writing a row would tear the source.
     if device is None:
         return map_values(
-            node, ValueOp(lambda t: t.to(target_dtype(t), copy=True), carry=Tensor.clone)
+            node,
+            ValueOp(
+                lambda t: t.to(dtype=target_dtype(t) if floats_only else dtype, copy=True),
+                carry=Tensor.clone,
+            ),
         )
     # A graph cannot wait afterwards, and a copy to the CPU that does not wait gives pinned memory.
     each_waits = device.type == "cpu" or (torch.compiler.is_compiling() and not non_blocking)
