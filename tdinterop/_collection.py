@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar, overload
+from typing import Any, Self, TypeGuard, TypeVar, overload
 
 import torch
 from torch import Size
 
+import tdinterop
 from tdinterop import _pytree
 from tdinterop._disguises.protocol import FrameworkMethods
 from tdinterop._entries.nulls import fit_rows, moved
@@ -38,9 +39,6 @@ from tdinterop._plans.dims import SizeLike, to_size
 from tdinterop._tree.insert import fill
 from tdinterop._tree.sizing import pad_names
 from tdinterop._tree.write import mark_shared
-
-if TYPE_CHECKING:
-    from tdinterop._tensordict import TensorDict
 
 
 class TensorCollection(
@@ -73,7 +71,7 @@ class TensorCollection(
         if cls is cls._root:
             torch.serialization.add_safe_globals([cls])
 
-    def to_tensordict(self) -> TensorDict:
+    def to_tensordict(self) -> tdinterop.TensorDict:
         """A TensorDict around the same entries. Nested TensorClasses keep their class."""
         plain: Any = self._plain
         return plain(self)  # type: ignore[no-any-return]

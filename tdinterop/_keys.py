@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-Key: TypeAlias = "str | tuple[Key, ...]"
+# Tuples nest to any depth, which an alias cannot say to run-time type checkers.
+Key: TypeAlias = str | tuple[str | tuple[Any, ...], ...]
 Path: TypeAlias = tuple[str, ...]
 
 

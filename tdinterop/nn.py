@@ -25,7 +25,7 @@ from tdinterop._tree.node import ABSENT, Node, find, item, walk
 __all__ = ["TensorDictModule", "TensorDictModuleBase", "TensorDictSequential"]
 
 _IGNORED = "_"
-_Keys: TypeAlias = "Key | Sequence[Key]"
+_Keys: TypeAlias = Key | Sequence[Key]
 _Inplace: TypeAlias = bool | Literal["empty"]
 
 

@@ -22,6 +22,18 @@ class _Unannounced:
         pass
 
 
+class _Itself:
+    """A class as its own attribute. A bare one would send beartype's decorator round for ever."""
+
+    __slots__ = ("cls",)
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __get__(self, node: object, owner: object = None) -> type:
+        return self.cls
+
+
 class Ranked:
     """The base of classes that have a subclass for each rank."""
 
@@ -34,7 +46,8 @@ class Ranked:
     @classmethod
     def _start_ranks(cls, *, is_rank_zero: bool) -> None:
         """Make this a class that the user knows, which may stand for no batch dims itself."""
-        cls._root, cls._ranks, cls._rank = (cls, [cls], 0) if is_rank_zero else (cls, [], -1)
+        cls._root = _Itself(cls)  # type: ignore[assignment]
+        cls._ranks, cls._rank = ([cls], 0) if is_rank_zero else ([], -1)
         cls._register()
         cls._class_for(USUAL_RANKS - 1)
 
@@ -42,7 +55,8 @@ class Ranked:
     def _class_for(cls, rank: int) -> type[Self]:
         ranks, root = cls._ranks, cls._root
         while len(ranks) <= rank:
-            namespace = {"__slots__": (), "_rank": len(ranks), "__doc__": root.__doc__}
+            namespace = {"__slots__": (), "_rank": len(ranks), "_root": root}
+            namespace |= {"__doc__": root.__doc__}
             namespace |= {"__module__": root.__module__, "__qualname__": root.__qualname__}
             metaclass: Any = type(root)
             ranks.append(metaclass(root.__name__, (_Unannounced, root), namespace))

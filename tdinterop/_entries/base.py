@@ -16,9 +16,6 @@ from tdinterop._errors import BatchError, EntryTypeError
 from tdinterop._plans.dims import check_rows
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
 
-# What a container stores under a key, unless that is a nested container.
-Leaf: TypeAlias = "Tensor | Entry"
-
 
 class Nested:
     """The base of all containers, by which this layer tells one from other objects."""
@@ -139,6 +136,10 @@ class Entry(Opaque):
             f"{'a container' if isinstance(other, Nested) else label}. "
             "Give the key the same kind of value everywhere; None among numbers is an object."
         )
+
+
+# What a container stores under a key, unless that is a nested container.
+Leaf: TypeAlias = Tensor | Entry
 
 
 class Wrapper(Entry):

@@ -72,7 +72,7 @@ class Column:
 
     def __init__(
         self,
-        values: Tensor | RaggedTensor | np.ndarray[Any, Any] | None = None,
+        values: Tensor | RaggedTensor | np.ndarray | None = None,
         *,
         objects: Sequence[Any] | None = None,
         sizes: Any = None,

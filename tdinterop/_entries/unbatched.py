@@ -133,7 +133,7 @@ class UnbatchedTensor(Entry):
     def __bool__(self) -> bool:
         return bool(self._data)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return (
             np.array(self._data.numpy(), dtype) if copy else np.asarray(self._data.numpy(), dtype)
         )

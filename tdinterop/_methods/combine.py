@@ -21,7 +21,7 @@ from tdinterop._tree.node import ABSENT, N, Node, find, leaves
 from tdinterop._tree.values import broadcast, map_values, to_operand
 from tdinterop._tree.write import write_values
 
-Operand: TypeAlias = "complex | Tensor | Node | dict[Any, Any]"
+Operand: TypeAlias = complex | Tensor | Node | dict[Any, Any]
 
 
 def is_operand(value: object) -> bool:

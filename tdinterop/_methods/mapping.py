@@ -37,7 +37,7 @@ from tdinterop._tree.repeats import write_again
 from tdinterop._tree.values import map_values, to_operand
 from tdinterop._tree.write import write
 
-Source: TypeAlias = "Mapping[Any, Any] | Node"
+Source: TypeAlias = Mapping[Any, Any] | Node
 
 
 class MappingMethods(Node):

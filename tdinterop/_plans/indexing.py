@@ -20,10 +20,9 @@ from tdinterop._plans.ops import Region, RowOp
 from tdinterop._torch_private import has_values, is_readable
 
 _Part: TypeAlias = (
-    "int | np.integer[Any] | slice | EllipsisType | range | list[Any] | Tensor"
-    " | np.ndarray[Any, Any] | None"
+    int | np.integer | slice | EllipsisType | range | list[Any] | Tensor | np.ndarray | None
 )
-Index: TypeAlias = "_Part | tuple[_Part, ...]"
+Index: TypeAlias = _Part | tuple[_Part, ...]
 
 # torch cannot write rows into these, nor in older releases pick them. In a signed view it can.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

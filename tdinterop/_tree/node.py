@@ -20,7 +20,6 @@ from tdinterop._plans.devices import CPU
 from tdinterop._plans.dims import Names
 
 ABSENT: Any = object()
-Stored: TypeAlias = "Leaf | Node"  # What lies under a key.
 _new = object.__new__
 
 
@@ -112,6 +111,7 @@ class Node(Nested, Ranked):
         return cls
 
 
+Stored: TypeAlias = Leaf | Node  # What lies under a key.
 N = TypeVar("N", bound=Node)
 
 

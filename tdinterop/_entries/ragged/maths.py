@@ -17,7 +17,7 @@ from tdinterop._entries.writes import Writes
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
 from tdinterop._plans.indexing import whole_region
 
-Operand: TypeAlias = "complex | Tensor | RaggedItems"
+Operand: TypeAlias = complex | Tensor | RaggedItems
 _OPERANDS = (int, float, complex, Tensor, RaggedItems, np.ndarray)
 
 

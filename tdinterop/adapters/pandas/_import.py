@@ -30,7 +30,7 @@ _C = TypeVar("_C", bound=TensorCollection)
 
 @overload
 def from_pandas(
-    df: pd.DataFrame | pd.Series[Any],
+    df: pd.DataFrame | pd.Series,
     *,
     columns: Iterable[Hashable] | None = None,
     index: bool = True,
@@ -41,7 +41,7 @@ def from_pandas(
 ) -> TensorDict: ...
 @overload
 def from_pandas(
-    df: pd.DataFrame | pd.Series[Any],
+    df: pd.DataFrame | pd.Series,
     *,
     columns: Iterable[Hashable] | None = None,
     index: bool = True,
@@ -50,7 +50,7 @@ def from_pandas(
     copy: bool = True,
 ) -> _C: ...
 def from_pandas(
-    df: pd.DataFrame | pd.Series[Any],
+    df: pd.DataFrame | pd.Series,
     *,
     columns: Iterable[Hashable] | None = None,
     index: bool = True,
@@ -225,7 +225,7 @@ def _level(index: Any, level: int) -> tuple[Any, torch.Tensor | None]:
     return index.get_level_values(level), None
 
 
-def _frame_spec(df: pd.DataFrame | pd.Series[Any], index: bool) -> Spec | None:
+def _frame_spec(df: pd.DataFrame | pd.Series, index: bool) -> Spec | None:
     """None for an ordinary frame, which then joins with any other."""
     metadata: dict[str, Any] = {}
     if isinstance(df, pd.Series):

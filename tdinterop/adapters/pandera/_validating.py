@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from pandera.api.base.error_handler import ErrorHandler
+from pandera.api.base.schema import BaseSchema
 from pandera.backends.base import BaseSchemaBackend
 from pandera.config import ValidationDepth, get_config_context
 from pandera.errors import FailureCaseMetadata, SchemaError, SchemaErrors
@@ -22,14 +23,18 @@ from tdinterop.adapters.pandera._target import required
 if TYPE_CHECKING:
     from pandera.pandas import DataFrameModel, DataFrameSchema
 
+    Schema = TensorDictSchema | type[TensorDictModel]
+    FrameSchema = DataFrameSchema | type[DataFrameModel]
+else:  # pandas may be absent, and beartype refuses the repr of Pandera's model classes.
+    Schema, FrameSchema = TensorDictSchema | type, BaseSchema | type
+
 C = TypeVar("C", bound=TensorCollection)
-Schema = TensorDictSchema | type[TensorDictModel]
 Strict = bool | Literal["filter"] | None
 
 
 def validate(
     td: C,
-    schema: Schema | DataFrameSchema | type[DataFrameModel],
+    schema: Schema | FrameSchema,
     *,
     lazy: bool = False,
     inplace: bool = False,
@@ -68,9 +73,7 @@ def validate(
     return run.apply(td) if inplace else TensorCollection.clone(run.td)  # type: ignore[return-value]
 
 
-def invalid_rows(
-    td: TensorCollection, schema: Schema | DataFrameSchema | type[DataFrameModel]
-) -> torch.Tensor:
+def invalid_rows(td: TensorCollection, schema: Schema | FrameSchema) -> torch.Tensor:
     """A bool tensor of the batch's shape that is true on the rows that fail.
 
     A failure that is not of certain rows, such as a missing key, raises SchemaErrors. This is a
