@@ -33,6 +33,7 @@ __all__ = [
     "broadcast_to_leaves",
     "check_in_graph",
     "default_collate_fn_map",
+    "default_store",
     "depends_on_vmap",
     "foreach",
     "has_storage",
@@ -51,6 +52,7 @@ __all__ = [
     "outside_transforms",
     "owner",
     "register_pytree_node",
+    "stop_workers",
     "to_list",
     "tree_flatten",
     "tree_unflatten",
@@ -246,3 +248,21 @@ def to_list(table: Tensor) -> Any:
         table = torch._C._functorch.get_unwrapped(table)
     with outside_transforms(table):
         return table.tolist()
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def stop_workers(batches: Any) -> None:
+    """End the workers of a DataLoader's iterator now, though a traceback may keep it alive."""
+    for queue in batches._index_queues:
+        queue._ignore_epipe = True
+    try:
+        batches._shutdown_workers()
+    finally:
+        # A queue's thread would wait for ever to write to a worker that died.
+        for queue, worker in zip(batches._index_queues, batches._workers, strict=True):
+            if worker.exitcode != 0:
+                queue._reader.close()

@@ -1,0 +1,161 @@
+"""From the windows of a schedule to batches: reading ahead, gathering blocks, and workers."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import pickle
+import random
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from tdinterop._torch_private import stop_workers
+from tdinterop._tree.node import Node, tensors
+from tdinterop.data._order import Ints, Seed, random_state
+from tdinterop.data._schedule import Window
+from tdinterop.data._sources import Memory, Source, take
+from tdinterop.data._strings import with_packed_strings
+
+Collate: TypeAlias = Callable[[Any], Any]
+
+_BLOCK_BYTES = 2**21  # Enough to spread the cost of a gather, and little enough for the cache.
+_BLOCK_BATCHES = 128
+
+
+class Block(NamedTuple):
+    """A container to be cut into batches of these sizes; or with None, one finished batch."""
+
+    value: Any
+    sizes: list[int] | None
+
+
+def blocks(source: Source, windows: Iterator[Window]) -> Generator[Block]:
+    """Gather the rows of many batches at once, in this process."""
+    with closing(_read_ahead(source, windows)) as reads:
+        for held, places, sizes in reads:
+            # Batches that shared a graph could not go backward one by one.
+            is_tracked = any(tensor.requires_grad for tensor in tensors(held))
+            for block in _cut(Window(places, sizes), None if is_tracked else source.row_bytes):
+                yield Block(take(held, block.rows), block.sizes)
+            del held  # Before the window after the next is read.
+
+
+def _read_ahead(
+    source: Source, windows: Iterator[Window]
+) -> Generator[tuple[Node, Ints, list[int]]]:
+    def read() -> tuple[Node, Ints, list[int]] | None:
+        window = next(windows, None)
+        return window and (*source.read(window.rows), window.sizes)
+
+    if not source.is_buffered:
+        yield from iter(read, None)
+        return
+    with ThreadPoolExecutor(1, "tdinterop-loader") as thread:
+        ahead = [thread.submit(read)]
+        while ahead[0].result() is not None:
+            ahead.append(thread.submit(read))
+            yield ahead.pop(0).result()  # type: ignore[misc]
+
+
+def _cut(window: Window, row_bytes: int | None) -> Iterator[Window]:
+    """A window in blocks; with no `row_bytes`, in single batches."""
+    largest = max(*window.sizes, 1)
+    count = 1 if row_bytes is None else _BLOCK_BYTES // (row_bytes * largest)
+    count, done = min(max(count, 1), _BLOCK_BATCHES), 0
+    for start in range(0, len(window.sizes), count):
+        sizes = window.sizes[start : start + count]
+        yield Window(window.rows[done : done + sum(sizes)], sizes)
+        done += sum(sizes)
+
+
+def blocks_from_workers(
+    source: Source, windows: Iterator[Window], collate: Collate | None, count: int, seed: Seed
+) -> Generator[Block]:
+    """Have torch's workers gather and collate. `seed` ends with the first step's number.
+
+    Files and containers that would have to be copied to each worker are gathered here instead,
+    unless there is nothing else to do: then each worker reads whole windows of the files.
+    """
+    method = multiprocessing.get_start_method(allow_none=True)
+    forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+    is_read_here = collate is not None and source.is_buffered
+    if isinstance(source, Memory):
+        if any(not tensor.is_cpu or tensor.requires_grad for tensor in tensors(source.data)):
+            raise ValueError(
+                "Loader: workers need data on the CPU that does not require grad. "
+                "Use num_workers=0."
+            )
+        source = Memory(with_packed_strings(source.data)) if forks else source
+        is_read_here = not forks
+    orders = _orders(source, windows, collate is not None, is_read_here)
+    worker = _Worker(None if is_read_here else source, collate, seed[:-1])
+    loader = DataLoader(
+        worker,
+        batch_size=None,
+        sampler=_Lazy(zip(itertools.count(seed[-1]), orders)),
+        num_workers=count,
+        collate_fn=_same,
+        # Its own, since drawing from the global one would change the model's dropout on a resume.
+        generator=torch.Generator(),
+        prefetch_factor=1 if source.is_buffered and not is_read_here else 2,
+    )
+    with closing(orders):
+        results = iter(loader)
+        try:
+            yield from results
+        finally:
+            stop_workers(results)
+
+
+def _orders(
+    source: Source, windows: Iterator[Window], collates: bool, is_read_here: bool
+) -> Generator[tuple[Ints | bytes, list[int]]]:
+    """The rows for each piece of work, by number or pickled."""
+    if source.is_buffered and not is_read_here:
+        yield from windows
+        return
+    row_bytes = None if collates else source.row_bytes
+    if not is_read_here:
+        yield from (block for window in windows for block in _cut(window, row_bytes))
+        return
+    with closing(_read_ahead(source, windows)) as reads:
+        for held, places, sizes in reads:
+            for block in _cut(Window(places, sizes), row_bytes):
+                # Here, since a queue's thread would drop what it cannot pickle, and so hang.
+                yield pickle.dumps(take(held, block.rows)), block.sizes
+            del held
+
+
+class _Lazy:
+    """A sampler that has no length."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+
+class _Worker(Dataset[Block]):
+    def __init__(self, source: Source | None, collate: Collate | None, seed: Seed) -> None:
+        self._source, self._collate, self._seed = source, collate, seed
+
+    def __getitem__(self, order: tuple[int, tuple[Any, list[int]]]) -> Block:
+        step, (rows, sizes) = order
+        # By the step, so that augmentations depend neither on the workers nor on a resume.
+        seed = int(random_state((*self._seed, step)).randint(2**31))
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        batch = pickle.loads(rows) if self._source is None else self._source.take(rows)
+        return Block(batch, sizes) if self._collate is None else Block(self._collate(batch), None)
+
+
+def _same(block: Any) -> Any:
+    return block
