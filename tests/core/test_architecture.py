@@ -33,7 +33,9 @@ LAYERS = [
         "nn",
         "record",
     },
-    {"__init__", "adapters"},
+    {"adapters"},
+    {"data"},
+    {"__init__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 REQUIRED = {"torch", "numpy", "safetensors", "tdinterop", "annotationlib"} | sys.stdlib_module_names
@@ -88,7 +90,8 @@ def test_an_adapter_whose_library_is_missing_names_its_extra():
 
 @each_file
 def test_the_core_imports_only_what_it_requires(file):
-    assert part_of(file) == "adapters" or {name[0] for name in imports(file)} <= REQUIRED
+    allowed = REQUIRED | {"fsspec"} | ({"pyarrow"} if file == ROOT / "data/_parquet.py" else set())
+    assert part_of(file) == "adapters" or {name[0] for name in imports(file)} <= allowed
 
 
 @each_file
