@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tdinterop import adapters, distributed, record, testing
+from tdinterop import adapters, data, distributed, record, testing
 from tdinterop import nn as nn  # Not in __all__, where `import *` would hide torch's.
 from tdinterop._collate import Collator, collate
 from tdinterop._collection import TensorCollection, is_tensor_collection, load
@@ -38,6 +38,7 @@ __all__ = [
     "add_key_path",
     "cat",
     "collate",
+    "data",
     "distributed",
     "find_containers",
     "is_tensor_collection",

@@ -107,10 +107,12 @@ def make_header(manifest: Any, slots: dict[str, Slot], *, trusted: bool) -> byte
     return len(text).to_bytes(8, "little") + text
 
 
-def read_header(file: BinaryIO, path: str, *, trusted: bool = False) -> tuple[Any, dict[str, Slot]]:
+def read_header(
+    file: BinaryIO, path: str, name: str, *, trusted: bool = False
+) -> tuple[Any, dict[str, Slot]]:
     """The manifest and the slots, checked against the file's size before anything is read.
 
-    A `trusted` file may run any code, so it may take any memory too.
+    A `trusted` file may run any code, so it may take any memory too. Messages call it `name`.
     """
     size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
     if length > min(HEADER_LIMIT, size - 8):
@@ -118,18 +120,18 @@ def read_header(file: BinaryIO, path: str, *, trusted: bool = False) -> tuple[An
             f"its header claims {length:,} bytes, but the file has {size:,} and the limit is "
             f"{HEADER_LIMIT:,}."
         )
-    left = (
-        None if trusted or length <= VALUE_LIMIT else _spend(VALUE_LIMIT, file.read(length), path)
-    )
+    text = file.read(length)  # Before the library maps it, which would read far ahead.
+    left = None if trusted or length <= VALUE_LIMIT else _spend(VALUE_LIMIT, text, name)
+    del text
     try:
         with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call,unused-ignore]
             pass  # The library checks that dtypes, shapes and offsets cover the file exactly.
     except (OSError, MemoryError):
         # Its errors name neither the limit that was hit nor the file. Ours, on the same steps, do.
         with open(path, "rb") as again:
-            MappedFile(again, path, "c")
+            MappedFile(again, name, "c")
         raise
-    return _parse(file, path, length, left)
+    return _parse(file, name, length, left)
 
 
 def read_own_header(file: BinaryIO, path: str) -> tuple[Any, dict[str, Slot]]:

@@ -8,7 +8,7 @@ import mmap
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ from tdinterop._tree.write import mark_shared
 
 _MODES = ("c", "r", "r+")
 _ROWS_AT_ONCE = 1 << 16
+D = TypeVar("D", bound="FileDecoder")
 
 
 def load_node(
@@ -49,12 +50,27 @@ def load_node(
     if mode not in _MODES:
         raise ArgumentError(f"expected one of the modes {list(_MODES)}, got {mode!r}.")
     name = os.path.abspath(path)
+    return map_file(name, name, mode, keys, allow_pickle, FileDecoder)[0]
+
+
+def map_file(
+    path: str,
+    name: str,
+    mode: str,
+    keys: Sequence[Path] | None,
+    allow_pickle: bool,
+    decoding: type[D],
+) -> tuple[Node, D]:
+    """`load_node` by any decoder. Messages call the file `name`, since `path` may be a copy."""
     try:
-        with open(name, "r+b" if mode == "r+" else "rb") as file:
-            manifest, slots = read_header(file, name, trusted=allow_pickle)
+        with open(path, "r+b" if mode == "r+" else "rb") as file:
+            if decoding.is_sparing and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            manifest, slots = read_header(file, path, name, trusted=allow_pickle)
             absent = None if keys is None else _keep_only(manifest, keys, ())
             if absent is None:
-                return _decode(MappedFile(file, name, mode), manifest, slots, allow_pickle)
+                decoder = decoding(MappedFile(file, name, mode), slots, allow_pickle)
+                return _decode(manifest, decoder), decoder
     except OSError as error:
         if error.errno == errno.EMFILE:
             problem = f"{error.strerror}. Close some, or raise `ulimit -n`"
@@ -72,15 +88,15 @@ def load_written(file: BinaryIO, path: FilePath, mode: str, like: N, *, allow_pi
     """Map a file that was just written from containers such as `like`, and is still open."""
     name = os.path.abspath(path)
     manifest, slots = read_own_header(file, name)
-    return with_classes(_decode(MappedFile(file, name, mode), manifest, slots, allow_pickle), like)
+    decoder = FileDecoder(MappedFile(file, name, mode), slots, allow_pickle)
+    return with_classes(_decode(manifest, decoder), like)
 
 
-def _decode(file: MappedFile, manifest: Any, slots: dict[str, Slot], allow_pickle: bool) -> Node:
-    decoder = _FileDecoder(file, slots, Values(allow_pickle, file.path))
+def _decode(manifest: Any, decoder: FileDecoder) -> Node:
     # Tensors from inference mode could not be used for training later.
     with torch.inference_mode(False):
         node = decode(manifest, decoder)
-    if file.mode != "c":
+    if decoder.file.mode != "c":
         mark_shared(node)
     return node
 
@@ -101,56 +117,71 @@ def _keep_only(manifest: Any, keys: Iterable[Path], above: Path) -> tuple[Path, 
     return None
 
 
-class _FileDecoder:
-    def __init__(self, file: MappedFile, slots: dict[str, Slot], values: Values) -> None:
-        self._file, self._slots, self._values = file, slots, values
+class FileDecoder:
+    """The parts of a manifest as views of a mapped file."""
+
+    is_sparing = False  # Whether the system is told not to read ahead.
+
+    def __init__(self, file: MappedFile, slots: dict[str, Slot], allow_pickle: bool) -> None:
+        self.file, self._slots, self._values = file, slots, Values(allow_pickle, file.path)
+        if self.is_sparing and hasattr(mmap, "MADV_RANDOM"):
+            file.bytes.madvise(mmap.MADV_RANDOM)
         self._storage = file.storage()
         self._used: set[str] = set()
 
     def tensor(self, reference: Any) -> Tensor:
+        """A view of a tensor."""
         slot = self._slot(reference)
         if slot.dtype is None:
             raise UnsupportedFileError(
-                f"has a dtype in {self._file.path} that torch lacks. Leave it out with keys=."
+                f"has a dtype in {self.file.path} that torch lacks. Leave it out with keys=."
             )
         if slot.offset % slot.dtype.itemsize == 0 or not slot.nbytes:
             return part_of(self._storage, slot.dtype, slot.offset, slot.shape)
         # Another program's file. torch cannot read items that are not aligned.
-        if self._file.mode == "r+":
+        if self.file.mode == "r+":
             raise FileError(f"the tensor {reference!r} is not aligned. Load it, and save it again.")
-        data = self._file.bytes[slot.offset : slot.offset + slot.nbytes]
+        data = self.file.bytes[slot.offset : slot.offset + slot.nbytes]
         return view_of(to_storage(data), slot.dtype, 0, slot.shape)
 
     def ragged(self, reference: Any) -> tuple[Tensor, Tensor, Subclasses]:
+        """The values, their checked layout, and the subclasses."""
         values, layout = self.tensor(reference["values"]), self._table(reference["layout"])
         subclasses = tuple(None if f is None else self.subclass(f) for f in reference["types"])
         if values.ndim != 1 or not 0 < layout.shape[-1] - SIZES <= MAX_DIMS or not subclasses:
             raise FileError("expected flat values, and a layout with the sizes of each row.")
+        self._check_rows(values, layout, len(subclasses))
+        return values, layout, subclasses
+
+    def _check_rows(self, values: Tensor, layout: Tensor, subclasses: int) -> None:
         end = 0.0
         for rows in torch.split(layout.view(-1, layout.shape[-1]), _ROWS_AT_ONCE):
-            end = _check_layout(rows, end, len(subclasses))
+            end = _check_layout(rows, end, subclasses)
             self._release()
         if end != len(values):
             raise FileError(f"expected rows with {len(values)} values in all, got {end:.0f}.")
-        return values, layout, subclasses
 
     def column(self, reference: Any) -> tuple[Any, Tensor]:
+        """The text, and where each row's item starts."""
         if reference["pickled"]:
             self._values.require_pickle()
         slot = self._slot(reference["text"])
-        text = Text(self._file, slot.offset, slot.offset + slot.nbytes, self._values)
+        text = Text(self.file, slot.offset, slot.offset + slot.nbytes, self._values)
         return text, self._table(reference["starts"])
 
     def value(self, reference: Any) -> Any:
+        """One Python object."""
         try:
             return self._values.from_json(reference)
         except OSError as error:  # From a time zone's name, not from reading this file.
             raise FileError(repr(error)) from error
 
     def spec(self, reference: Any) -> Spec:
+        """What an entry or a container means."""
         return decode_spec(self.value(reference))
 
     def subclass(self, reference: Any) -> Subclass:
+        """A tensor's subclass and metadata."""
         cls, attributes = self.value(reference["class"]), {**self.value(reference["attributes"])}
         is_class = isinstance(cls, type) and issubclass(cls, Tensor)
         return Subclass(cls, attributes) if is_class else to_vision(cls, attributes)
@@ -181,7 +212,7 @@ class _FileDecoder:
     def _release(self) -> None:
         """Give back the pages that checking has touched. None has been written yet."""
         if hasattr(mmap, "MADV_DONTNEED"):
-            self._file.bytes.madvise(mmap.MADV_DONTNEED)
+            self.file.bytes.madvise(mmap.MADV_DONTNEED)
 
 
 def _check_layout(rows: Tensor, start: float, subclasses: int) -> float:

@@ -96,7 +96,12 @@ def new_file(path: FilePath) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
-    _if_supported(_sync_folder, folder)  # The new name is durable once the folder is.
+    sync_folder(folder)
+
+
+def sync_folder(folder: str) -> None:
+    """Make the new names in a folder durable."""
+    _if_supported(_sync_folder, folder)
 
 
 def check_target(path: FilePath) -> str:

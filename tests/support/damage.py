@@ -31,8 +31,7 @@ from tdinterop._entries.described import as_described
 from tdinterop._entries.placeholder import Placeholder
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError, FileError
 from tdinterop._files.header import read_header
-from tdinterop._files.loading import _FileDecoder
-from tdinterop._files.values import Values
+from tdinterop._files.loading import FileDecoder
 from tdinterop._mmap import MappedFile
 from tdinterop._packing.manifest import decode
 from tdinterop._tree.node import leaves
@@ -196,8 +195,8 @@ def through_load(rng, source, path):
 def through_decoder(rng, source, path):
     """Only `load` adds the file's name, so here any ordinary error is a refusal."""
     with open(source, "rb") as file:
-        manifest, slots = read_header(file, str(source))
-        decoder = _FileDecoder(MappedFile(file, str(path), "c"), slots, Values(False, str(path)))
+        manifest, slots = read_header(file, str(source), str(source))
+        decoder = FileDecoder(MappedFile(file, str(path), "c"), slots, False)
     for _ in range(rng.choice([1, 2, 3])):
         change_json(rng, manifest)
     try:

@@ -1,0 +1,234 @@
+"""From a source to its files, and from those to a Dataset."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tdinterop._collection import TensorCollection
+from tdinterop._errors import ArgumentError, EntryTypeError, FileError, require_path
+from tdinterop._files.saving import FilePath
+from tdinterop._files.stores import Options, Store, find_store, is_url
+from tdinterop._keys import Key, Path
+from tdinterop._tree.insert import fill
+from tdinterop._tree.node import Node
+from tdinterop.data._dataset import Dataset
+from tdinterop.data._file import File
+from tdinterop.data._index import SHARD_NAME, Commit, Folder
+from tdinterop.data._shards import OwnShards, Shards, survey
+from tdinterop.data._types import convert, selected, without_rows
+
+_OURS, _PARQUET = (".safetensors",), (".parquet", ".parq", ".pq")
+
+
+def open_dataset(
+    source: FilePath | Iterable[FilePath],
+    *,
+    columns: Iterable[Key] | None = None,
+    like: TensorCollection | None = None,
+    into: type[TensorCollection] | None = None,
+    storage_options: Options = None,
+    cache: FilePath | None = None,
+) -> Dataset:
+    """Open many files as one data set, whose types are united as `cat` unites them.
+
+    Args:
+        source: A file, a folder, a glob or a list of such, as paths or fsspec URLs. The files are
+            ours, or else Parquet, which needs the `arrow` extra.
+        columns: Only these keys, in this order.
+        like: A template that every read is conformed to, such as the training set's `schema`.
+        into: The class of the rows, such as a TensorClass.
+        storage_options: For fsspec's file system, such as credentials.
+        cache: A local folder that keeps each remote file from its first read on.
+
+    Raises:
+        FileNotFoundError: If there is no file, no commit, or a shard is missing.
+        RuntimeError: If the files' types cannot be united.
+
+    Examples:
+        >>> for day in range(2):
+        ...     TensorDict(day=[day, day], batch_size=[2]).save(f"day{day}.safetensors")
+        >>> open_dataset("day*.safetensors")[1:3]["day"]
+        tensor([0, 1])
+    """
+    if into is not None and not (isinstance(into, type) and issubclass(into, TensorCollection)):
+        raise EntryTypeError(f"expected a container class as into, got {into!r:.60}.")
+    if like is not None and not (isinstance(like, TensorCollection) and like._batch_size):
+        raise EntryTypeError(f"expected a container with a batch dim as like, got {like!r:.60}.")
+    keys = None if columns is None else _to_keys(columns)
+    kept = None if cache is None else os.path.abspath(cache)
+    if is_url(cache):
+        raise ArgumentError(f"expected a local folder as cache, got {cache!r}.")
+    found = _Found()
+    is_one = isinstance(source, (str, os.PathLike)) or not isinstance(source, Iterable)
+    sources: list[Any] = [source] if is_one else list(source)  # type: ignore[arg-type]
+    if not sources:
+        raise ArgumentError("expected at least one file, got an empty list.")
+    stores: dict[str, Store] = {}
+    for each in sources:
+        store, path = find_store(each, storage_options)
+        # Files of one file system share a store, which keeps the pickle small.
+        found.add(stores.setdefault(str(id(store.fs)), store), path)
+    if found.is_parquet():
+        from tdinterop.data._parquet import ParquetShards
+
+        shards: Shards = ParquetShards(found.files, found.roots, keys, kept, like is None)
+    else:
+        whole = found.commits[0] if len(sources) == 1 and found.commits else None
+        shards = _own_shards(found.files, whole, keys, kept, like is None)
+    return _finished(shards, keys, like, into)
+
+
+def open_commit(folder: Folder, commit: Commit, into: type[Node] | None = None) -> Dataset:
+    """One version of a folder's data set, whatever has been committed since."""
+    files = list(map(folder.file, commit.shards))
+    return _finished(_own_shards(files, commit, None, None, True), None, None, into)
+
+
+def _own_shards(
+    files: list[File],
+    commit: Commit | None,
+    keys: list[Path] | None,
+    cache: str | None,
+    united: bool,
+) -> Shards:
+    if commit is None:
+        rows, schema = survey(files, cache, keys, unites=united)
+    else:
+        rows, schema = [shard.rows for shard in commit.shards], commit.schema
+    return OwnShards(files, rows, keys, schema, cache, united)
+
+
+def _finished(
+    shards: Shards, keys: list[Path] | None, like: Node | None, into: type[Node] | None
+) -> Dataset:
+    schema = shards.schema if keys is None else selected(shards.schema, keys)
+    if like is not None:
+        convert(schema, like := without_rows(like), united=False)  # Keys that differ fail now.
+        schema = like
+    if into is not None and schema._root is not into._root:
+        source, schema = schema, schema._like({}, into)
+        fill(schema, source)
+    shards.schema = schema
+    return Dataset(shards)
+
+
+def _to_keys(columns: Iterable[Key]) -> list[Path]:
+    keys = [require_path(key) for key in ([columns] if isinstance(columns, str) else columns)]
+    if not keys:
+        raise ArgumentError("expected at least one key in columns, got none.")
+    return list(dict.fromkeys(keys))
+
+
+@dataclass
+class _Found:
+    """The files of the sources so far."""
+
+    files: list[File] = field(default_factory=list)
+    roots: list[str] = field(default_factory=list)  # For each, the folder it was found in, or "".
+    commits: list[Commit] = field(default_factory=list)  # Of the folders that were opened whole.
+    _indexed: dict[tuple[Store, str], dict[str, tuple[int, File]] | None] = field(
+        default_factory=dict
+    )
+
+    def add(self, store: Store, path: str) -> None:
+        """Take in one source."""
+        fs, folder = store.fs, Folder(store, path)
+        fs.invalidate_cache()
+        is_http = store.speaks("http")
+        # In a URL, a question mark starts the query.
+        plain = path.partition("?")[0] if is_http else path
+        if glob.has_magic(plain) and (is_http or not fs.exists(path)):
+            matches = fs.glob(path, detail=True)
+            return self._add_matches(store, path, matches, "")
+        is_file = plain.endswith(_OURS + _PARQUET) if is_http else fs.isfile(path)
+        if not is_file and "?" not in path[len(plain) :] and folder.is_marked():
+            commit = _latest(folder)
+            folder.check(commit.shards)
+            self.commits.append(commit)
+            return self._extend(list(map(folder.file, commit.shards)), "")
+        if not is_file and (plain.endswith("/") if is_http else fs.isdir(path)):
+            return self._add_matches(store, path, _data_files(folder), folder.path)
+        try:
+            file = self._committed(File.of(store, path, fs.info(path)))
+        except FileNotFoundError as error:
+            problem = "there is no such file or data set"
+            raise FileNotFoundError(errno.ENOENT, problem, store.name(path)) from error
+        if file is None:
+            raise FileError(
+                f"{store.name(path)} is in no commit of its folder, so it is not data. Open the "
+                "folder, or read that file with tdinterop.load()."
+            )
+        return self._extend([file[1]], "")
+
+    def _add_matches(self, store: Store, path: str, matches: dict[str, Any], root: str) -> None:
+        ranked = []
+        for name, info in matches.items():
+            if info.get("size") is None or info.get("islink") or info["type"] == "link":
+                info = store.fs.info(name)
+            is_index = "/_index/" in name and Folder(store, name.split("/_index/")[0]).is_marked()
+            if info["type"] != "file" or name.rpartition("/")[2][:1] in "._" or is_index:
+                continue
+            if (found := self._committed(File.of(store, name, info))) is not None:
+                # An index's shards come in its order, and other files by name.
+                ranked.append((name.rpartition("/")[0].split("/"), found[0], name, found[1]))
+        if not ranked:
+            problem = "found no .safetensors or .parquet file" if root else "no file matches"
+            raise FileNotFoundError(errno.ENOENT, problem, store.name(path))
+        self._extend([each[3] for each in sorted(ranked, key=lambda each: each[:3])], root)
+
+    def _extend(self, files: list[File], root: str) -> None:
+        self.files += files
+        self.roots += [root] * len(files)
+
+    def _committed(self, file: File) -> tuple[int, File] | None:
+        """A file with its place in its folder's index. None for a shard that awaits its commit."""
+        parent, _, name = file.path.rpartition("/")
+        if not SHARD_NAME.fullmatch(name):
+            return -1, file
+        if (file.store, parent) not in self._indexed:
+            folder, listed = Folder(file.store, parent), None
+            if folder.is_marked():
+                shards = [] if (commit := folder.latest()) is None else commit.shards
+                listed = {s.path: (at, folder.file(s)) for at, s in enumerate(shards)}
+            self._indexed[file.store, parent] = listed
+        listed = self._indexed[file.store, parent]
+        return (-1, file) if listed is None else listed.get(name)
+
+    def is_parquet(self) -> bool:
+        """Whether the files are Parquet, which their names or else their first bytes say."""
+        kinds: dict[bool, File] = {}
+        for file in self.files:
+            is_named = file.path.endswith(_OURS + _PARQUET)
+            kinds.setdefault(
+                file.path.endswith(_PARQUET) if is_named else file.read(0, 4) == b"PAR1", file
+            )
+        if len(kinds) > 1:
+            raise ArgumentError(
+                f"expected files of one format, got Parquet in {kinds[True].name} and another in "
+                f"{kinds[False].name}. Choose one with a glob."
+            )
+        return True in kinds
+
+
+def _latest(folder: Folder) -> Commit:
+    commit = folder.latest()
+    if commit is None:
+        problem = "no shard has been committed. The writer is still at work, or was stopped"
+        raise FileNotFoundError(errno.ENOENT, problem, folder.name)
+    return commit
+
+
+def _data_files(folder: Folder) -> dict[str, Any]:
+    """The files under a folder with no index. Hidden ones, and those of other kinds, stay out."""
+    found = folder.store.fs.find(folder.path, detail=True)
+    return {
+        name: info
+        for name, info in found.items()
+        if name.endswith(_OURS + _PARQUET)
+        and not any(part[:1] in (".", "_") for part in name[len(folder.path) :].split("/"))
+    }

@@ -1,0 +1,249 @@
+"""Reading the rows of shards, of which a bounded number is open at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from tdinterop._entries.flattening import to_buffers
+from tdinterop._entries.layout import SIZES
+from tdinterop._errors import EntryTypeError, FileError
+from tdinterop._keys import Path
+from tdinterop._tree.node import Node, find
+from tdinterop.data._file import File
+from tdinterop.data._mapped import Mapped, Rows
+from tdinterop.data._types import Named, adopt, convert, naming, only, rows_of, unite
+
+V = TypeVar("V")
+_MAPPINGS = 8192  # Linux usually allows a process 65,530.
+_DOWNLOADS = 4  # With no cache, each takes a shard's size in the folder for temporary files.
+_BLOCK_BYTES, _BLOCK_ROWS = 1 << 23, 1 << 16
+
+
+class Recent(Generic[V]):
+    """The values that were last asked for. It has no lock, which a fork could leave held."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._values: dict[int, V] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._limit,)
+
+    def get(self, key: int, make: Callable[[int], V]) -> V:
+        """The value that is kept, or else a new one."""
+        value = self._values.get(key)
+        if value is None:
+            value = make(key)
+            for old in list(self._values)[: 1 - self._limit] if self._is_full() else ():
+                self._values.pop(old, None)
+        elif self._is_full():
+            self._values.pop(key, None)
+        self._values[key] = value
+        return value
+
+    def _is_full(self) -> bool:
+        return len(self._values) >= self._limit
+
+
+class Shards(ABC):
+    """Files of one format, cut into units, none of which is empty."""
+
+    files: list[File]
+    units: list[tuple[int, int]]  # The number of each one's file, and its rows.
+    schema: Node
+    cache: str | None
+    is_splittable: bool
+    nbytes: int
+
+    @abstractmethod
+    def read(self, unit: int, start: int, stop: int) -> Node:
+        """Rows of a unit, in the schema. They may be views, which must not be written."""
+
+    @abstractmethod
+    def take(self, unit: int, rows: Rows) -> Node:
+        """A copy of rows of a unit, in the schema."""
+
+    @abstractmethod
+    def lengths(self, unit: int, path: Path) -> Rows:
+        """The first size of each row of an entry."""
+
+    @abstractmethod
+    def release(self, above: int = 0) -> None:
+        """Let go of the mapped pages that were read, if they may be more bytes than `above`."""
+
+    @abstractmethod
+    def check_rows(self, number: int, path: str) -> None:
+        """Read all of a file from a local copy, for the errors that this raises."""
+
+
+class OwnShards(Shards):
+    """Our own files. Each is one unit."""
+
+    def __init__(
+        self,
+        files: list[File],
+        rows: Sequence[int],
+        keys: Sequence[Path] | None,
+        schema: Node,
+        cache: str | None,
+        united: bool,
+    ) -> None:
+        self.files, self.schema, self.cache = files, schema, cache
+        self.units = [(number, count) for number, count in enumerate(rows) if count]
+        self.is_splittable = cache is not None or all(file.store.is_local for file in files)
+        self._rows, self._keys, self._united = rows, keys, united
+        self._open: Recent[tuple[Mapped, Node | None]] = Recent(
+            _MAPPINGS if self.is_splittable else _DOWNLOADS
+        )
+        self._touched: dict[int, Mapped] = {}
+        self._touched_bytes = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_touched": {}, "_touched_bytes": 0}
+
+    @functools.cached_property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The files' size, in the share that the chosen columns have of the first."""
+        total = sum(file.size for file in self.files)
+        if not self.units:
+            return 0
+        first = self.files[self.units[0][0]]
+        return total * Mapped.outline(first, self.cache, self._keys).nbytes // first.size
+
+    def read(self, unit: int, start: int, stop: int) -> Node:
+        """Views of the mapping, if the shard has the schema's types."""
+        mapped, ready = self._touch(unit)
+        mapped.prepare(start, stop)
+        if ready is not None:
+            return rows_of(ready, slice(start, stop))
+        return self._convert(unit, rows_of(mapped.node, slice(start, stop)), self.schema)
+
+    def take(self, unit: int, rows: Rows) -> Node:
+        """Only the pages of these rows are read."""
+        mapped, ready = self._touch(unit)
+        mapped.prepare_each(rows)
+        if ready is not None:
+            return rows_of(ready, torch.from_numpy(rows))
+        return self._convert(unit, rows_of(mapped.node, torch.from_numpy(rows)), self.schema)
+
+    def lengths(self, unit: int, path: Path) -> Rows:
+        """From the entry's layout, unless the shard has it as another kind."""
+        file = self.files[self.units[unit][0]]
+        keys = [key for key in self._keys or () if key[0] == path[0]] or [path[:1]]
+        mapped = Mapped.outline(file, self.cache, keys)
+        own = find(mapped.node, path, required=False) if len(path) == 1 else None
+        if own is not None and not isinstance(own, Node) and _has_sizes(own):
+            if not file.is_at_hand(self.cache):
+                mapped.fetch_layouts(file)
+            mapped.prepare_layouts()
+            return first_sizes(mapped.node, path)
+        schema = only(self.schema, path[:1])
+        parts = [self._convert(unit, part, schema) for _, part in blocks([file], self.cache, keys)]
+        return np.concatenate([first_sizes(part, path) for part in parts])
+
+    def release(self, above: int = 0) -> None:
+        """The shards stay mapped."""
+        if self._touched_bytes >= above:
+            self._touched_bytes = 0
+            with contextlib.suppress(KeyError):  # Another thread may take the last.
+                while self._touched:
+                    self._touched.popitem()[1].release()
+
+    def check_rows(self, number: int, path: str) -> None:
+        """A file that has a checksum needs no more than that."""
+        file = self.files[number]
+        if file.sha256 is None:
+            for part in _blocks_of(Mapped(path, file.name, None)):
+                rows_of(part, torch.arange(part._batch_size[0], device="cpu"))
+
+    def _touch(self, unit: int) -> tuple[Mapped, Node | None]:
+        found = self._open.get(unit, self._map)
+        if self._touched.get(unit) is not found[0]:
+            if len(self._touched) >= (_MAPPINGS if self.is_splittable else _DOWNLOADS):
+                self.release()
+            self._touched[unit] = found[0]
+            self._touched_bytes += found[0].nbytes
+        return found
+
+    def _map(self, unit: int) -> tuple[Mapped, Node | None]:
+        number, rows = self.units[unit]
+        file = self.files[number]
+        with file.local(self.cache) as path, naming(file.name):
+            mapped = Mapped(path, file.name, self._keys)
+        if mapped.rows != rows:
+            raise FileError(f"expected {rows:,} rows in {file.name}, got {mapped.rows:,}.")
+        return mapped, adopt(mapped.node, self.schema, united=self._united)
+
+    def _convert(self, unit: int, node: Node, schema: Node) -> Node:
+        with naming(self.files[self.units[unit][0]].name):
+            return convert(node, schema, united=self._united)
+
+
+def _has_sizes(leaf: Any) -> bool:
+    own = to_buffers(leaf)
+    return own.values is not None and (own.index is not None or own.values.ndim > 1)
+
+
+def first_sizes(node: Node, path: Path) -> Rows:
+    """The first size of each row of a ragged or a dense entry."""
+    leaf = find(node, path)
+    if isinstance(leaf, Node) or not _has_sizes(leaf) or to_buffers(leaf).kind._whole:
+        raise EntryTypeError("expected ragged rows, whose lengths can be told.", path)
+    own = to_buffers(leaf)
+    if own.index is not None and own.index.ndim == 2:
+        return np.array(own.index[:, SIZES].numpy())
+    table = own.values if own.index is None else own.index
+    assert table is not None
+    return np.full(table.shape[0], table.shape[1], np.int64)
+
+
+def blocks(
+    files: Sequence[File], cache: str | None, keys: Sequence[Path] | None
+) -> Iterator[Named]:
+    """All rows of some files as they are stored, a few megabytes at a time."""
+    for file in files:
+        with file.local(cache) as path:
+            mapped = Mapped(path, file.name, keys)
+        for block in _blocks_of(mapped):
+            yield file.name, block
+
+
+def _blocks_of(mapped: Mapped) -> Iterator[Node]:
+    step = min(max(1, mapped.rows * _BLOCK_BYTES // (mapped.nbytes + 1)), _BLOCK_ROWS)
+    for start in range(0, mapped.rows, step):
+        stop = min(start + step, mapped.rows)
+        mapped.prepare(start, stop)
+        yield rows_of(mapped.node, slice(start, stop))
+        mapped.release()
+
+
+def inside(keys: Sequence[Path] | None, tops: Sequence[str]) -> list[Path]:
+    """The chosen keys that are, or lie under, one of `tops`."""
+    return [(top,) for top in tops] if keys is None else [key for key in keys if key[0] in tops]
+
+
+def survey(
+    files: Sequence[File], cache: str | None, keys: Sequence[Path] | None, *, unites: bool = True
+) -> tuple[list[int], Node]:
+    """The rows of each file, and their schema: united, or else that of the first."""
+    rows: list[int] = []
+
+    def outlines() -> Iterator[Named]:
+        for file in files:
+            with naming(file.name):
+                mapped = Mapped.outline(file, cache, keys)
+            is_first = not any(rows) if not unites else True
+            rows.append(mapped.rows)
+            # A file with no rows has a say only if all are so.
+            if (mapped.rows and is_first) or (len(rows) == len(files) and not any(rows)):
+                yield file.name, mapped.node
+
+    schema = unite(outlines(), lambda tops: blocks(files, cache, inside(keys, tops)))
+    return rows, schema
