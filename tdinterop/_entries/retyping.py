@@ -126,7 +126,18 @@ def empty_like(
         return Described(NonTensorStack._of(lists, batch), model.spec, rows)
     if isinstance(model.data, Tensor) and model.data.ndim == len(model_batch):
         return None
-    data = as_ragged(model.data, len(model_batch))._map_rows(plan_blank(model_batch, batch), batch)
+    rank, values = len(model_batch), values_of(model)
+    assert values is not None
+    own = None if values_of(old) is None else as_ragged(old.data, len(batch))
+    data = as_ragged(model.data, rank)
+    if own is not None and (own.batch_size[len(batch) :], own.ndim - len(batch)) == (
+        data.batch_size[rank:],
+        data.ndim - rank,
+    ):
+        # Its rows keep their other dims, and their metadata, such as the canvas of no boxes.
+        data = own._with_values(own._values().to(values.dtype))
+    else:
+        data = data._map_rows(plan_blank(model_batch, batch), batch)
     return Described(data, model.spec, rows).gathered()
 
 

@@ -125,6 +125,11 @@ def test_what_cannot_be_united_is_refused_in_any_order(first, second, message):
             cat(map(part, pair))
 
 
+def test_empty_rows_keep_their_other_dims():
+    batch = collate([{"masks": torch.ones(n, 2, size).bool()} for n, size in [(1, 3), (0, 4)]])
+    assert [row.shape for row in batch["masks"].unbind()] == [(1, 2, 3), (0, 2, 4)]
+
+
 def test_metadata_that_all_share_is_kept_and_units_must_agree():
     def described(day, **attrs):
         source = {"mine": {"day": day, "kind": "a"}}
