@@ -471,7 +471,9 @@ def filling_nulls(s):
 def conforming(s):
     td = s.make()
     assert_close(td.conform(s.make()[:0]), td)
-    assert_close(td.double().conform(s.make().cpu()[:0]), td, check_device=False)
+    wide = td.cpu().double()  # On the CPU, since MPS has no float64.
+    assert_close(wide.conform(s.make()[:0]), td, check_device=False)
+    assert_close(td.conform(s.make().cpu()[:0]), td, check_device=False)
     filled = td.exclude(s.kind).conform(td[:0], missing="null")
     assert list(filled.keys()) == list(td.keys())
     if s.kind not in ("whole", "unbatched"):
