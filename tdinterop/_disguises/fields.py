@@ -2,8 +2,8 @@
 
 DDP and FSDP2 look for a model's output tensors only in lists, dicts and dataclasses, and FSDP2
 leaves the gradients unreduced if it finds none. So a container has one hidden field with its
-tensors. Any other entry has no field and no `__iter__`, so that Lightning's size inference and
-Accelerate's collectives find nothing inside, and pass it on as it is.
+tensors. Any other entry has no field and shows them no items, so that Lightning's size inference
+and Accelerate's collectives find nothing inside, and pass it on as it is.
 """
 
 from __future__ import annotations
@@ -35,6 +35,14 @@ class _Fields(dict[str, Any]):
                     "decode() or to_pandas()."
                 )
         return dict.values(self)
+
+
+def is_asked_for_a_batch_size() -> bool:
+    """Whether Lightning has called this `__iter__`. It would take a row's length for the size."""
+    if torch.compiler.is_compiling():
+        return False
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_code.co_name == "_extract_batch_size"
 
 
 @dataclasses.dataclass(init=False, repr=False, eq=False)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
+from tdinterop._disguises.fields import is_asked_for_a_batch_size
 from tdinterop._entries.base import describe_tensor, nest, unnest
 from tdinterop._entries.layout import SIZES, START, compress, make_layout, positions
 from tdinterop._entries.ragged.elementwise import elementwise, is_elementwise
@@ -318,6 +319,8 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         return len(self._layout[..., START])
 
     def __iter__(self) -> Iterator[Any]:
+        if is_asked_for_a_batch_size():
+            return iter([None])
         return iter(self.unbind())  # Backward through an index for each row would be quadratic.
 
     def __repr__(self) -> str:
