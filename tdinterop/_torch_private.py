@@ -12,9 +12,11 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
+from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX as EXTRA_STATE
 from torch.utils._pytree import (
     KeyEntry,
     MappingKey,
+    SequenceKey,
     register_pytree_node,
     tree_flatten,
     tree_unflatten,
@@ -23,9 +25,12 @@ from torch.utils._pytree import _broadcast_to_and_flatten as broadcast_to_leaves
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
+    "EXTRA_STATE",
+    "CastSkipping",
     "DisableTorchFunctionSubclass",
     "KeyEntry",
     "MappingKey",
+    "SequenceKey",
     "alike_check",
     "anywhere",
     "are_untracked",
@@ -189,6 +194,23 @@ def is_batched(tensor: Tensor) -> bool:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers. Assigning an attribute takes only a Parameter."""
     return module._parameters, module._buffers
+
+
+class CastSkipping(torch.nn.Module):
+    """A module with some buffers that follow it to a device, and keep their dtype."""
+
+    def _skips_casts(self) -> list[Tensor]:
+        return []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        skipped = {id(tensor): tensor for tensor in self._skips_casts()}
+
+        def convert(tensor: Tensor) -> Tensor:
+            new = fn(tensor)
+            is_cast = id(tensor) in skipped and new.dtype != tensor.dtype
+            return tensor.to(new.device) if is_cast else new
+
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
 
 @torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator,unused-ignore]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Size, Tensor
@@ -35,22 +35,37 @@ class ModuleMethods(Node):
 
     __slots__ = ()
 
+    _to_params: ClassVar[Callable[[Any], Any]]  # The layer that has TensorDictParams gives it.
+
     @classmethod
     def from_module(
-        cls, module: Module, *, lock: bool = False, remove_duplicate: bool = False
+        cls,
+        module: Module,
+        *,
+        lock: bool = False,
+        remove_duplicate: bool = False,
+        as_module: bool = False,
     ) -> Any:
         """A module's own parameters and buffers, not copies, nested as its submodules are.
 
         A tied weight is one tensor under each of its keys, or with `remove_duplicate` under the
-        first only.
+        first only. With `as_module` the result is a `tdinterop.nn.TensorDictParams`.
         """
-        return _nested(_tensors(module, remove_duplicate), NO_BATCH, lock)
+        node = _nested(_tensors(module, remove_duplicate), NO_BATCH, lock)
+        return ModuleMethods._to_params(node) if as_module else node
 
     @classmethod
     def from_modules(
-        cls, *modules: Module, lock: bool = False, remove_duplicate: bool = False
+        cls,
+        *modules: Module,
+        lock: bool = False,
+        remove_duplicate: bool = False,
+        as_module: bool = False,
     ) -> Any:
-        """Copies of the tensors of like modules, stacked into a batch of new parameters."""
+        """Copies of the tensors of like modules, stacked into a batch of new parameters.
+
+        The keywords are those of `from_module`.
+        """
         if not modules:
             raise BatchError("expected at least one module, got none.")
         tables = [_tensors(module, remove_duplicate) for module in modules]
@@ -64,7 +79,8 @@ class ModuleMethods(Node):
             column = [table[path] for table in tables]
             ids = tuple(map(id, column))
             stacked[path] = made[ids] = made[ids] if ids in made else _stack(column, path)
-        return _nested(stacked, Size([len(modules)]), lock)
+        node = _nested(stacked, Size([len(modules)]), lock)
+        return ModuleMethods._to_params(node) if as_module else node
 
     def to_module(self, module: Module, *, inplace: bool = False) -> Any:
         """Give a module these tensors, and return those that it had. `with` puts them back.

@@ -22,8 +22,6 @@ from tdinterop._tensordict import TensorDict
 from tdinterop._tree.insert import Journal, put
 from tdinterop._tree.node import ABSENT, Node, find, item, walk
 
-__all__ = ["TensorDictModule", "TensorDictModuleBase", "TensorDictSequential"]
-
 _IGNORED = "_"
 _Keys: TypeAlias = Key | Sequence[Key]
 _Inplace: TypeAlias = bool | Literal["empty"]
