@@ -25,6 +25,7 @@ class Case:
     # Checks that our result (first) equals a contender's (second).
     check: Callable[[object, object], None] | None = None
     rounds: int = ROUNDS
+    clock: Callable[[], float] = time.perf_counter
     seconds: dict[str, float] = field(default_factory=dict)  # Filled in by `measure`.
 
 
@@ -64,7 +65,7 @@ def measure(case: Case) -> dict[str, float]:
     best = case.seconds = dict.fromkeys(contenders, float("inf"))
     for _ in range(case.rounds):
         for name, fn in contenders.items():
-            best[name] = min(best[name], _time(fn, calls[name]))
+            best[name] = min(best[name], _time(fn, calls[name], case.clock))
     return best
 
 
@@ -73,12 +74,12 @@ def _calls_a_round(fn: Callable[[], object]) -> int:
     return 1 if once > 10 * ROUND_SECONDS else max(1, int(ROUND_SECONDS / _time(fn, 3)))
 
 
-def _time(fn: Callable[[], object], calls: int) -> float:
+def _time(fn: Callable[[], object], calls: int, clock=time.perf_counter) -> float:
     gc.collect()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         fn()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def results(items: Iterable[Case | Figure]) -> Iterator[dict]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from harness import results, to_line
 
-MODULES = ["core", "operations", "tables", "feeding", "travel", "growth", "ragged"]
+MODULES = ["core", "operations", "tables", "feeding", "loader", "travel", "growth", "ragged"]
 MODULES += sorted(path.stem for path in Path(__file__).parent.glob("with_*.py"))
 
 

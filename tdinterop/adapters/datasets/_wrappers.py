@@ -17,6 +17,7 @@ from tdinterop import TensorClass, TensorCollection, TensorDict, cat
 from tdinterop.adapters._tables import converting
 from tdinterop.adapters.arrow._reading import chosen, template_of
 from tdinterop.adapters.datasets._features import is_compact, plan_features
+from tdinterop.adapters.datasets._runs import Runs
 
 T = TypeVar("T", bound=TensorCollection)
 
@@ -165,6 +166,12 @@ class MapDataset(torch.utils.data.Dataset[Any]):
         if self._held is None and self._is_small:
             self._held = self._whole()
         return self._held
+
+    def _for_loader(self) -> object:
+        """What a Loader reads: the container, runs of rows, or batches if they must be decoded."""
+        if (held := self._hold()) is not None:
+            return held
+        return Runs(self._ds, self._convert) if is_compact(self._ds.features) else self
 
     def __len__(self) -> int:
         return len(self._ds)

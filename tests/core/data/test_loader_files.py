@@ -119,7 +119,7 @@ def test_a_mixture_has_its_shares_and_goes_on_where_it_stopped(files, shuffle):
 
 
 def test_without_weights_a_mixture_has_each_row_once(files):
-    mixture = mix([numbered(33, start=COUNT), files])
+    mixture = mix([files, numbered(33, start=COUNT)])
     seen = resumed_epoch(mixture, random.Random(1), buffer_bytes=15_000)
     assert sorted(seen) == list(range(COUNT + 33))
     by_tokens = Loader(mixture, max_tokens=200, length="tokens", shuffle=True)
