@@ -14,8 +14,8 @@ from tdinterop import _pytree
 from tdinterop._disguises.protocol import FrameworkMethods
 from tdinterop._entries.nulls import fit_rows, moved
 from tdinterop._errors import ArgumentError, EntryTypeError, require_path
-from tdinterop._files.loading import load_node
 from tdinterop._files.saving import FilePath
+from tdinterop._files.stores import Options, load_from
 from tdinterop._keys import Key
 from tdinterop._methods.applying import ApplyMethods
 from tdinterop._methods.autograd import AutogradMethods
@@ -134,6 +134,7 @@ def load(
     device: Device | None = None,
     mode: str = "c",
     allow_pickle: bool = False,
+    storage_options: Options = None,
 ) -> _C: ...
 @overload
 def load(
@@ -144,6 +145,7 @@ def load(
     device: Device | None = None,
     mode: str = "c",
     allow_pickle: bool = False,
+    storage_options: Options = None,
 ) -> TensorCollection: ...
 def load(
     path: FilePath,
@@ -153,17 +155,19 @@ def load(
     device: Device | None = None,
     mode: str = "c",
     allow_pickle: bool = False,
+    storage_options: Options = None,
 ) -> Any:
     """Open a saved container, or any safetensors file. It is mapped: rows are read when used.
 
     Args:
-        path: The file.
+        path: The file, or an fsspec URL, from which it is downloaded whole.
         into: The class of the result. By default it is the saved class if this program has
             imported it, else TensorDict. A class from `__main__` is never found.
         keys: Only these entries.
         device: Move the tensors there.
         mode: "c" keeps writes in this process, "r+" writes them to the file, and "r" refuses them.
         allow_pickle: Whether the file may run any code.
+        storage_options: For fsspec's file system, such as credentials.
     """
     if into is not None and not (isinstance(into, type) and issubclass(into, TensorCollection)):
         raise EntryTypeError(f"expected a container class as into, got {into!r:.60}.")
@@ -175,7 +179,7 @@ def load(
         if keys is None
         else [require_path(k) for k in ([keys] if isinstance(keys, str) else keys)]
     )
-    node: Any = load_node(path, mode, keys=paths, allow_pickle=allow_pickle)
+    node: Any = load_from(path, storage_options, mode, paths, allow_pickle)
     if into is not None and node._root is not into._root:
         source, node = node, node._like({}, into)
         # With keys, the fields that were left out stay absent.

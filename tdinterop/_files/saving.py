@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import re
 import secrets
 import stat
 import sys
@@ -14,7 +15,7 @@ from typing import BinaryIO, TypeAlias
 
 from torch import Tensor
 
-from tdinterop._errors import FileError
+from tdinterop._errors import ArgumentError, FileError
 from tdinterop._files.encoder import FileEncoder
 from tdinterop._files.header import Slot, make_header
 from tdinterop._packing.buffers import empty_on, is_plain_memory, pack
@@ -27,6 +28,12 @@ _BLOCK = 64 * 1024 * 1024  # A tensor that must be copied before it is written g
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENODEV}
 _UNSUPPORTED |= {errno.EBADF, errno.EPERM, errno.EACCES}
 _RENAMES_OPEN_FILES = sys.platform != "win32"
+_URL = re.compile(r"([a-zA-Z][\w+.-]+::)*[a-zA-Z][\w+.-]+://")
+
+
+def is_url(path: object) -> bool:
+    """Whether a path starts with a protocol, such as s3://."""
+    return isinstance(path, str) and _URL.match(path) is not None
 
 
 def save(node: Node, path: FilePath, *, allow_pickle: bool) -> None:
@@ -106,6 +113,8 @@ def sync_folder(folder: str) -> None:
 
 def check_target(path: FilePath) -> str:
     """The file that a save to `path` replaces: for a link, the one that it leads to."""
+    if is_url(path):
+        raise ArgumentError("expected a local path. save() and data.write_dataset() take URLs.")
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise IsADirectoryError(f"{target} is not a file. A container is saved as one file.")

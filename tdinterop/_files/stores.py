@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tdinterop._errors import ArgumentError, EntryTypeError
-from tdinterop._files.saving import FilePath
+from tdinterop._files.loading import FileDecoder, load_node, map_file
+from tdinterop._files.saving import FilePath, is_url, save
+from tdinterop._keys import Path
+from tdinterop._tree.node import Node
 
 Options: TypeAlias = Mapping[str, Any] | None
-_URL = re.compile(r"([a-zA-Z][\w+.-]+::)*[a-zA-Z][\w+.-]+://")
-
-
-def is_url(path: object) -> bool:
-    """Whether a path starts with a protocol, such as s3://."""
-    return isinstance(path, str) and _URL.match(path) is not None
+# These put an object whole or not at all, and can refuse to if it exists.
+OBJECT_STORES = ("s3", "gs", "abfs", "memory")
 
 
 class Store:
@@ -59,6 +59,27 @@ class Store:
                 file.write(self.fs.cat_file(path))
         else:
             self.fs.get_file(path, target)
+        if not os.path.isfile(target):
+            raise IsADirectoryError(f"{self.name(path)} is not a file.")
+
+    def upload(self, source: str, path: str) -> None:
+        """Copy a local file, so that `path` never holds a part of it."""
+        if self.speaks("http"):
+            raise ArgumentError(f"cannot write to {self.name(path)}: HTTP is for reading.")
+        if self.speaks("memory"):
+            with open(source, "rb") as file:
+                self.fs.pipe_file(path, file.read())
+        elif self.speaks(*OBJECT_STORES):
+            self.fs.put_file(source, path)
+        else:
+            aside = f"{path}.{secrets.token_hex(8)}.tmp"
+            try:
+                self.fs.put_file(source, aside)
+                self.fs.mv(aside, path)
+            except BaseException:
+                with contextlib.suppress(Exception):  # The first error says more.
+                    self.fs.rm_file(aside)
+                raise
 
 
 def find_store(path: FilePath, options: Options) -> tuple[Store, str]:
@@ -74,6 +95,34 @@ def find_store(path: FilePath, options: Options) -> tuple[Store, str]:
     if options:
         raise ArgumentError(f"storage_options are for a URL, such as s3://, but got {text!r}.")
     return Store(None, None), os.path.abspath(text).replace(os.sep, "/")
+
+
+def load_from(
+    url: FilePath, options: Options, mode: str, keys: Sequence[Path] | None, allow_pickle: bool
+) -> Node:
+    """`load_node` for a path or a URL, whose file is downloaded whole and then mapped."""
+    if not options and not is_url(url):
+        return load_node(url, mode, keys=keys, allow_pickle=allow_pickle)
+    store, path = find_store(url, options)
+    if store.is_local:
+        return load_node(path, mode, keys=keys, allow_pickle=allow_pickle)
+    if mode not in ("c", "r"):
+        raise ArgumentError(f"expected the mode 'c' or 'r' for a URL, got {mode!r}.")
+    with scratch_path() as copy:
+        store.download(path, copy)
+        return map_file(copy, store.name(path), mode, keys, allow_pickle, FileDecoder)[0]
+
+
+def save_to(node: Node, url: FilePath, options: Options, allow_pickle: bool) -> None:
+    """`save` for a path or a URL, whose file is written here and then uploaded."""
+    if not options and not is_url(url):
+        return save(node, url, allow_pickle=allow_pickle)
+    store, path = find_store(url, options)
+    if store.is_local:
+        return save(node, path, allow_pickle=allow_pickle)
+    with scratch_path() as copy:
+        save(node, copy, allow_pickle=allow_pickle)
+        return store.upload(copy, path)
 
 
 @contextlib.contextmanager

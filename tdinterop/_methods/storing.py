@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, Self, SupportsIndex
 
 from tdinterop._files.loading import load_written
-from tdinterop._files.saving import FilePath, save, save_and_open
+from tdinterop._files.saving import FilePath, save_and_open
+from tdinterop._files.stores import Options, save_to
 from tdinterop._mmap import file_of
 from tdinterop._packing.consolidating import buffer_of, consolidate
 from tdinterop._packing.pickling import reduce_node
@@ -30,9 +31,17 @@ class StoringMethods(Node):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return reduce_node(self, int(protocol))
 
-    def save(self, path: FilePath, *, allow_pickle: bool = False) -> None:
-        """Write one safetensors file. `path` holds the old file or the new one at every moment."""
-        save(self, path, allow_pickle=allow_pickle)
+    def save(
+        self, path: FilePath, *, allow_pickle: bool = False, storage_options: Options = None
+    ) -> None:
+        """Write one safetensors file. `path` holds the old file or the new one at every moment.
+
+        Args:
+            path: A path, or an fsspec URL such as "s3://bucket/file.safetensors".
+            allow_pickle: Whether objects that need pickle may be stored.
+            storage_options: For fsspec's file system, such as credentials.
+        """
+        save_to(self, path, storage_options, allow_pickle)
 
     def memmap(self, path: FilePath, *, allow_pickle: bool = False) -> Self:
         """Save, and return a locked container whose writes in place go to the file."""

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from tdinterop._errors import ArgumentError, BatchError, warn
 from tdinterop._torch_private import default_store
 from tdinterop._tree.node import Node
-from tdinterop.data._file import File
-from tdinterop.data._index import Commit, Folder, Shard, has_repeats
+from tdinterop.data._file import File, for_each
+from tdinterop.data._index import SHARD_NAME, Commit, Folder, Shard, data_files, has_repeats
 from tdinterop.data._mapped import Mapped
 from tdinterop.data._shards import blocks
 from tdinterop.data._types import (
@@ -51,6 +51,8 @@ class Committing:
         self.may_have_happened = False
         self.old = folder.latest()
         self._check_old(is_newer=False)
+        if self.old is None and mode != "overwrite":
+            self._check_no_other_data()
 
     def commit(self, shards: list[Shard]) -> Commit:
         """Publish the next version, and give the one that has the shards."""
@@ -58,8 +60,7 @@ class Committing:
             raise ArgumentError("expected each shard once, got one twice.")
         folder, names = self._folder, {shard.path for shard in shards}
         if self._mode == "append" and self.old is not None:
-            if not names.isdisjoint(shard.path for shard in self.old.shards):
-                raise ArgumentError(f"{folder.name} has these shards already.")
+            self._check_new(names)
             if not any(shard.rows for shard in shards):
                 folder.remove(shards)
                 return self.old
@@ -82,9 +83,27 @@ class Committing:
                 break
             self.may_have_happened = False
             self._check_old(is_newer=True)
+            self._check_new(names)
         if old is not None:
             self._tidy(old, commit)
         return commit
+
+    def _check_new(self, names: set[str]) -> None:
+        if self.old is not None and not names.isdisjoint(shard.path for shard in self.old.shards):
+            raise ArgumentError(f"{self._folder.name} has taken in these shards already.")
+
+    def _check_no_other_data(self) -> None:
+        """Files that are data now would be hidden by the folder's first index."""
+        folder = self._folder
+        paths = [path[len(folder.path) + 1 :] for path in data_files(folder)]
+        is_marked = folder.is_marked()  # After the listing: another writer marks, and then writes.
+        for path in paths:
+            if not (is_marked and SHARD_NAME.fullmatch(path)):
+                problem = (
+                    f"it has {path} and no index, so a new one would hide those rows. Write to "
+                    'another folder, or pass mode="overwrite", which leaves that file alone'
+                )
+                raise FileExistsError(errno.EEXIST, problem, folder.name)
 
     def _check_old(self, *, is_newer: bool) -> None:
         if self.old is None or self._mode == "append":
@@ -133,8 +152,8 @@ def _schema(folder: Folder, old: Commit | None, shards: list[Shard]) -> Node:
         if old is not None and before:
             types.append((before, old.schema))
             yield folder.name, old.schema
-        for file in new:
-            node = Mapped.outline(file, None, None).node
+        nodes = for_each(new, lambda file: Mapped.outline(file, None, None).node)
+        for file, node in zip(new, nodes, strict=True):
             yield file.name, node
             if types and types[-1][0] is not before and not differing(node, types[-1][1]):
                 types[-1][0].append(file)

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from tdinterop._plans.indexing import to_index_tensor
 from tdinterop._plans.ops import CLONE
 from tdinterop._tree.node import Node, leaves
 from tdinterop._tree.values import map_values
+from tdinterop.data._file import File, for_each
 from tdinterop.data._mapped import Rows
 from tdinterop.data._shards import Shards, first_sizes
 from tdinterop.data._types import is_whole, rows_of
@@ -50,28 +51,29 @@ class Dataset(torch.utils.data.Dataset[Any]):
         (3, tensor([7, 5]))
     """
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: Shards, finish: Callable[[Node], Node] | None = None) -> None:
         if not isinstance(shards, Shards):
             raise EntryTypeError("a Dataset is made by open_dataset() or write_dataset().")
-        self._shards = shards
+        self._shards, self._as_class = shards, finish
+        self._schema = shards.schema if finish is None else finish(shards.schema)
         self._edges = [0, *itertools.accumulate(rows for _, rows in shards.units)]
         self._bounds: Rows = np.array(self._edges, np.int64)
         owners = np.array([-1, *(number for number, _ in shards.units), -2])
         self._shard_bounds: Rows = self._bounds[owners[1:] != owners[:-1]]
         self._splittable = shards.is_splittable
-        self._shares = any(is_whole(leaf) for _, leaf in leaves(shards.schema))
+        self._shares = any(is_whole(leaf) for _, leaf in leaves(self._schema))
 
     @property
     def schema(self) -> TensorCollection:
         """A container with no rows, and with the keys, types and labels that every read has."""
-        return deep_copy(self._shards.schema, {})  # type: ignore[return-value]
+        return deep_copy(self._schema, {})  # type: ignore[return-value]
 
     def __len__(self) -> int:
         return self._edges[-1]
 
     def __repr__(self) -> str:
         files = self._shards.files
-        keys = [to_key(path) for path, _ in leaves(self._shards.schema)]
+        keys = [to_key(path) for path, _ in leaves(self._schema)]
         where = files[0].name if len(files) == 1 else f"{len(files):,} files from {files[0].name}"
         return f"<Dataset of {len(self):,} rows with the keys {listing(keys, 12)}, in {where}>"
 
@@ -149,7 +151,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         first = self._edges[unit]
         if not 0 <= start < stop <= len(self) or stop > self._edges[unit + 1]:
             raise BatchIndexError(f"expected rows of one unit, got {start} to {stop}.")
-        return self._shards.read(unit, start - first, stop - first)
+        rows = self._shards.read(unit, start - first, stop - first)
+        return rows if self._as_class is None else self._as_class(rows)
 
     def _release(self) -> None:
         """Take the mapped pages that were read out of this process. Views of them stay valid."""
@@ -170,8 +173,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _fingerprint(self) -> int:
         """63 bits that tell these files from others, wherever they lie."""
         digest = hashlib.sha256(str(len(self)).encode())
-        for number in dict.fromkeys(number for number, _ in self._shards.units):
-            digest.update(self._shards.files[number].digest())
+        numbers = dict.fromkeys(number for number, _ in self._shards.units)
+        for part in for_each([self._shards.files[number] for number in numbers], File.digest):
+            digest.update(part)
         return int.from_bytes(digest.digest()[:8], "little") >> 1
 
     def _check_rows(self, low: int, high: int) -> None:
@@ -180,8 +184,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
             raise BatchIndexError(f"there is no row {row} in a data set of {len(self):,} rows.")
 
     def _run(self, start: int, stop: int) -> Node:
-        inner = self._edges[bisect.bisect_right(self._edges, start) :]
-        cuts = [start, *itertools.takewhile(stop.__gt__, inner), stop]
+        edges = self._edges
+        cuts = [start, *edges[bisect.bisect(edges, start) : bisect.bisect_left(edges, stop)], stop]
         parts = [self._read(*pair) for pair in itertools.pairwise(cuts)]
         return self._finish(cat(parts) if parts[1:] else map_values(parts[0], CLONE))
 
@@ -198,9 +202,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
             unit = int(units[group[0]])
             parts.append(self._shards.take(unit, rows[group] - self._edges[unit]))
             self._shards.release(_RESIDENT_BYTES)
-        if len(parts) == 1:
-            return self._finish(parts[0])
-        return self._finish(rows_of(cat(parts), torch.from_numpy(order.argsort())))
+        batch = rows_of(cat(parts), torch.from_numpy(order.argsort())) if parts[1:] else parts[0]
+        return self._finish(batch if self._as_class is None else self._as_class(batch))
 
     def _finish(self, batch: Node) -> Node:
         self._shards.release(_RESIDENT_BYTES)

@@ -8,9 +8,10 @@ import hashlib
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tdinterop._errors import FileError
 from tdinterop._files.stores import Store, scratch_path
@@ -18,6 +19,8 @@ from tdinterop._files.stores import Store, scratch_path
 # What stores call the field that changes when a file is replaced, the best first.
 _STAMPS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "LastModified", "created")
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
+_REQUESTS = 16
+V = TypeVar("V")
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +155,21 @@ class File:
         except FileNotFoundError as error:
             problem = "a shard is missing. If the data set was overwritten, open it again"
             raise FileNotFoundError(errno.ENOENT, problem, self.name) from error
+        except Exception as error:
+            error.add_note(f"The file is {self.name}.")
+            raise
+
+
+def for_each(files: Sequence[File], function: Callable[[File], V]) -> Iterator[V]:
+    """The results in order. Remote files are asked several at once, since each answer is slow."""
+    for start in range(0, len(files), 4 * _REQUESTS):
+        some = files[start : start + 4 * _REQUESTS]
+        if len(some) == 1 or all(file.store.is_local for file in some):
+            yield from map(function, some)
+        else:
+            with ThreadPoolExecutor(_REQUESTS) as pool:
+                results = list(pool.map(function, some))
+            yield from results
 
 
 def checksum(path: str) -> str:

@@ -20,7 +20,7 @@ from typing import Any
 
 from tdinterop._errors import FileError, UnsupportedFileError
 from tdinterop._files.saving import new_file, save, sync_folder
-from tdinterop._files.stores import Store, scratch_path
+from tdinterop._files.stores import OBJECT_STORES, Store, scratch_path
 from tdinterop._tree.node import Node
 from tdinterop.data._file import File
 from tdinterop.data._mapped import Mapped
@@ -28,12 +28,11 @@ from tdinterop.data._types import without_rows
 
 FORMAT = 1
 INDEX = "_index"
+OURS, PARQUET = (".safetensors",), (".parquet", ".parq", ".pq")
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{24}-[0-9]{5,}\.safetensors")
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]*")
 _MARK = b"This folder says which shards are data. Never delete a part of it.\n"
 _SUPERSEDED = json.dumps({"format": FORMAT, "superseded": True}).encode()
-# These put an object whole or not at all, and can refuse to if it exists.
-_EXCLUSIVE = ("s3", "gs", "abfs", "memory")
 _memory_lock = threading.Lock()  # That store looks first and writes then.
 
 
@@ -95,7 +94,7 @@ class Folder:
                     file.write(_MARK)
             return
         # Twice at most: some servers take the condition and ignore it.
-        if not self.store.speaks(*_EXCLUSIVE) or all(
+        if not self.store.speaks(*OBJECT_STORES) or all(
             self._put_new(self._mark, _MARK) for _ in "12"
         ):
             raise FileError(
@@ -115,6 +114,19 @@ class Folder:
             if number == before:
                 raise FileError(f"{self.name} has lost the newest version of its {INDEX}.")
             before = number  # A commit came in between.
+
+    def sound_commit(self) -> Commit | None:
+        """`latest`, whose shards are all there."""
+        commit = self.latest()
+        while commit is not None:
+            try:
+                self.check(commit.shards)
+                break
+            except FileNotFoundError:
+                seen, commit = commit.number, self.latest()  # It may have been overwritten since.
+                if commit is None or commit.number == seen:
+                    raise
+        return commit
 
     def publish(self, commit: Commit) -> bool:
         """Make a version the newest in one step, unless another writer has taken its number."""
@@ -191,6 +203,8 @@ class Folder:
             found = self._get(self._version(low + step))
             if found is not None:
                 low, text = low + step, found
+            if low >= 10**12:
+                raise FileError(f"the server of {self.name} answers for files that cannot exist.")
             is_rising = is_rising and found is not None
             step = step * 2 if is_rising else step // 2
         return low, text
@@ -241,6 +255,28 @@ class Folder:
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise FileError(f"{name} is damaged: {error}") from error
         return Commit(number, shards, schema, fields.get("writer"))
+
+
+def data_files(folder: Folder) -> dict[str, Any]:
+    """What fsspec tells of the files under a folder, but for hidden ones and other formats."""
+    found: dict[str, Any] = {}
+    folder.store.fs.invalidate_cache()
+    waiting = [folder.path + "/" * folder.store.speaks("http")]
+    while waiting:
+        try:
+            listed = folder.store.fs.ls(above := waiting.pop(), detail=True)
+        except FileNotFoundError:
+            continue
+        for info in listed:
+            name = info["name"]
+            is_inside = name.rstrip("/").rpartition("/")[0] == above.rstrip("/")
+            if not is_inside or name.rstrip("/").rpartition("/")[2][:1] in "._":
+                continue
+            if info["type"] == "directory" or (info.get("islink") and os.path.isdir(name)):
+                waiting.append(name)
+            elif name.endswith(OURS + PARQUET):
+                found[name] = info
+    return found
 
 
 def has_repeats(shards: list[Shard]) -> bool:

@@ -68,7 +68,7 @@ class Mapped:
         if not self.node._batch_size:
             raise FileError(f"{name} has no batch dim, so it has no rows. Save it with one.")
         self.rows = rows = self.node._batch_size[0]
-        self._name, self._bytes, self._address = name, decoder.file.bytes, decoder.address
+        self.name, self._bytes, self._address = name, decoder.file.bytes, decoder.address
         self._tables = [
             (slot.offset, slot.nbytes // rows)
             for slot in decoder.tables.values()
@@ -172,7 +172,7 @@ class Mapped:
             or (ends - lines[:, START] != sizes).any()
             or lines[:, SUBCLASS].max() >= subclasses
         ):
-            raise FileError(f"{self._name} is damaged: its ragged rows do not follow each other.")
+            raise FileError(f"{self.name} is damaged: its ragged rows do not follow each other.")
 
     def _advise(self, start: int, stop: int) -> None:
         if stop - start > mmap.PAGESIZE:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import glob
 import os
 from collections.abc import Iterable
@@ -11,18 +12,17 @@ from typing import Any
 
 from tdinterop._collection import TensorCollection
 from tdinterop._errors import ArgumentError, EntryTypeError, FileError, require_path
-from tdinterop._files.saving import FilePath
-from tdinterop._files.stores import Options, Store, find_store, is_url
+from tdinterop._files.saving import FilePath, is_url
+from tdinterop._files.stores import Options, Store, find_store
 from tdinterop._keys import Key, Path
-from tdinterop._tree.insert import fill
 from tdinterop._tree.node import Node
 from tdinterop.data._dataset import Dataset
 from tdinterop.data._file import File
-from tdinterop.data._index import SHARD_NAME, Commit, Folder
+from tdinterop.data._index import INDEX, OURS, PARQUET, SHARD_NAME, Commit, Folder, data_files
 from tdinterop.data._shards import OwnShards, Shards, survey
-from tdinterop.data._types import convert, selected, without_rows
+from tdinterop.data._types import as_class, convert, selected, type_of, without_rows
 
-_OURS, _PARQUET = (".safetensors",), (".parquet", ".parq", ".pq")
+_NO_COMMIT = "no shard has been committed. The writer is still at work, or was stopped"
 
 
 def open_dataset(
@@ -72,13 +72,13 @@ def open_dataset(
     for each in sources:
         store, path = find_store(each, storage_options)
         # Files of one file system share a store, which keeps the pickle small.
-        found.add(stores.setdefault(str(id(store.fs)), store), path)
+        found.add(stores.setdefault(str(id(store.fs)), store), path, os.fspath(each))
     if found.is_parquet():
         from tdinterop.data._parquet import ParquetShards
 
         shards: Shards = ParquetShards(found.files, found.roots, keys, kept, like is None)
     else:
-        whole = found.commits[0] if len(sources) == 1 and found.commits else None
+        whole = next((c for c in found.commits if len(c.shards) == len(found.files)), None)
         shards = _own_shards(found.files, whole, keys, kept, like is None)
     return _finished(shards, keys, like, into)
 
@@ -110,10 +110,14 @@ def _finished(
     if like is not None:
         convert(schema, like := without_rows(like), united=False)  # Keys that differ fail now.
         schema = like
-    if into is not None and schema._root is not into._root:
-        source, schema = schema, schema._like({}, into)
-        fill(schema, source)
     shards.schema = schema
+    if into is None or schema._root is into._root:
+        return Dataset(shards)
+    # With columns, the fields that were left out stay absent.
+    finish = functools.partial(as_class, into=into._root, complete=keys is None)
+    if type_of(model := finish(schema)) != type_of(schema):
+        return Dataset(shards, finish)
+    shards.schema = model  # The class adds nothing, so shards take it once, as they are opened.
     return Dataset(shards)
 
 
@@ -135,24 +139,25 @@ class _Found:
         default_factory=dict
     )
 
-    def add(self, store: Store, path: str) -> None:
-        """Take in one source."""
+    def add(self, store: Store, path: str, given: str = "") -> None:
+        """Take in one source, which the user has spelled as `given`."""
         fs, folder = store.fs, Folder(store, path)
         fs.invalidate_cache()
         is_http = store.speaks("http")
         # In a URL, a question mark starts the query.
         plain = path.partition("?")[0] if is_http else path
-        if glob.has_magic(plain) and (is_http or not fs.exists(path)):
-            matches = fs.glob(path, detail=True)
-            return self._add_matches(store, path, matches, "")
-        is_file = plain.endswith(_OURS + _PARQUET) if is_http else fs.isfile(path)
-        if not is_file and "?" not in path[len(plain) :] and folder.is_marked():
-            commit = _latest(folder)
-            folder.check(commit.shards)
+        if glob.has_magic(given) and glob.has_magic(plain) and (is_http or not fs.exists(path)):
+            return self._add_glob(store, path, given)
+        is_file = (plain.endswith(OURS + PARQUET) or plain != path) if is_http else fs.isfile(path)
+        is_marked = not is_file and folder.is_marked()
+        if is_marked and (commit := folder.sound_commit()) is not None:
             self.commits.append(commit)
             return self._extend(list(map(folder.file, commit.shards)), "")
-        if not is_file and (plain.endswith("/") if is_http else fs.isdir(path)):
-            return self._add_matches(store, path, _data_files(folder), folder.path)
+        if is_marked or (not is_file and (plain.endswith("/") if is_http else fs.isdir(path))):
+            if files := self._data_among(store, data_files(folder)):
+                return self._extend(files, folder.path)
+            problem = _NO_COMMIT if is_marked else "found no .safetensors or .parquet file"
+            raise FileNotFoundError(errno.ENOENT, problem, folder.name)
         try:
             file = self._committed(File.of(store, path, fs.info(path)))
         except FileNotFoundError as error:
@@ -165,27 +170,42 @@ class _Found:
             )
         return self._extend([file[1]], "")
 
-    def _add_matches(self, store: Store, path: str, matches: dict[str, Any], root: str) -> None:
+    def _add_glob(self, store: Store, pattern: str, given: str) -> None:
+        if store.is_local and not is_url(given):  # The working folder's name is no pattern.
+            paths = [os.path.abspath(path) for path in glob.glob(given, recursive=True)]
+            found = {info["name"]: info for info in map(store.fs.info, paths)}
+        else:
+            found = store.fs.glob(pattern, detail=True)
+        before, files = len(self.files), {}
+        for name in sorted(found):
+            *above, last = name.rstrip("/").split("/")
+            if last[:1] in "._" or INDEX in above[-2:]:
+                continue
+            if found[name]["type"] != "directory":
+                files[name] = found[name]
+            elif "**" not in pattern:  # Which matches the files inside too.
+                self._extend(self._data_among(store, files), "")
+                self.add(store, name)
+                files = {}
+        self._extend(self._data_among(store, files), "")
+        if len(self.files) == before:
+            raise FileNotFoundError(errno.ENOENT, "no file matches", store.name(pattern))
+
+    def _data_among(self, store: Store, found: dict[str, Any]) -> list[File]:
+        """An index's shards in its order, if they are committed, and other files by name."""
         ranked = []
-        for name, info in matches.items():
+        for name, info in found.items():
             if info.get("size") is None or info.get("islink") or info["type"] == "link":
                 info = store.fs.info(name)
-            is_index = "/_index/" in name and Folder(store, name.split("/_index/")[0]).is_marked()
-            if info["type"] != "file" or name.rpartition("/")[2][:1] in "._" or is_index:
-                continue
-            if (found := self._committed(File.of(store, name, info))) is not None:
-                # An index's shards come in its order, and other files by name.
-                ranked.append((name.rpartition("/")[0].split("/"), found[0], name, found[1]))
-        if not ranked:
-            problem = "found no .safetensors or .parquet file" if root else "no file matches"
-            raise FileNotFoundError(errno.ENOENT, problem, store.name(path))
-        self._extend([each[3] for each in sorted(ranked, key=lambda each: each[:3])], root)
+            if (own := self._committed(File.of(store, name, info), all_there=True)) is not None:
+                ranked.append((name.split("/")[:-1], own[0], name, own[1]))
+        return [each[3] for each in sorted(ranked, key=lambda each: each[:3])]
 
     def _extend(self, files: list[File], root: str) -> None:
         self.files += files
         self.roots += [root] * len(files)
 
-    def _committed(self, file: File) -> tuple[int, File] | None:
+    def _committed(self, file: File, *, all_there: bool = False) -> tuple[int, File] | None:
         """A file with its place in its folder's index. None for a shard that awaits its commit."""
         parent, _, name = file.path.rpartition("/")
         if not SHARD_NAME.fullmatch(name):
@@ -193,7 +213,9 @@ class _Found:
         if (file.store, parent) not in self._indexed:
             folder, listed = Folder(file.store, parent), None
             if folder.is_marked():
-                shards = [] if (commit := folder.latest()) is None else commit.shards
+                # A pattern would pass over a missing shard in silence.
+                commit = folder.sound_commit() if all_there else folder.latest()
+                shards = [] if commit is None else commit.shards
                 listed = {s.path: (at, folder.file(s)) for at, s in enumerate(shards)}
             self._indexed[file.store, parent] = listed
         listed = self._indexed[file.store, parent]
@@ -203,9 +225,9 @@ class _Found:
         """Whether the files are Parquet, which their names or else their first bytes say."""
         kinds: dict[bool, File] = {}
         for file in self.files:
-            is_named = file.path.endswith(_OURS + _PARQUET)
+            is_named = file.path.endswith(OURS + PARQUET)
             kinds.setdefault(
-                file.path.endswith(_PARQUET) if is_named else file.read(0, 4) == b"PAR1", file
+                file.path.endswith(PARQUET) if is_named else file.read(0, 4) == b"PAR1", file
             )
         if len(kinds) > 1:
             raise ArgumentError(
@@ -213,22 +235,3 @@ class _Found:
                 f"{kinds[False].name}. Choose one with a glob."
             )
         return True in kinds
-
-
-def _latest(folder: Folder) -> Commit:
-    commit = folder.latest()
-    if commit is None:
-        problem = "no shard has been committed. The writer is still at work, or was stopped"
-        raise FileNotFoundError(errno.ENOENT, problem, folder.name)
-    return commit
-
-
-def _data_files(folder: Folder) -> dict[str, Any]:
-    """The files under a folder with no index. Hidden ones, and those of other kinds, stay out."""
-    found = folder.store.fs.find(folder.path, detail=True)
-    return {
-        name: info
-        for name, info in found.items()
-        if name.endswith(_OURS + _PARQUET)
-        and not any(part[:1] in (".", "_") for part in name[len(folder.path) :].split("/"))
-    }

@@ -16,10 +16,10 @@ from tdinterop._keys import Path
 from tdinterop._tree.node import Node, attach
 from tdinterop.adapters._extras import needs_extra
 from tdinterop.adapters._tables import converting
-from tdinterop.data._file import File
+from tdinterop.data._file import File, for_each
 from tdinterop.data._mapped import Rows
 from tdinterop.data._shards import Recent, Shards, first_sizes
-from tdinterop.data._types import adopt, convert, naming, only, rows_of, selected, without_rows
+from tdinterop.data._types import Fitting, naming, only, rows_of, selected, without_rows
 
 with needs_extra("arrow"):
     import pyarrow as pa
@@ -29,7 +29,7 @@ with needs_extra("arrow"):
     from tdinterop.adapters.arrow._arrays import has_dictionary
     from tdinterop.adapters.arrow._uniting import Part, cast, unite_schemas
 
-_FOOTERS, _DECODED = 64, 2
+_FOOTERS, _DECODED, _INDEXED_BYTES = 64, 2, 1 << 27
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
 
@@ -77,14 +77,12 @@ class ParquetShards(Shards):
         wanted = None if keys is None else list(dict.fromkeys(key[0] for key in keys))
         distinct: dict[bytes, tuple[str, pa.Schema]] = {}
         found: dict[str, None] = {}
-        for number, file in enumerate(files):
-            with self._opened(number, None) as opened:
-                schema, footer = opened.schema_arrow, opened.metadata
+        for number, (schema, footer) in enumerate(for_each(files, self._outline)):
             found |= dict.fromkeys(schema.names)
             extra = [field for field in self._partitions.schema if field.name not in schema.names]
             fields = [f for f in [*schema, *extra] if wanted is None or f.name in wanted]
             schema = pa.schema(fields, schema.metadata)
-            distinct.setdefault(schema.serialize().to_pybytes(), (file.name, schema))
+            distinct.setdefault(schema.serialize().to_pybytes(), (files[number].name, schema))
             self._add_groups(number, footer, wanted)
         last = self._partitions.schema.names
         names = [*(name for name in found if name not in last), *last]
@@ -94,6 +92,14 @@ class ParquetShards(Shards):
         whole = unite_schemas(list(distinct.values()), self._column)
         self._arrow = pa.schema([whole.field(name) for name in wanted or names], whole.metadata)
         self.schema = self._find_schema()
+        # Rows in a random order come back to a row group, as rows in their order do not.
+        self._indexed: Recent[Node] = Recent(
+            max(_DECODED, _INDEXED_BYTES * len(self.units) // (self.nbytes + 1))
+        )
+
+    def _outline(self, file: File) -> tuple[pa.Schema, pq.FileMetaData]:
+        with self._opened(file, None) as opened:
+            return opened.schema_arrow, opened.metadata
 
     def _add_groups(self, number: int, footer: pq.FileMetaData, wanted: list[str] | None) -> None:
         columns = [footer.schema.column(at) for at in range(footer.num_columns)]
@@ -133,7 +139,7 @@ class ParquetShards(Shards):
 
     def take(self, unit: int, rows: Rows) -> Node:
         """The whole row group is decoded for them."""
-        return rows_of(self._decoded.get(unit, self._decode), torch.from_numpy(rows))
+        return rows_of(self._indexed.get(unit, self._decode), torch.from_numpy(rows))
 
     def lengths(self, unit: int, path: Path) -> Rows:
         """Parquet keeps lengths with the values, so the column is read."""
@@ -160,8 +166,7 @@ class ParquetShards(Shards):
             node: Node = arrow.from_arrow(self._table(unit, names), copy=False)
             if self._keys is not None:
                 node = selected(node, [key for key in self._keys if key[0] in names])
-            ready = adopt(node, schema, united=self._united)
-            return convert(node, schema, united=self._united) if ready is None else ready
+            return Fitting(node, schema, united=self._united).rows(slice(None))
 
     def _fields(self, names: Sequence[str]) -> pa.Schema:
         return pa.schema([self._arrow.field(name) for name in names], self._arrow.metadata)
@@ -188,7 +193,7 @@ class ParquetShards(Shards):
     def _stored(self, unit: int, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
         """Those of the columns that a row group has, as it has them."""
         number, rows = self.units[unit]
-        with self._opened(number, self.cache) as file:
+        with self._opened(self.files[number], self.cache) as file:
             present = set(file.schema_arrow.names)
             # Threads would hang a process that was forked while they ran.
             table = file.read_row_group(
@@ -207,9 +212,8 @@ class ParquetShards(Shards):
                 yield from ((self.files[number].name, chunk) for chunk in column.chunks)
 
     @contextlib.contextmanager
-    def _opened(self, number: int, cache: str | None) -> Iterator[pq.ParquetFile]:
+    def _opened(self, file: File, cache: str | None) -> Iterator[pq.ParquetFile]:
         """With a `cache` a remote file is downloaded whole, and else read by ranges."""
-        file = self.files[number]
         cache = self.cache if file.is_at_hand(self.cache) else cache
         with contextlib.ExitStack() as stack:
             if file.store.is_local or cache is not None:
@@ -217,7 +221,7 @@ class ParquetShards(Shards):
             else:
                 source = _Ranges(file)
             with _reading(file):
-                footer = self._footers.get(number, lambda _: pq.read_metadata(source))
+                footer = self._footers.get(id(file), lambda _: pq.read_metadata(source))
                 yield pq.ParquetFile(
                     source, metadata=footer, page_checksum_verification=True, pre_buffer=False
                 )
@@ -244,7 +248,8 @@ def _reading(file: File) -> Iterator[None]:
 def _partitions(files: Sequence[File], roots: Sequence[str]) -> pa.Table:
     """A row for each file, with the values of the `key=value` folders that it lies in."""
     below = [
-        file.path[len(root) :].rpartition("/")[0] for file, root in zip(files, roots, strict=True)
+        file.path[len(root) :].partition("?")[0].rpartition("/")[0]
+        for file, root in zip(files, roots, strict=True)
     ]
     folders = [[part for part in each.split("/") if "=" in part] for each in below]
     rows = [dict(map(_key_and_value, each)) for each in folders]

@@ -11,14 +11,15 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
+from tdinterop._entries.base import Leaf
 from tdinterop._entries.flattening import to_buffers
 from tdinterop._entries.layout import SIZES
-from tdinterop._errors import EntryTypeError, FileError
+from tdinterop._errors import EntryKeyError, EntryTypeError, FileError
 from tdinterop._keys import Path
-from tdinterop._tree.node import Node, find
-from tdinterop.data._file import File
+from tdinterop._tree.node import Node, Stored, find
+from tdinterop.data._file import File, for_each
 from tdinterop.data._mapped import Mapped, Rows
-from tdinterop.data._types import Named, adopt, convert, naming, only, rows_of, unite
+from tdinterop.data._types import Fitting, Named, convert, is_whole, naming, only, rows_of, unite
 
 V = TypeVar("V")
 _MAPPINGS = 8192  # Linux usually allows a process 65,530.
@@ -99,7 +100,7 @@ class OwnShards(Shards):
         self.units = [(number, count) for number, count in enumerate(rows) if count]
         self.is_splittable = cache is not None or all(file.store.is_local for file in files)
         self._rows, self._keys, self._united = rows, keys, united
-        self._open: Recent[tuple[Mapped, Node | None]] = Recent(
+        self._open: Recent[tuple[Mapped, Fitting]] = Recent(
             _MAPPINGS if self.is_splittable else _DOWNLOADS
         )
         self._touched: dict[int, Mapped] = {}
@@ -119,34 +120,32 @@ class OwnShards(Shards):
 
     def read(self, unit: int, start: int, stop: int) -> Node:
         """Views of the mapping, if the shard has the schema's types."""
-        mapped, ready = self._touch(unit)
+        mapped, fitting = self._touch(unit)
         mapped.prepare(start, stop)
-        if ready is not None:
-            return rows_of(ready, slice(start, stop))
-        return self._convert(unit, rows_of(mapped.node, slice(start, stop)), self.schema)
+        return _fitted(fitting, slice(start, stop), mapped.name)
 
     def take(self, unit: int, rows: Rows) -> Node:
         """Only the pages of these rows are read."""
-        mapped, ready = self._touch(unit)
+        mapped, fitting = self._touch(unit)
         mapped.prepare_each(rows)
-        if ready is not None:
-            return rows_of(ready, torch.from_numpy(rows))
-        return self._convert(unit, rows_of(mapped.node, torch.from_numpy(rows)), self.schema)
+        return _fitted(fitting, torch.from_numpy(rows), mapped.name)
 
     def lengths(self, unit: int, path: Path) -> Rows:
-        """From the entry's layout, unless the shard has it as another kind."""
+        """From the entry's layout, unless the shard lacks it or has it as another kind."""
         file = self.files[self.units[unit][0]]
-        keys = [key for key in self._keys or () if key[0] == path[0]] or [path[:1]]
-        mapped = Mapped.outline(file, self.cache, keys)
-        own = find(mapped.node, path, required=False) if len(path) == 1 else None
-        if own is not None and not isinstance(own, Node) and _has_sizes(own):
-            if not file.is_at_hand(self.cache):
-                mapped.fetch_layouts(file)
-            mapped.prepare_layouts()
-            return first_sizes(mapped.node, path)
-        schema = only(self.schema, path[:1])
-        parts = [self._convert(unit, part, schema) for _, part in blocks([file], self.cache, keys)]
-        return np.concatenate([first_sizes(part, path) for part in parts])
+        with contextlib.suppress(EntryKeyError):
+            mapped = Mapped.outline(file, self.cache, [path])
+            if _has_sizes(leaf := find(mapped.node, path)) and not _may_be_blank(leaf):
+                self._check_count(unit, mapped)
+                if not file.is_at_hand(self.cache):
+                    mapped.fetch_layouts(file)
+                mapped.prepare_layouts()
+                return first_sizes(mapped.node, path)
+        schema, parts = only(self.schema, path[:1]), []
+        for name, part in blocks([file], self.cache, inside(self._keys, path[:1])):
+            with naming(name):
+                parts.append(first_sizes(convert(part, schema, united=self._united), path))
+        return np.concatenate(parts)
 
     def release(self, above: int = 0) -> None:
         """The shards stay mapped."""
@@ -163,7 +162,7 @@ class OwnShards(Shards):
             for part in _blocks_of(Mapped(path, file.name, None)):
                 rows_of(part, torch.arange(part._batch_size[0], device="cpu"))
 
-    def _touch(self, unit: int) -> tuple[Mapped, Node | None]:
+    def _touch(self, unit: int) -> tuple[Mapped, Fitting]:
         found = self._open.get(unit, self._map)
         if self._touched.get(unit) is not found[0]:
             if len(self._touched) >= (_MAPPINGS if self.is_splittable else _DOWNLOADS):
@@ -172,29 +171,45 @@ class OwnShards(Shards):
             self._touched_bytes += found[0].nbytes
         return found
 
-    def _map(self, unit: int) -> tuple[Mapped, Node | None]:
-        number, rows = self.units[unit]
-        file = self.files[number]
-        with file.local(self.cache) as path, naming(file.name):
-            mapped = Mapped(path, file.name, self._keys)
-        if mapped.rows != rows:
-            raise FileError(f"expected {rows:,} rows in {file.name}, got {mapped.rows:,}.")
-        return mapped, adopt(mapped.node, self.schema, united=self._united)
+    def _map(self, unit: int) -> tuple[Mapped, Fitting]:
+        file = self.files[self.units[unit][0]]
+        with naming(file.name):
+            with file.local(self.cache) as path:
+                mapped = Mapped(path, file.name, self._keys)
+            self._check_count(unit, mapped)
+            fitting = Fitting(mapped.node, self.schema, united=self._united)
+        mapped.node = fitting.node  # Or each open shard would keep labels of its own.
+        return mapped, fitting
 
-    def _convert(self, unit: int, node: Node, schema: Node) -> Node:
-        with naming(self.files[self.units[unit][0]].name):
-            return convert(node, schema, united=self._united)
+    def _check_count(self, unit: int, mapped: Mapped) -> None:
+        if mapped.rows != (rows := self.units[unit][1]):
+            raise FileError(f"expected {rows:,} rows in {mapped.name}, got {mapped.rows:,}.")
 
 
-def _has_sizes(leaf: Any) -> bool:
-    own = to_buffers(leaf)
+def _fitted(fitting: Fitting, index: object, name: str) -> Node:
+    if not fitting.pending:
+        return fitting.rows(index)
+    with naming(name):
+        return fitting.rows(index)
+
+
+def _has_sizes(entry: Stored) -> bool:
+    if isinstance(entry, Node) or is_whole(entry):
+        return False
+    own = to_buffers(entry)
     return own.values is not None and (own.index is not None or own.values.ndim > 1)
+
+
+def _may_be_blank(leaf: Leaf) -> bool:
+    """Whether the rows are dense and may all be null, so that a schema makes them empty."""
+    own = to_buffers(leaf)
+    return own.index is None and own.valid_rows is not None
 
 
 def first_sizes(node: Node, path: Path) -> Rows:
     """The first size of each row of a ragged or a dense entry."""
     leaf = find(node, path)
-    if isinstance(leaf, Node) or not _has_sizes(leaf) or to_buffers(leaf).kind._whole:
+    if not _has_sizes(leaf):
         raise EntryTypeError("expected ragged rows, whose lengths can be told.", path)
     own = to_buffers(leaf)
     if own.index is not None and own.index.ndim == 2:
@@ -235,15 +250,20 @@ def survey(
     """The rows of each file, and their schema: united, or else that of the first."""
     rows: list[int] = []
 
+    def outline(file: File) -> Mapped:
+        with naming(file.name):
+            return Mapped.outline(file, cache, keys)
+
     def outlines() -> Iterator[Named]:
-        for file in files:
-            with naming(file.name):
-                mapped = Mapped.outline(file, cache, keys)
-            is_first = not any(rows) if not unites else True
+        has_rows = False
+        for mapped in for_each(files, outline):
             rows.append(mapped.rows)
             # A file with no rows has a say only if all are so.
-            if (mapped.rows and is_first) or (len(rows) == len(files) and not any(rows)):
-                yield file.name, mapped.node
+            if (mapped.rows or (len(rows) == len(files) and not has_rows)) and (
+                unites or not has_rows
+            ):
+                yield mapped.name, mapped.node
+            has_rows = has_rows or mapped.rows > 0
 
     schema = unite(outlines(), lambda tops: blocks(files, cache, inside(keys, tops)))
     return rows, schema

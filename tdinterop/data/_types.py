@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 from tdinterop._entries.base import Leaf
 from tdinterop._entries.dense import kind
@@ -11,15 +12,16 @@ from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.flattening import to_buffers, values_of
 from tdinterop._entries.layout import SIZES
 from tdinterop._entries.retyping import as_objects
-from tdinterop._entries.spec import Spec
+from tdinterop._entries.spec import Spec, codes_in, same_labels
 from tdinterop._entries.subclasses import subclass_of
-from tdinterop._errors import Error, FileError, KeysDifferError, listing
+from tdinterop._errors import BatchError, Error, FileError, KeysDifferError, listing
 from tdinterop._files.witness import witness
 from tdinterop._join import cat
 from tdinterop._keys import Path
 from tdinterop._packing.consolidating import deep_copy
 from tdinterop._plans.indexing import plan_index
 from tdinterop._tree.conforming import Conforming
+from tdinterop._tree.insert import fill
 from tdinterop._tree.node import N, Node, Stored, attach, find
 from tdinterop._tree.rows import map_rows
 
@@ -63,23 +65,33 @@ def is_whole(leaf: Leaf) -> bool:
     return kind(leaf)._whole
 
 
-def type_of(entry: Stored) -> object:
-    """Equal for entries whose values need no converting, whatever their labels and nulls."""
+def type_of(entry: Stored, *, strict: bool = False) -> object:
+    """Equal for entries whose values need no converting, whatever their labels and nulls.
+
+    If `strict`, it is equal only if the entries' specs can also be united with no value to go by.
+    """
     if isinstance(entry, Node):
-        return entry._batch_size[1:], {key: type_of(e) for key, e in entry._entries.items()}
+        inner = {key: type_of(each, strict=strict) for key, each in entry._entries.items()}
+        return entry._batch_size[1:], inner
     own = to_buffers(entry)
     spec, values, index = own.spec or _NO_SPEC, own.values, own.index
     meaning = own.kind, spec.logical, spec.unit, spec.zone, spec.scale
     if values is None:
-        return meaning, None if index is None else index.shape[1:]
+        return meaning, None if index is None else index.shape[1:], strict and spec.dtype
+    order = strict and spec.ordered and spec.labels
     if index is None:
-        return meaning, values.dtype, values.shape[1:], subclass_of(values) is None
-    return meaning, values.dtype, index.shape[1:-1], index.shape[-1] - SIZES
+        subclass = subclass_of(values)
+        return meaning, order, values.dtype, values.shape[1:], subclass and subclass.cls
+    return meaning, order, values.dtype, index.shape[1:-1], index.shape[-1] - SIZES
 
 
 def differing(node: Node, other: Node) -> set[str]:
     """The keys whose types differ between two containers with the same keys."""
-    return {key for key, e in node._entries.items() if type_of(e) != type_of(other._entries[key])}
+    return {
+        key
+        for key, entry in node._entries.items()
+        if type_of(entry, strict=True) != type_of(other._entries[key], strict=True)
+    }
 
 
 def check_keys(first: Named, other: Named) -> None:
@@ -158,24 +170,62 @@ def _as_plain(node: Node) -> Node:
     return out
 
 
-def adopt(node: Node, schema: N, *, united: bool) -> N | None:
-    """The rows with the schema's own specs and classes; None if a value would need converting.
+def as_class(node: Node, into: type[Node], *, complete: bool) -> Node:
+    """The rows as another class. If `complete`, fields that are absent get their defaults."""
+    out, cls = node._like({}, into), cast(Any, into._root)
+    fill(out, cls(node) if complete else node)
+    return out
+
+
+class Fitting:
+    """A shard's rows on their way to a schema.
 
     A schema that was `united` from this shard among others may have dropped some of its metadata.
+    Any other is a template, as for `conform`.
     """
-    mine, theirs = node._entries, schema._entries
-    if mine.keys() != theirs.keys() or node._batch_size[1:] != schema._batch_size[1:]:
-        return None
+
+    def __init__(self, node: Node, schema: Node, *, united: bool) -> None:
+        self._schema, self._united = schema, united
+        self.pending: list[str] = []  # The keys whose values must be converted.
+        if node._entries.keys() != schema._entries.keys():
+            convert(rows_of(node, slice(0, 0)), schema, united=False)  # It says what differs.
+        if united and node._batch_size[1:] != schema._batch_size[1:]:
+            raise BatchError(
+                f"expected the batch dims of the schema, got {list(node._batch_size)}."
+            )
+        self.node = _around(node, schema, united)
+        for key, model in schema._entries.items():
+            entry = _adopt(node._entries[key], model, united)
+            self.pending += [key] if entry is None else []
+            attach(self.node, key, node._entries[key] if entry is None else entry)
+
+    def rows(self, index: object) -> Node:
+        """Some rows, in the schema. Entries that have its types already are only indexed."""
+        out = rows_of(self.node, index)
+        if self.pending:
+            mine, theirs = only(out, self.pending), only(self._schema, self.pending)
+            for key, entry in convert(mine, theirs, united=self._united)._entries.items():
+                attach(out, key, entry)
+        return out
+
+
+def _around(node: Node, schema: N, united: bool) -> N:
     names = schema._names if united else node._names
-    out = schema._make({}, node._batch_size, names, node._device, schema._spec, node._valid)
-    for key, model in theirs.items():
-        entry = mine[key]
-        found: Stored | None = None
-        if isinstance(entry, Node) and isinstance(model, Node):
-            found = adopt(entry, model, united=united)
-        elif not isinstance(entry, Node) and not isinstance(model, Node):
-            found = _adopt_leaf(entry, model, united)
-        if found is None:
+    return schema._make({}, node._batch_size, names, node._device, schema._spec, node._valid)
+
+
+def _adopt(entry: Stored, model: Stored, united: bool) -> Stored | None:
+    """An entry with the model's own specs and classes; None if a value would need converting."""
+    if not isinstance(entry, Node) and not isinstance(model, Node):
+        return _adopt_leaf(entry, model, united)
+    if not isinstance(entry, Node) or not isinstance(model, Node):
+        return None
+    mine, theirs = entry._entries, model._entries
+    if mine.keys() != theirs.keys() or entry._batch_size[1:] != model._batch_size[1:]:
+        return None
+    out = _around(entry, model, united)
+    for key, inner in theirs.items():
+        if (found := _adopt(mine[key], inner, united)) is None:
             return None
         attach(out, key, found)
     return out
@@ -187,8 +237,9 @@ def _adopt_leaf(leaf: Leaf, model: Leaf, united: bool) -> Leaf | None:
         return None
     if spec is None:
         return Described(own.data, None, own.rows, own.items) if own.is_masked else own.data
-    labels: Sequence[object] = (own.spec or _NO_SPEC).labels
-    if labels != spec.labels[: len(labels)]:  # Labels that came later change no code.
+    mine = own.spec or _NO_SPEC
+    # Labels that came later change no code.
+    if not same_labels(mine, spec) and codes_in(spec, mine.labels) != list(range(len(mine.labels))):
         return None
     return Described(own.data, spec, own.rows, own.items)
 

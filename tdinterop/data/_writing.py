@@ -239,7 +239,7 @@ def _write(stream: _Stream, folder: Folder) -> list[Shard]:
                 save_batches(stream.shard() if has_rows else [stream.empty], path, progress=False)
                 shard = Shard(name, stream.rows - before, os.path.getsize(path), checksum(path))
                 if not folder.store.is_local:
-                    folder.store.fs.put_file(path, target)
+                    folder.store.upload(path, target)
             shards.append(shard)
     except BaseException:
         with contextlib.suppress(Exception):  # The first error says more.
