@@ -17,7 +17,7 @@ from tdinterop._torch_private import base_of
 from tdinterop.record._ages import TOLERANCE, Ages
 from tdinterop.record._curves import Pair, extrap_nearest, interp_linear, interp_nearest
 from tdinterop.record._devices import send
-from tdinterop.record._layout import Value
+from tdinterop.record._observations import Observation
 from tdinterop.record._ring import Ring
 
 _TIME = ("time",)
@@ -29,6 +29,9 @@ class RecordTensor(Ring):
     S is an observation's shape, or its batch size. Offset k is the slot k steps behind the
     pointer: 1 is the newest entry and 0 the oldest. Reads are copies. A write with `inplace`
     records no gradient and casts to the storage's dtype; any other may promote it.
+
+    An observation may also be a NumPy array, a number, or a dict of those. A record that starts
+    from a dict has as many batch dims as `constraints` need: none by default.
 
     Args:
         owner: The module, which keeps the storage as buffers, or as a parameter if `value` is one.
@@ -51,14 +54,14 @@ class RecordTensor(Ring):
         return self.peek()
 
     @latest.setter
-    def latest(self, obs: Value) -> None:
+    def latest(self, obs: Observation) -> None:
         self.push(obs)
 
     @latest.deleter
     def latest(self) -> None:
         self.decr()
 
-    def push(self, obs: Value, inplace: bool = False) -> None:
+    def push(self, obs: Observation, inplace: bool = False) -> None:
         """Write at the pointer and advance it. An uninitialised record is allocated first."""
         data = self._writable()
         if (
@@ -70,6 +73,7 @@ class RecordTensor(Ring):
         ):
             data[self._pointer] = obs
         else:
+            obs = self._observed(obs)
             if self.ignored:
                 self._allocate_for(obs)
             self.write(obs, 0, inplace)
@@ -91,10 +95,10 @@ class RecordTensor(Ring):
         slot = self._slot(offset)
         return self._storage.layout.join([torch.select_copy(t, 0, slot) for t in self._tensors()])
 
-    def write(self, obs: Value, offset: int = 0, inplace: bool = False) -> None:
+    def write(self, obs: Observation, offset: int = 0, inplace: bool = False) -> None:
         """Replace the entry at an offset. The pointer stays."""
         tensors, slot, layout = self._tensors(), self._slot(offset), self._storage.layout
-        values = layout.split(obs, layout.batch(tensors)[1:])
+        values = layout.split(self._observed(obs), layout.batch(tensors)[1:])
         self._write(tensors, values, lambda t, value: _put(t, slot, value, 0), inplace, slot=slot)
 
     def readrange(self, length: int, offset: int | Tensor = 1, forward: bool = False) -> Any:
@@ -121,7 +125,11 @@ class RecordTensor(Ring):
         return layout.join(parts, last=_TIME)
 
     def writerange(
-        self, obs: Value, offset: int | Tensor = 0, forward: bool = False, inplace: bool = False
+        self,
+        obs: Observation,
+        offset: int | Tensor = 0,
+        forward: bool = False,
+        inplace: bool = False,
     ) -> None:
         """Replace the entries that `readrange` would read, from the shape (*S, length).
 
@@ -129,6 +137,7 @@ class RecordTensor(Ring):
         """
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
+        obs = self._observed(obs, 1)
         length = (getattr(obs, "shape", None) or [1])[-1]
         values = [value.movedim(len(shape), 0) for value in layout.split(obs, (*shape, length))]
         start = self._range(length, offset, forward)
@@ -198,7 +207,7 @@ class RecordTensor(Ring):
 
     def insert(
         self,
-        obs: Value,
+        obs: Observation,
         time: float | Tensor,
         extrap: Callable[..., Pair] | None = None,
         *,
@@ -221,7 +230,7 @@ class RecordTensor(Ring):
         """
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
-        values, rank = layout.split(obs, shape), len(shape)
+        values, rank = layout.split(self._observed(obs), shape), len(shape)
         time = _per_row(time, "time", shape) if isinstance(time, Tensor) else time
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance, tensors[0])
         has_curve = extrap is not None and extrap is not extrap_nearest

@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Size, Tensor, nn
 
 from tdinterop._torch_private import base_of, is_broadcast
 from tdinterop.record._devices import refuse_replay, send
-from tdinterop.record._layout import Layout, Value, layout_of
+from tdinterop.record._layout import Layout, layout_of
+from tdinterop.record._observations import Observation
 from tdinterop.record._shaped import ShapedTensor
 from tdinterop.record._storage import is_ignored, kept_options
 
@@ -39,7 +41,7 @@ class Ring(ShapedTensor):
         name: str,
         step_time: float,
         duration: float,
-        value: Value | None,
+        value: Observation | None,
         constraints: Mapping[int, int] | None = None,
         persist_data: bool = True,
         persist_constraints: bool = False,
@@ -118,7 +120,7 @@ class Ring(ShapedTensor):
             self._storage.replace([tensor.roll(shift, 0) for tensor in tensors])
         self._point(index)
 
-    def reset(self, fill: complex | Value | None = 0, where: Tensor | None = None) -> None:
+    def reset(self, fill: Observation | None = 0, where: Tensor | np.ndarray | None = None) -> None:
         """Fill every slot, drop the graph and set the pointer to 0.
 
         Args:
@@ -141,8 +143,9 @@ class Ring(ShapedTensor):
             return
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
-        if hasattr(fill, "batch_size") or len(getattr(fill, "shape", ())):
-            values = layout.split(fill, shape)
+        has_keys = isinstance(fill, Mapping) or hasattr(fill, "batch_size")
+        if has_keys or len(getattr(fill, "shape", ())):
+            values = layout.split(self._observed(fill), shape)
         else:
             blanks = [leaf.blank(fill) for leaf in layout.leaves]  # type: ignore[arg-type]
             pairs = zip(blanks, tensors, strict=True)

@@ -9,8 +9,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from tdinterop._collection import TensorCollection
 from tdinterop._torch_private import owner as memory_of
 from tdinterop.record._layout import Layout, Value, layout_of
+from tdinterop.record._observations import Observation, to_value
 from tdinterop.record._state_dict import enrol
 from tdinterop.record._storage import Storage, is_ignored, kept_options, set_data
 
@@ -21,7 +23,8 @@ class ShapedTensor:
     Args:
         owner: The module.
         name: What the names of the attributes on the owner are made from.
-        value: A tensor, a container of tensors, or None.
+        value: A tensor, a NumPy array, a container or dict of those, or None. A dict gets as many
+            batch dims as the constraints need.
         constraints: The size that a dim must have, for some dims; a container's batch dims.
         persist_data: Whether the value is in the owner's state dict.
         persist_constraints: Whether the constraints are.
@@ -44,7 +47,7 @@ class ShapedTensor:
         self,
         owner: nn.Module,
         name: str,
-        value: Value | None,
+        value: Observation | None,
         constraints: Mapping[int, int] | None = None,
         persist_data: bool = True,
         persist_constraints: bool = False,
@@ -59,14 +62,15 @@ class ShapedTensor:
         self.strict, self.live = strict, live
         self._persist = {"data": persist_data, "constraints": persist_constraints}
         self._constrain(dict(_constraint(*pair) for pair in (constraints or {}).items()))
-        if value is None or is_ignored(value):
-            self._storage.replace([value])  # type: ignore[list-item]
+        first = self._observed(value)
+        if is_ignored(first):
+            self._storage.replace([first])
         else:
-            layout = layout_of(value)
-            if not _fits(value.shape, self._constraints, strict):
-                raise RuntimeError(self._misfit(value.shape))
+            layout = layout_of(first)
+            if not _fits(first.shape, self._constraints, strict):
+                raise RuntimeError(self._misfit(first.shape))
             enrol(owner, self, check_only=True)  # Before a parameter is given its slots.
-            self._start(layout.split(value, value.shape), layout)
+            self._start(layout.split(first, first.shape), layout)
         enrol(owner, self)
 
     @classmethod
@@ -125,8 +129,8 @@ class ShapedTensor:
         return tensors[0] if self.ignored else self._storage.layout.join(tensors, lead=self._LEAD)
 
     @value.setter
-    def value(self, value: Value | None) -> None:
-        self._assign(value)
+    def value(self, value: Observation | None) -> None:
+        self._assign(self._observed(value, self._LEAD))
 
     @value.deleter
     def value(self) -> None:
@@ -173,6 +177,16 @@ class ShapedTensor:
                 self._conform(dim, constraints)
         self._constrain(constraints)
         return self.value
+
+    def _observed(self, obs: object, extra: int = 0) -> Any:
+        """A tensor or container, which has `extra` more batch dims than one observation."""
+        if obs is None or isinstance(obs, (Tensor, TensorCollection)):
+            return obs
+        if self.ignored:
+            return to_value(obs, self.dimensionality - self._LEAD + extra, Layout(), {})
+        layout, tensors = self._storage.layout, self._storage.tensors()
+        dtypes = {leaf.path: t.dtype for leaf, t in zip(layout.leaves, tensors, strict=True)}
+        return to_value(obs, len(self._size()) - self._LEAD + extra, layout, dtypes)
 
     def _conform(self, dim: int, constraints: dict[int, int]) -> None:
         shape, is_new = list(self._size()[self._LEAD :]), dim not in self._constraints
