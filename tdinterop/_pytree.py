@@ -12,31 +12,38 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
-from tdinterop._entries.base import Buffers
-from tdinterop._entries.dense import kind
-from tdinterop._entries.flattening import is_opaque, values_of
+from tdinterop._entries.base import Buffers, Entry
+from tdinterop._entries.dense import Dense, kind
+from tdinterop._entries.flattening import is_opaque, masks_of, to_buffers, values_of
 from tdinterop._entries.forms import Form, from_children, to_children, vmap_refusal
 from tdinterop._entries.placeholder import Placeholder
 from tdinterop._entries.ragged import RaggedTensor
-from tdinterop._entries.spec import Spec
+from tdinterop._entries.spec import Spec, to_fields
 from tdinterop._entries.unbatched import UnbatchedTensor
-from tdinterop._errors import EntryTypeError, add_key_path
+from tdinterop._errors import ArgumentError, EntryTypeError, add_key_path, listing
+from tdinterop._files.values import Values
 from tdinterop._keys import Path
+from tdinterop._packing.coding import decode_spec
 from tdinterop._plans.dims import Names, to_names
 from tdinterop._plans.ops import CLONE
 from tdinterop._torch_private import (
     KeyEntry,
     MappingKey,
     depends_on_vmap,
+    given_dynamic_shapes,
     has_storage,
+    in_onnx_export,
     is_batched,
+    is_fake,
     outside_transforms,
     register_pytree_node,
     vmap_level,
 )
-from tdinterop._tree.node import Node, Stored, leaves, shallow_copy, walk
+from tdinterop._tree.node import Node, Stored, leaves, shallow_copy
 from tdinterop._tree.sizing import assemble
 from tdinterop._tree.values import map_values
+
+_VALUES = Values(allow_pickle=False, origin="the program")
 
 
 class _Hidden(NamedTuple):
@@ -125,8 +132,17 @@ def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context
         children += [(MappingKey(key), child) for child in own]
         forms.append((key, form))
     batch = node._batch_size
-    if torch.compiler.is_dynamo_compiling() and any(type(e) is Tensor for _, e in walk(node)):
-        batch = Size([0] * len(batch))  # It may be symbolic, and the leaves will tell it.
+    if torch.compiler.is_dynamo_compiling():
+        if _has_dense_rows(node):
+            batch = Size([0] * len(batch))  # It may be symbolic, and the leaves will tell it.
+    elif torch.SymInt in map(type, batch) and _has_dense_rows(node):
+        batch = Size([0] * len(batch))  # A symbol cannot be copied or saved with the program.
+    if found is not None and in_onnx_export():
+        raise EntryTypeError(
+            f"ONNX has tensors only, and would keep the example's {found[1]} for every batch. Use "
+            "exclude(), or pass its values and a mask as plain entries.",
+            (*_path_to(node), *found[0]),
+        )
     hidden = found and _Hidden(*found, vmap_level(), _memory([child for _, child in children]))
     above = _path_to(node) if node._holders and any(form for _, form in forms) else ()
     return children, _Context(
@@ -140,6 +156,14 @@ def _flatten_with_keys(node: Node) -> tuple[list[tuple[KeyEntry, Any]], _Context
         hidden,
         above,
     )
+
+
+def _has_dense_rows(node: Node) -> bool:
+    """Whether a leaf starts with the batch's dims."""
+    for _, entry in leaves(node):
+        if isinstance(entry, Tensor) or entry._to_buffers().kind is Dense:
+            return True
+    return False
 
 
 def _path_to(node: Node) -> Path:
@@ -181,32 +205,79 @@ def _memory(children: Iterable[Any]) -> tuple[Any, ...] | None:
 
 def _dump(context: _Context) -> Any:
     """For `torch.export.save`. Saved programs hold this, so it can only gain fields."""
-    unbatched = {}
+    unbatched, specs = {}, {}
     for key, form in context.forms:
-        if isinstance(form, Form) and form == _unbatched(0):
-            unbatched[key] = form.ndim
-        elif form is not None:
+        if form is None:
+            continue
+        if not isinstance(form, Form) or not _is_storable(form.buffers):
             raise EntryTypeError(
-                "a saved program takes and returns plain tensors only. Use exclude() first.", (key,)
+                "a saved program takes and returns dense tensors with no mask. Use exclude(), or "
+                "pass the values and a mask as plain entries.",
+                (*context.above, key),
             )
+        if form.buffers.kind is UnbatchedTensor:
+            unbatched[key] = form.ndim
+        if form.buffers.spec is not None:
+            specs[key] = _dump_spec(form.buffers.spec, (*context.above, key))
+    if context.valid is not None:
+        raise EntryTypeError("a saved program cannot keep null rows. Pass the mask as an entry.")
     batch = [size if isinstance(size, int) else 0 for size in context.batch]
     keys = [key for key, _ in context.forms]
-    return {"keys": keys, "unbatched": unbatched, "batch_size": batch, "names": context.names}
+    dumped = {"keys": keys, "unbatched": unbatched, "batch_size": batch, "names": context.names}
+    if context.spec is not None:
+        dumped["spec"] = _dump_spec(context.spec, context.above)
+    return dumped | {"specs": specs} if specs else dumped
+
+
+def _is_storable(buffers: Buffers) -> bool:
+    is_masked = buffers.valid_rows is not None or buffers.valid_items is not None
+    return buffers.kind in (Dense, UnbatchedTensor) and not is_masked
+
+
+def _dump_spec(spec: Spec, path: Path) -> Any:
+    try:
+        return _VALUES.to_json(to_fields(spec))
+    except TypeError as error:
+        raise EntryTypeError(
+            "its spec holds an object that a saved program cannot. Keep to numbers, strings, dates "
+            "and arrays in it.",
+            path,
+        ) from error
 
 
 def _load(cls: type[Node], dumped: Any) -> _Context:
-    unbatched, batch = dumped["unbatched"], Size(dumped["batch_size"])
-    forms = [(k, _unbatched(unbatched[k]) if k in unbatched else None) for k in dumped["keys"]]
-    return _Context(cls, tuple(forms), batch, to_names(dumped["names"], len(batch)))
+    unbatched, specs = dumped["unbatched"], dumped.get("specs", {})
+    forms = []
+    for key in dumped["keys"]:
+        own: type[Entry] = UnbatchedTensor if key in unbatched else Dense
+        form = Form(Buffers(own, spec=_load_spec(specs.get(key))), unbatched.get(key, 0))
+        forms.append((key, form if key in unbatched or key in specs else None))
+    batch = Size(dumped["batch_size"])
+    names = to_names(dumped["names"], len(batch))
+    return _Context(cls, tuple(forms), batch, names, spec=_load_spec(dumped.get("spec")))
 
 
-def _unbatched(ndim: int) -> Form:
-    return Form(Buffers(UnbatchedTensor), ndim)
+def _load_spec(dumped: Any) -> Spec | None:
+    return None if dumped is None else decode_spec(_VALUES.from_json(dumped))
 
 
-def _flatten(node: Node) -> tuple[list[Any], _Context]:
+def _flatten(node: Node) -> tuple[Any, _Context]:
     children, context = _flatten_with_keys(node)
+    shapes = given_dynamic_shapes()
+    if isinstance(shapes, dict):
+        return _by_key(children, shapes), context
     return [child for _, child in children], context
+
+
+def _by_key(children: list[tuple[Any, Any]], shapes: dict[Any, Any]) -> dict[str, Any]:
+    """Export pairs `dynamic_shapes` with the children, so a dict of those needs a dict of these."""
+    found = {entry.key: child for entry, child in children}
+    if found.keys() != shapes.keys():
+        raise ArgumentError(
+            f"expected dynamic_shapes with the container's keys {listing(found)}, got "
+            f"{listing(shapes)}. Give each its dims, as in {{key: {{0: Dim('rows')}}}}, or None."
+        )
+    return found
 
 
 def _unflatten(children: Iterable[Any], context: _Context) -> Node:
@@ -216,6 +287,10 @@ def _unflatten(children: Iterable[Any], context: _Context) -> Node:
         _check_vmap(children, hidden, context.above)
         # A write must reach strings and masks exactly when it reaches the tensors beside them.
         is_copy = hidden.memory is None or hidden.memory != _memory(children)
+        if any(map(is_fake, _tensors(children))):
+            is_copy = False  # A copy would have no values, and export keeps these as constants.
+        elif hidden.memory is None and not torch.compiler.is_compiling():
+            _check_not_traced(context)
     remaining = iter(children)
     entries: dict[str, Stored] = {}
     for key, form in context.forms:
@@ -236,6 +311,26 @@ def _unflatten(children: Iterable[Any], context: _Context) -> Node:
     like = context.cls._make({}, context.batch, context.names, context.device, context.spec, valid)
     # Not strict: inside torch.vmap the leaves have lost the dim that they had in common.
     return assemble(like, entries, strict=False)
+
+
+def _check_not_traced(context: _Context) -> None:
+    """An exported program returns its leaves, and rebuilds all else from what it saw in tracing."""
+    parts: list[tuple[Path, Tensor | None]] = [((), context.valid)]
+    for key, form in context.forms:
+        found = []
+        if isinstance(form, _Leafless):
+            found = [to_buffers(entry) for _, entry in leaves(form.node)]
+        elif form is not None:
+            own = form.buffers
+            found = [own] if own.source is None else [own, to_buffers(own.source)]
+        parts += [((key,), part) for own in found for part in (own.index, *masks_of(own))]
+    for path, part in parts:
+        if is_fake(part):
+            raise EntryTypeError(
+                "an exported program cannot return masks, ragged rows or strings that it has "
+                "computed. Return the values and a mask as plain entries.",
+                (*context.above, *path),
+            )
 
 
 def _check_vmap(children: list[Any], hidden: _Hidden, above: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX as EXTRA_STATE
 from torch.utils._pytree import (
@@ -41,12 +43,15 @@ __all__ = [
     "default_store",
     "depends_on_vmap",
     "foreach",
+    "given_dynamic_shapes",
     "has_storage",
     "has_values",
+    "in_onnx_export",
     "in_transform",
     "is_abstract",
     "is_batched",
     "is_broadcast",
+    "is_fake",
     "is_readable",
     "is_transformed",
     "is_untracked_view",
@@ -222,6 +227,32 @@ def outside_graph(fn: Any, *args: Any) -> Any:
 def check_in_graph(condition: Tensor, message: str) -> None:
     """Have a compiled graph raise a RuntimeError when it runs, unless the condition holds."""
     torch._assert_async(condition, message)
+
+
+def is_fake(tensor: object) -> bool:
+    """Whether this is what `torch.export` traces with, in place of a tensor."""
+    return not torch.compiler.is_dynamo_compiling() and isinstance(tensor, FakeTensor)
+
+
+def in_onnx_export() -> bool:
+    """Whether `torch.onnx.export` is running. Asking torch directly would import it."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def given_dynamic_shapes() -> object:
+    """In a pytree's flatten function: the `dynamic_shapes` that export will pair with its result.
+
+    It is None for any other caller. torch has no hook for this.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    caller = sys._getframe(2)
+    if caller.f_globals.get("__name__") != "torch.export.dynamic_shapes":
+        return None
+    given = caller.f_locals.get("dynamic_shapes")
+    return given[0] if caller.f_code.co_name == "f" and given else None
 
 
 def foreach(name: str) -> Any:

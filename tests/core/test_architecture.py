@@ -17,10 +17,10 @@ LAYERS = [
     {"_plans"},
     {"_entries"},
     {"_tree"},
-    {"_pytree", "_join", "_fields"},
+    {"_join", "_fields"},
     {"_packing"},
     {"_files"},
-    {"_methods", "_disguises.protocol"},
+    {"_pytree", "_methods", "_disguises.protocol"},
     {"_collection", "_tensordict", "_tensorclass"},
     {
         "_collate",
