@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from processes import Processes
 from rows import metres
-from schemas import Holder, T, table
+from schemas import Holder, T, check_state, table
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from versions import needs_compiler, needs_fsdp2_on_cpu
@@ -23,15 +23,6 @@ from tdinterop.testing import assert_close
 class Moments(TensorClass):
     mean: Tensor
     var: Tensor
-
-
-def check(model, version):
-    assert_close(model.stats(), table(version))
-    assert_close(model.schema(), table(version)[:0])
-    assert model.stats().decode() == table(version).decode()
-    assert model.schema().spec("pet") == table(version).spec("pet")
-    assert model.stats().spec().attrs == {"version": version}
-    assert model.learnt["layer", "weight"].tolist() == [1 + version, -1 + version]
 
 
 def by_torch(value, **options):
@@ -114,10 +105,10 @@ def test_a_cast_reaches_measured_floats_alone(cast):
 def test_a_copy_is_a_model_of_its_own(travel):
     model = Holder()
     other = travel(model)
-    check(other, 0)
+    check_state(other, 0)
     other.load_state_dict(Holder(1).state_dict())
-    check(other, 1)
-    check(model, 0)
+    check_state(other, 1)
+    check_state(model, 0)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -132,7 +123,7 @@ def test_a_copy_is_a_model_of_its_own(travel):
 def test_a_checkpoint_restores_labels_strings_nulls_and_lengths(travel, built, assign):
     model = Holder(built)
     model.load_state_dict(travel(Holder(1).state_dict()), assign=assign)
-    check(model, 1)
+    check_state(model, 1)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -141,7 +132,7 @@ def test_a_model_on_the_meta_device_can_be_loaded(assign):
     assert model.state_dict().keys() == Holder().state_dict().keys()
     model = model if assign else model.to_empty(device="cpu")
     model.load_state_dict(Holder(1).state_dict(), assign=assign)
-    check(model, 1)
+    check_state(model, 1)
 
 
 def test_an_empty_one_takes_whatever_was_saved():
@@ -350,7 +341,7 @@ def step_under_ddp(rank):
     for _ in range(2):
         wrapped.zero_grad()
         wrapped(T([2.0, 3.0]) + 2 * rank).backward()
-    check(model, 0)
+    check_state(model, 0)
     return model.learnt["layer", "weight"].grad.tolist()
 
 
@@ -368,7 +359,7 @@ def step_under_fsdp(rank):
     model(T([3.0, 4.0]) + 2 * rank).backward()
     fresh = Holder()
     fresh.load_state_dict(dcp.get_model_state_dict(model, options=whole))
-    check(fresh, 1)
+    check_state(fresh, 1)
     return model.learnt["layer", "weight"].grad.full_tensor().tolist()
 
 

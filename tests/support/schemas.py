@@ -5,6 +5,7 @@ from torch import nn
 
 from tdinterop import NonTensorData, Spec, TensorDict, UnbatchedTensor
 from tdinterop.nn import TensorDictParams
+from tdinterop.testing import assert_close
 
 T = torch.tensor
 
@@ -51,3 +52,13 @@ def give_state(module, version):
 
 def predict(module, x):
     return (x - module.stats["weight"].mean(0)) @ module.learnt["layer", "weight"]
+
+
+def check_state(model, version, steps=0):
+    """Each step of training has taken 1 from each weight."""
+    assert_close(model.stats(), table(version))
+    assert_close(model.schema(), table(version)[:0])
+    assert model.stats().decode() == table(version).decode()
+    assert model.schema().spec("pet") == table(version).spec("pet")
+    assert model.stats().spec().attrs == {"version": version}
+    assert model.learnt["layer", "weight"].tolist() == [w + version - steps for w in (1, -1)]
