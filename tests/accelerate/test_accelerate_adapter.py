@@ -219,6 +219,21 @@ def test_mixed_precision_returns_every_float_as_float32(form, kind):
     same(accelerator(precision="bf16").prepare(Halve(1, 1))(batch), batch)
 
 
+def test_mixed_precision_keeps_an_outputs_names_specs_and_nulls():
+    class Described(nn.Linear):
+        def forward(self, batch):
+            return {"out": batch.to(torch.bfloat16, floats_only=True), "y": self.bias.bfloat16()}
+
+    host, ids = accelerator(precision="bf16"), row_ids(7)
+    model = host.prepare(Described(1, 1))
+    output = model(described.make(ids).refine_names("row"))
+    described.check(output["out"], ids)
+    assert output["out"].names == ["row"]
+    assert (output["out"]["point"].dtype, output["y"].dtype) == (torch.float32, torch.float32)
+    bare = host.unwrap_model(model, keep_fp32_wrapper=False)
+    assert bare(described.make(ids))["y"].dtype == torch.bfloat16
+
+
 def reduces(rank, form):
     host, base = accelerator(), everything(3, form).exclude("ids")
     own, count = base * (rank + 1), host.num_processes

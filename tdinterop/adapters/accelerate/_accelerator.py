@@ -15,6 +15,7 @@ from tdinterop.adapters.accelerate._dispatching import Dispatcher, DispatchOptio
 from tdinterop.adapters.accelerate._flatten import has_container, map_leaves
 from tdinterop.adapters.accelerate._gathering import gather, gather_for_metrics
 from tdinterop.adapters.accelerate._padding import pad_across_processes
+from tdinterop.adapters.accelerate._precision import keep_containers
 from tdinterop.adapters.accelerate._remainder import CountedStream
 
 _T = TypeVar("_T")
@@ -72,6 +73,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         indices = list(range(count))
         with super().split_between_processes(indices, apply_padding and count > 0) as rows:
             yield inputs if self.num_processes == 1 else _take(inputs, rows)
+
+    def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """As Accelerate's. Under mixed precision, outputs keep their names, specs and masks."""
+        prepared = super().prepare_model(model, *args, **kwargs)
+        keep_containers(model)
+        return prepared
 
     def prepare_data_loader(
         self,
