@@ -96,6 +96,10 @@ def datasets_epoch():
     yield Case("an epoch of 8,192 rows", epoch(ours, small), others, targets, rounds=7)
     same(ours_unheld(small), stock(small))
     yield Case("  read batch by batch", epoch(ours_unheld, small), others, targets, rounds=7)
+    chats = small.add_column("messages", [[{"role": "user", "content": "hi"}]] * ROWS)
+    others = {"the torch format": epoch(stock, chats)}
+    targets = dict.fromkeys(others, 1 / 6)
+    yield Case("  beside a column of dicts", epoch(ours, chats), others, targets, rounds=7)
     works = {
         "epoch": lambda ds: epoch(ours, ds),
         "from_dataset": lambda ds: lambda: from_dataset(ds),

@@ -16,6 +16,7 @@ from tdinterop.adapters._tables import converting, entry_of
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._writing import flat_rows, to_table, write_array
 from tdinterop.adapters.datasets._features import image_dtype, source_feature
+from tdinterop.adapters.datasets._json import write_json
 
 
 def to_dataset(td: TensorCollection) -> datasets.Dataset:
@@ -52,6 +53,8 @@ def _column(entry: Column | TensorCollection, spec: Spec) -> tuple[pa.Array, Any
     # Datasets lacks Arrow's tensor extension, so such a column is written as plain lists.
     is_tensor = "fixed_shape_tensor" in spec.source.get("arrow", {}).get("type", "")
     if isinstance(entry, Column):
+        if (written := write_json(entry, original)) is not None:
+            return written
         if isinstance(original, datasets.Image) and _holds_images(entry, original):
             rows = zip(entry.rows(), entry.valid_rows.tolist(), strict=True)
             files = [{"bytes": _encoded(row, original.mode)} if ok else None for row, ok in rows]

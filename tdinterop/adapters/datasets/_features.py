@@ -25,8 +25,8 @@ from tdinterop.adapters.arrow._reading import (
     plan_column,
     plan_struct,
 )
+from tdinterop.adapters.datasets._json import LISTS, JsonReader, has_json
 
-_LISTS = (datasets.List, datasets.LargeList)
 _ARRAYS = (datasets.Array2D, datasets.Array3D, datasets.Array4D, datasets.Array5D)
 _WIDE_MODES = {"I": "int32", "I;16": "uint16", "F": "float32"}
 _BYTE_MODES = ("L", "P", "LA", "RGB", "RGBA")
@@ -42,6 +42,8 @@ def _plan(field: pa.Field, feature: Any) -> Reader | Fields:
         return plan_struct(field, lambda child: _plan(child, feature[child.name]))
     if isinstance(feature, datasets.Image) and feature.decode:
         return _Images(feature)
+    if has_json(feature):
+        return JsonReader(field, feature, arrays.to_source(field) | _to_source(feature))
     reader = plan_column(field)
     inner = _innermost(feature)
     if isinstance(inner, datasets.Value):
@@ -59,7 +61,7 @@ def _plan(field: pa.Field, feature: Any) -> Reader | Fields:
 
 
 def _innermost(feature: Any) -> Any:
-    return _innermost(feature.feature) if isinstance(feature, _LISTS) else feature
+    return _innermost(feature.feature) if isinstance(feature, LISTS) else feature
 
 
 def is_compact(feature: Any) -> bool:

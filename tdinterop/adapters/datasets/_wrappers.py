@@ -15,7 +15,8 @@ from datasets.features.features import cast_to_python_objects
 
 from tdinterop import TensorClass, TensorCollection, TensorDict, cat
 from tdinterop.adapters._tables import converting
-from tdinterop.adapters.arrow._reading import chosen, template_of
+from tdinterop.adapters.arrow._reading import Fields, chosen, template_of
+from tdinterop.adapters.datasets._export import to_dataset
 from tdinterop.adapters.datasets._features import is_compact, plan_features
 from tdinterop.adapters.datasets._runs import Runs
 
@@ -76,6 +77,20 @@ def wrap_dataset(
     return wrapped
 
 
+def unwrap(data: Any) -> Any:
+    """A Dataset with the rows of a container or a wrapper, for code that takes nothing else."""
+    if isinstance(data, torch.utils.data.Subset):
+        return unwrap(data.dataset).select(list(map(int, data.indices)))
+    if isinstance(data, torch.utils.data.ConcatDataset):
+        return datasets.concatenate_datasets(list(map(unwrap, data.datasets)))
+    if isinstance(data, TensorCollection):
+        return to_dataset(data)
+    if data._convert.like is not None:
+        return to_dataset(data._whole())
+    takes_all = isinstance(data, StreamDataset) and data._takes_all
+    return (data._ds if takes_all else data._ds.select_columns(data._convert.names)).with_format()
+
+
 def _wrap(
     ds: Any,
     columns: Sequence[str] | None,
@@ -116,6 +131,14 @@ class _Converter:
     def __call__(self, table: pa.Table) -> TensorCollection:
         return self._finished(self._plan.read_table(table.select(self.names)))
 
+    def joined(self, held: TensorCollection, rest: pa.Table, plan: Fields) -> TensorCollection:
+        """The rows whose other columns have been converted already."""
+        read = plan.read_table(rest)
+        rows = TensorDict(batch_size=held.batch_size)
+        for name in self.names:
+            rows.update((held if name in held else read).select(name))
+        return self._finished(rows)
+
     def inferred(self, table: pa.Table) -> TensorCollection:
         """The rows of a table whose types are its own, for the template to settle."""
         plan = plan_features(datasets.Features.from_arrow_schema(table.schema))
@@ -134,6 +157,10 @@ class _Converter:
 
 class MapDataset(torch.utils.data.Dataset[Any]):
     """A DataLoader reads each batch from this in one step."""
+
+    # Beside images or objects: the other columns converted, those in Arrow, and their reader.
+    _parts: tuple[TensorCollection, pa.Table, Fields] | None = None
+    _is_mixed = False
 
     def __init__(
         self,
@@ -157,14 +184,17 @@ class MapDataset(torch.utils.data.Dataset[Any]):
         self._ds = ds.with_format("arrow")
         self._held: TensorCollection | None = None
         self._is_small = ds.data.nbytes <= _HELD_BYTES and is_compact(ds.features)
+        self._is_mixed = ds.data.nbytes <= _HELD_BYTES and not self._is_small and len(ds) > 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": None}
+        return vars(self) | {"_held": None, "_parts": None}
 
     def _hold(self) -> TensorCollection | None:
         # Datasets gathers a batch one slice a row, which costs far more than indexing tensors.
         if self._held is None and self._is_small:
             self._held = self._whole()
+        elif self._parts is None and self._is_mixed:
+            self._parts = self._split()
         return self._held
 
     def _for_loader(self) -> object:
@@ -172,6 +202,15 @@ class MapDataset(torch.utils.data.Dataset[Any]):
         if (held := self._hold()) is not None:
             return held
         return Runs(self._ds, self._convert) if is_compact(self._ds.features) else self
+
+    def _split(self) -> tuple[TensorCollection, pa.Table, Fields]:
+        features = self._ds.features
+        compact = {name: kind for name, kind in features.items() if is_compact(kind)}
+        bulky = {name: kind for name, kind in features.items() if name not in compact}
+        table = pa.concat_tables(block.combine_chunks() for block in self._tables())
+        table = table.combine_chunks()
+        held = plan_features(datasets.Features(compact)).read_table(table.select(list(compact)))
+        return held, table.select(list(bulky)), plan_features(datasets.Features(bulky))
 
     def __len__(self) -> int:
         return len(self._ds)
@@ -196,14 +235,21 @@ class MapDataset(torch.utils.data.Dataset[Any]):
             raise IndexError(f"expected rows below {count}, got some from {low} to {high}.")
         if (held := self._hold()) is not None:
             return held[torch.from_numpy(np.array(rows))]
-        return self._convert(self._ds[rows if low >= 0 else [row % count for row in rows]])
+        rows = rows if low >= 0 else [row % count for row in rows]
+        if self._parts is None:
+            return self._convert(self._ds[rows])
+        (compact, bulky, plan), index = self._parts, np.array(rows)
+        return self._convert.joined(compact[torch.from_numpy(index)], bulky.take(index), plan)
 
-    def _whole(self) -> TensorCollection:
-        """All the rows in one container."""
+    def _tables(self) -> Iterator[pa.Table]:
         # A shuffled data set comes as one chunk for each row, so it is read in blocks.
         is_scattered = len(self._ds[:2].to_batches()) > 1
         size = _WHOLE_BLOCK if is_scattered else max(len(self), 1)
-        parts = [self._convert(self._ds[n : n + size]) for n in range(0, len(self), size)]
+        return (self._ds[n : n + size] for n in range(0, len(self), size))
+
+    def _whole(self) -> TensorCollection:
+        """All the rows in one container."""
+        parts = list(map(self._convert, self._tables()))
         return parts[0] if len(parts) == 1 else cat([self._convert.empty(), *parts])
 
 
