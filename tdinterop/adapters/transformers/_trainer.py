@@ -4,56 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import accelerate
 import torch
 import transformers
 from torch import Tensor, nn
 
-from tdinterop import Collator, TensorCollection, collate
+from tdinterop import TensorCollection
 from tdinterop.adapters.accelerate import Accelerator
-from tdinterop.adapters.transformers._calls import Call
-from tdinterop.adapters.transformers._collator import (
-    IGNORED,
-    DataCollator,
-    find_column,
-    label_key,
-    with_labels,
-)
-from tdinterop.adapters.transformers._evaluation import (
-    Evaluation,
-    is_plain,
-    patched,
-    to_predictions,
-)
-
-if TYPE_CHECKING:
-    _Base = transformers.Trainer
-else:
-    _Base = object
+from tdinterop.adapters.transformers._calls import LABELS, Call, all_entries, bare, loses_nulls
+from tdinterop.adapters.transformers._collating import DefaultCollator, collate_with_labels
+from tdinterop.adapters.transformers._collator import IGNORED, DataCollator, find_column, label_key
+from tdinterop.adapters.transformers._evaluation import Evaluation, is_plain, to_predictions
+from tdinterop.adapters.transformers._loading import Loading
+from tdinterop.adapters.transformers._sources import as_dataset
 
 
-class TrainerMixin(_Base):
+class TrainerMixin(Loading):
     """Makes a Trainer work on containers. Put it first: `class Mine(TrainerMixin, TheirTrainer)`.
 
     `forward` gets the entries that it names, or the batch itself, and may return a container.
+    The other trainer's `compute_loss` and `prediction_step` get a dict of all entries. TRL's
+    trainers, which prepare a Dataset themselves, get one in place of a container.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._forward: tuple[Any, Call] | None = None
         self._training_batch: TensorCollection | None = None
+        if self._needs_datasets():
+            args = tuple(map(as_dataset, args))
+            kwargs |= {k: as_dataset(v) for k, v in kwargs.items() if k.endswith("_dataset")}
         super().__init__(*args, **kwargs)
         self._refuse_data_parallel()
         collator = self.data_collator
         given = any(value is collator for value in (*args, *kwargs.values()))
         if not given and collator is transformers.default_data_collator:
-            self.data_collator = _DefaultCollator(collator, _collate_with_labels)
+            self.data_collator = DefaultCollator(collator, collate_with_labels)
         elif not given and type(collator) is transformers.DataCollatorWithPadding:
             is_text = isinstance(collator.tokenizer, transformers.PreTrainedTokenizerBase)
-            ours = DataCollator(collator.tokenizer) if is_text else _collate_with_labels
-            self.data_collator = _DefaultCollator(collator, ours)
+            ours = DataCollator(collator.tokenizer) if is_text else collate_with_labels
+            self.data_collator = DefaultCollator(collator, ours)
+
+    def _needs_datasets(self) -> bool:
+        return any(cls.__module__.startswith("trl.") for cls in type(self).__mro__)
+
+    def _is_overridden(self, name: str) -> bool:
+        """Whether the wrapped trainer has a method of its own, written for dicts."""
+        classes = type(self).__mro__
+        owner = next(cls for cls in classes[classes.index(Loading) + 1 :] if name in vars(cls))
+        return owner not in (transformers.Trainer, transformers.Seq2SeqTrainer)
 
     def _refuse_data_parallel(self) -> None:
         model: Any = self.model
@@ -76,43 +76,15 @@ class TrainerMixin(_Base):
         """As in the Trainer, also for a stream of containers."""
         return self.accelerator.skip_first_batches(dataloader, num_batches)
 
-    def get_train_dataloader(self) -> Any:
-        """As in the Trainer, but a collator that makes containers sees every column."""
-        with self._columns_kept(self.train_dataset):
-            return super().get_train_dataloader()
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """As in the Trainer."""
+        data = as_dataset(eval_dataset) if self._needs_datasets() else eval_dataset
+        return super().evaluate(data, *args, **kwargs)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """As in the Trainer, but a collator that makes containers sees every column."""
-        own: Any = self.eval_dataset
-        dataset = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        with self._columns_kept(own if dataset is None else dataset), self._in_order():
-            return super().get_eval_dataloader(eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """As in the Trainer, but a collator that makes containers sees every column."""
-        with self._columns_kept(test_dataset), self._in_order():
-            return super().get_test_dataloader(test_dataset)
-
-    def _in_order(self) -> contextlib.AbstractContextManager[None]:
-        # The loop takes the batch that comes last for the one with the repeated rows.
-        if getattr(self.args, "dataloader_in_order", True):
-            return contextlib.nullcontext()
-        return patched(self.args, "dataloader_in_order", True)
-
-    def _columns_kept(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
-        # The Trainer's filter would also split a gathered batch into rows, to be stacked again.
-        collator: Any = self.data_collator
-        if (
-            collator is collate
-            or isinstance(collator, (Collator, DataCollator))
-            or (isinstance(collator, _DefaultCollator) and isinstance(dataset, TensorCollection))
-        ):
-            return patched(self.args, "remove_unused_columns", False)
-        if self.args.remove_unused_columns and not isinstance(collator, _DefaultCollator):
-            # The Trainer's filter passes over rows that are not dicts.
-            filtered = _NamedEntries(collator, self._call(), self.label_names)
-            return patched(self, "data_collator", filtered)
-        return contextlib.nullcontext()
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in the Trainer, but the rows are in the data's order, also with `group_by_length`."""
+        data = as_dataset(test_dataset) if self._needs_datasets() else test_dataset
+        return super().predict(data, *args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -146,11 +118,35 @@ class TrainerMixin(_Base):
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
         batch = _restored(inputs, self._training_batch)
-        keywords = self._keywords(batch)
+        with self._as_dict(model, batch, self._is_overridden("compute_loss")) as (
+            entries,
+            returned,
+        ):
+            result = super().compute_loss(
+                model, entries, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+            )
+        return (result[0], returned[-1]) if return_outputs and returned else result
+
+    @contextlib.contextmanager
+    def _as_dict(
+        self, model: nn.Module, batch: TensorCollection, whole: bool
+    ) -> Iterator[tuple[dict[str, Any], list[TensorCollection]]]:
+        """The batch for a method that takes a dict, and a list of the containers `model` returns.
+
+        With `whole` the dict has every entry, and `model` is spared those that it does not take.
+        """
+        keywords = self._keywords(batch, required=not whole)
         key = self._label_key(batch)
         if key in batch and (self.label_smoother or self.compute_loss_func):
-            keywords["labels"] = batch[key]  # The Trainer takes them out again.
+            keywords["labels"] = bare(batch, key)  # The Trainer takes them out again.
+        others = {k: v for k, v in all_entries(batch).items() if k not in keywords} if whole else {}
+        if whole and key != "labels":
+            others["labels"] = others.pop(key)
+        unwanted = others.keys() - keywords.keys() - self._call().names
         returned: list[TensorCollection] = []
+
+        def spare(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+            return args, {k: v for k, v in kwargs.items() if k not in unwanted}
 
         def as_dict(module: nn.Module, args: Any, output: Any) -> Any:
             # The Trainer would take a container's first row for its loss.
@@ -159,11 +155,11 @@ class TrainerMixin(_Base):
             returned.append(output)
             return {**output} | ({"loss": output["loss"].mean()} if "loss" in output else {})
 
-        with model.register_forward_hook(as_dict):
-            loss, outputs = super().compute_loss(
-                model, keywords, return_outputs=True, num_items_in_batch=num_items_in_batch
-            )
-        return (loss, returned[-1] if returned else outputs) if return_outputs else loss
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(model.register_forward_hook(as_dict))
+            if unwanted:
+                hooks.enter_context(model.register_forward_pre_hook(spare, with_kwargs=True))
+            yield others | keywords, returned
 
     def floating_point_ops(self, inputs: Any) -> int:
         """As in the Trainer, also when the main input is ragged."""
@@ -209,6 +205,11 @@ class TrainerMixin(_Base):
                 model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **options
             )
         batch = inputs.to(self.args.device)
+        if self._is_overridden("prediction_step"):
+            with self._as_dict(model, batch, whole=True) as (entries, _):
+                return super().prediction_step(
+                    model, entries, prediction_loss_only, ignore_keys=ignore_keys, **options
+                )
         generates = isinstance(self, transformers.Seq2SeqTrainer) and getattr(
             self.args, "predict_with_generate", False
         )
@@ -218,6 +219,7 @@ class TrainerMixin(_Base):
         loss, outputs = self._evaluate_batch(model, batch, labelled=labels is not None)
         if prediction_loss_only:
             return loss, None, None
+        self._refuse_null_labels(batch)
         if ignore_keys is None:
             config = getattr(self.model, "config", None)
             caches = [] if config is None else ["cache", "past_key_values"]
@@ -251,25 +253,19 @@ class TrainerMixin(_Base):
         keywords = generate.keywords(batch)
         keywords.pop("labels", None)
         _, tokens, _ = super().prediction_step(model, keywords, False, **options)
+        self._refuse_null_labels(batch)
         labels = self._labels(batch)
         loss = None if labels is None else self._evaluate_batch(model, batch, labelled=True)[0]
         return loss, tokens, labels
 
-    def _call(self) -> Call:
-        if self._forward is None or self._forward[0] is not self.model:
-            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-                model = model.get_base_model()
-            self._forward = self.model, Call(model.forward)
-        return self._forward[1]
-
-    def _keywords(self, batch: TensorCollection) -> dict[str, Any]:
+    def _keywords(self, batch: TensorCollection, *, required: bool = True) -> dict[str, Any]:
         call = self._call()
-        keywords = call.keywords(batch, everything=not self.args.remove_unused_columns)
+        declared = self._declared_columns()
+        keywords = call.keywords(batch, None if declared is None else declared - LABELS)
         if call.takes_any and not call.takes(batch):
-            keywords |= {name: batch[name] for name in self.label_names if name in batch}
+            keywords |= {name: bare(batch, name) for name in self.label_names if name in batch}
         keywords = self._renamed(keywords, batch)
-        if not keywords:
+        if required and not keywords:
             raise ValueError(
                 f"{type(self).__name__}: forward takes {sorted(call.names)}, but the batch has "
                 f"{list(batch.keys())}. Rename the entries, or let forward take the batch."
@@ -288,15 +284,27 @@ class TrainerMixin(_Base):
         if key != "labels":
             asked = call.takes_any and not call.takes(batch) and "labels" in self.label_names
             if keywords.pop(key, None) is not None or asked or "labels" in call.names:
-                keywords["labels"] = batch[key]
+                keywords["labels"] = bare(batch, key)
         return keywords
 
-    def _labels(self, batch: TensorCollection) -> Any:
+    def _label_keys(self, batch: TensorCollection) -> list[str]:
         names = self.label_names
         if not names and self.args.label_names is None and self._call().takes(batch):
             names = ["labels"]
         names = [self._label_key(batch) if name == "labels" else name for name in names]
-        if not names or any(name not in batch for name in names):
+        return names if all(name in batch for name in names) else []
+
+    def _refuse_null_labels(self, batch: TensorCollection) -> None:
+        """Metrics get bare labels, where NaN and the code -1 show a null but 0 does not."""
+        for key in self._label_keys(batch):
+            if loses_nulls(batch, key):
+                column = TensorCollection.column(batch, key)
+                is_coded = column.spec is not None and column.spec.logical == "categorical"
+                if not (is_coded or (column.dtype and column.dtype.is_floating_point)):
+                    bare(batch, key)
+
+    def _labels(self, batch: TensorCollection) -> Any:
+        if not (names := self._label_keys(batch)):
             return None
         labels = tuple(batch.get(name) for name in names)
         if len(labels) == 1:
@@ -310,44 +318,6 @@ class Trainer(TrainerMixin, transformers.Trainer):
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, for containers with any kind of entry."""
-
-
-class _DefaultCollator:
-    """Ours for containers, and the Trainer's own for other samples."""
-
-    def __init__(self, stock: Callable[[Any], Any], ours: Callable[[Any], Any]) -> None:
-        self._stock, self._ours = stock, ours
-        # The Trainer saves its collator's tokenizer.
-        self.tokenizer = getattr(stock, "tokenizer", None)
-
-    def __call__(self, samples: Any) -> Any:
-        is_ours = isinstance(samples, TensorCollection) or isinstance(samples[0], TensorCollection)
-        return (self._ours if is_ours else self._stock)(samples)
-
-
-class _NamedEntries:
-    """Gives another collator only the entries that `forward` names, and the labels."""
-
-    def __init__(self, collator: Callable[[Any], Any], call: Call, labels: list[str]) -> None:
-        self._collator, self._call = collator, call
-        self._names = {*call.names, *labels, "labels", "label", "label_ids"}
-        # The library's own collators may iterate a row for its keys.
-        modules = [cls.__module__ for cls in type(collator).__mro__]
-        self._as_dicts = any(module.startswith("transformers.") for module in modules)
-
-    def __call__(self, samples: Any) -> Any:
-        return self._collator([self._filtered(sample) for sample in samples])
-
-    def _filtered(self, row: Any) -> Any:
-        if not isinstance(row, TensorCollection):
-            return row
-        if self._call.names and not self._call.takes(row):
-            row = TensorCollection.select(row, *(self._names & row.keys()))
-        return {**row} if self._as_dicts else row
-
-
-def _collate_with_labels(samples: Any) -> TensorCollection:
-    return with_labels(collate(samples))
 
 
 def _with_dense_labels(batch: Any) -> Any:
