@@ -193,13 +193,6 @@ def test_fabric_casts_for_any_module_and_pickles():
     check(fabric.setup_module(nn.Identity())(cast[0]), ids, "TensorDict", "ragged")
 
 
-def test_the_other_import_of_lightning_is_refused():
-    import pytorch_lightning
-
-    with pytest.raises(TypeError, match=r"Import from lightning\.pytorch"):
-        type("Mixed", (BatchHooks, pytorch_lightning.LightningModule), {})
-
-
 class TestDataModule:
     @pytest.mark.parametrize("source", [lambda rows: rows, list, Stream])
     def test_only_training_shuffles_and_drops_rows(self, source):

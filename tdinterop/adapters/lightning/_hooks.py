@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+import pytorch_lightning
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
@@ -17,40 +19,84 @@ from tdinterop import find_containers
 from tdinterop.adapters.lightning import _collectives
 from tdinterop.adapters.lightning._metrics import to_metrics
 from tdinterop.adapters.lightning._moving import move_containers
+from tdinterop.adapters.lightning._packages import for_loggers, package_of
 from tdinterop.adapters.lightning._precision import with_container_casts
 
 _LOG_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
-_TRANSFER = LightningModule.transfer_batch_to_device
-_TRAINER: Any = vars(LightningModule)["trainer"]
+_MODULES = (LightningModule, pytorch_lightning.LightningModule)
+
+if TYPE_CHECKING:
+    _Base = LightningModule
+else:
+    _Base = object
 
 
-class BatchHooks(LightningModule):
+class _Transfer:
+    """`transfer_batch_to_device` as Lightning's, but containers are sent without a wait."""
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        stock = _MODULES[issubclass(owner, _MODULES[1])].transfer_batch_to_device
+        return _transfer(stock).__get__(module, owner)
+
+
+@functools.cache
+def _transfer(stock: Callable[..., Any]) -> Callable[..., Any]:
+    # Lightning warns if both this and a data module override the hook. `wraps` hides ours.
+    @functools.wraps(stock, assigned=())
+    def transfer_batch_to_device(
+        self: BatchHooks, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        transfer: Any = super(BatchHooks, self).transfer_batch_to_device
+        if transfer.__func__ is stock:  # Another base class may keep some on the CPU.
+            batch = move_containers(batch, device)
+        return transfer(batch, device, dataloader_idx)
+
+    return transfer_batch_to_device
+
+
+class BatchHooks(_Base):
     """Makes `log`, `log_dict`, `all_gather` and precision casts work with every kind of entry.
 
-    Write `class Model(BatchHooks, LightningModule)`. The model and its data module remain free to
-    override any batch hook.
+    Write `class Model(BatchHooks, LightningModule)`, with that class from `lightning.pytorch` or
+    from `pytorch_lightning`. The model and its data module remain free to override any batch hook.
     """
+
+    transfer_batch_to_device = _Transfer()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if any(base.__module__.startswith("pytorch_lightning.") for base in cls.__mro__):
+        modules = [base for base in cls.__mro__ if base in _MODULES]
+        if modules[1:]:
             raise TypeError(
-                f"{cls.__name__} mixes BatchHooks with pytorch_lightning, which is a separate "
-                "copy of Lightning. Import from lightning.pytorch."
+                f"{cls.__name__} has the LightningModules of both lightning.pytorch and "
+                "pytorch_lightning. Name the same one in each class that has BatchHooks as a base, "
+                "as in class Hooks(BatchHooks, pytorch_lightning.LightningModule)."
             )
+        # The hooks must come before the module, as if they were a subclass of it.
+        if not modules or cls.__mro__.index(modules[0]) < cls.__mro__.index(BatchHooks):
+            bases = list(cls.__bases__)
+            place = max(i for i, base in enumerate(bases) if issubclass(base, BatchHooks))
+            bases.insert(place + 1, modules[0] if modules else LightningModule)
+            cls.__bases__ = tuple(bases)
 
     # Every run sets this, whereas a hook is lost if the model or a data module overrides it.
     @property
     def trainer(self) -> Trainer:
         """The Trainer that the module is attached to."""
-        return _TRAINER.fget(self)  # type: ignore[no-any-return]
+        return super().trainer
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        _TRAINER.fset(self, trainer)
-        if isinstance(trainer, Trainer):
+        package = package_of(self)
+        package.LightningModule.trainer.fset(self, trainer)
+        if trainer is not None and isinstance(trainer, package.Trainer):
             trainer.strategy.precision_plugin = with_container_casts(trainer.precision_plugin)
             watch(trainer)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get of the saved hyperparameters. A container is a line of text there."""
+        return for_loggers(super().hparams_initial)
 
     def on_after_setup(self, fabric: Fabric, module: torch.nn.Module) -> None:
         """Fabric calls this when it has set the module up."""
@@ -71,17 +117,6 @@ class BatchHooks(LightningModule):
         """Follow the batches of this loop."""
         self._watch_trial()
         super().on_test_start()
-
-    # Lightning warns if both this and a data module override the hook. `wraps` hides ours.
-    @functools.wraps(_TRANSFER, assigned=())
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        """As Lightning's. Containers are sent without a wait, as tensors are."""
-        transfer: Any = super().transfer_batch_to_device
-        if transfer.__func__ is _TRANSFER:  # Another base class may keep some on the CPU.
-            batch = move_containers(batch, device)
-        return transfer(batch, device, dataloader_idx)
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         """As Lightning's, with the length of the current container for `batch_size`."""
@@ -110,13 +145,13 @@ class BatchHooks(LightningModule):
         if (trainer := self._attached()) is not None:
             watch(trainer)
 
-    def _current_batch(self) -> CurrentBatch | None:
+    def _current_batch(self) -> Watcher | None:
         trainer = self._attached()
         current = None if trainer is None else _find(trainer)
         return None if current is None or current.batch is None else current
 
 
-class CurrentBatch(Callback):
+class Watcher:
     """Holds the batch that the step receives, for as long as logged values are about it."""
 
     def __init__(self) -> None:
@@ -149,9 +184,17 @@ class CurrentBatch(Callback):
     def _drop(self, *args: Any, **options: Any) -> None:
         self.batch = None
 
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _hold  # type: ignore[assignment]
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _hold
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = _drop
     on_validation_start = on_exception = teardown = _drop
+
+
+class CurrentBatch(Watcher, Callback):  # type: ignore[misc]
+    pass
+
+
+class _StandaloneBatch(Watcher, pytorch_lightning.Callback):  # type: ignore[misc]
+    pass
 
 
 def row_counts(data: object) -> list[int]:
@@ -162,17 +205,17 @@ def row_counts(data: object) -> list[int]:
     return counts
 
 
-def watch(trainer: Trainer) -> CurrentBatch:
-    """The trainer's `CurrentBatch`. It goes first, since other callbacks may log."""
+def watch(trainer: Trainer) -> Watcher:
+    """The trainer's `Watcher`. It goes first, since other callbacks may log."""
     current = _find(trainer)
     if current is None:
-        current = CurrentBatch()
+        current = _StandaloneBatch() if package_of(trainer) is pytorch_lightning else CurrentBatch()
         trainer.callbacks = [current, *trainer.callbacks]  # type: ignore[attr-defined]
     return current
 
 
-def _find(trainer: Trainer) -> CurrentBatch | None:
+def _find(trainer: Trainer) -> Watcher | None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, CurrentBatch):
+        if isinstance(callback, Watcher):
             return callback
     return None

@@ -9,16 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pytorch_lightning
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
-from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from tdinterop import TensorCollection, TensorDict, cat
 from tdinterop.adapters.lightning._hooks import row_counts
+from tdinterop.adapters.lightning._packages import package_of
 
 
 def predict(
@@ -37,7 +38,8 @@ def predict(
         )
     untyped: Any = trainer  # Its `callbacks` is public, but has no annotation.
     with tempfile.TemporaryDirectory() as folder:
-        collector = _Collector(Path(folder, "predictions"))
+        cls = _StandaloneWriter if package_of(trainer) is pytorch_lightning else _Writer
+        collector = cls(Path(folder, "predictions"))
         untyped.callbacks = [*untyped.callbacks, collector]
         try:
             trainer.predict(model, dataloaders, return_predictions=False, **options)
@@ -64,15 +66,16 @@ class _Share:
     error: Exception | None = None
 
 
-class _Collector(BasePredictionWriter):
+class _Collector:
     def __init__(self, file: Path) -> None:
-        super().__init__("batch")
+        super().__init__()
         self.file, self.caller = file, os.getpid()
         self.shares: list[_Share] = []
         self.by_rank: list[list[_Share]] = []
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loaders = CombinedLoader(trainer.predict_dataloaders, "sequential").flattened
+        combined = package_of(trainer).utilities.CombinedLoader
+        loaders = combined(trainer.predict_dataloaders, "sequential").flattened
         self.shares = [_Share(_total(loader, trainer.world_size)) for loader in loaders]
 
     def write_on_batch_end(
@@ -102,6 +105,14 @@ class _Collector(BasePredictionWriter):
             dist.all_gather_object(self.by_rank, self.shares)
         if os.getpid() != self.caller and trainer.local_rank == 0:
             torch.save(self.by_rank, self.file)  # A spawned process has no other way back.
+
+
+class _Writer(_Collector, BasePredictionWriter):
+    pass
+
+
+class _StandaloneWriter(_Collector, pytorch_lightning.callbacks.BasePredictionWriter):  # type: ignore[misc]
+    pass
 
 
 def _total(loader: Any, ranks: int) -> int | None:
