@@ -14,6 +14,8 @@ from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import add_key_path
 from tdinterop._files.streaming import save_batches
 from tdinterop._join import cat, lazy_stack, stack
+from tdinterop._pack.packs import pack, unpack
+from tdinterop._pack.per_token import find_per_token
 from tdinterop._search import find_containers, map_containers
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
@@ -41,14 +43,17 @@ __all__ = [
     "data",
     "distributed",
     "find_containers",
+    "find_per_token",
     "is_tensor_collection",
     "lazy_stack",
     "load",
     "map_containers",
+    "pack",
     "record",
     "save_batches",
     "stack",
     "testing",
+    "unpack",
     "vmap",
 ]
 

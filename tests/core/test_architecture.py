@@ -24,6 +24,7 @@ LAYERS = [
     {"_collection", "_tensordict", "_tensorclass"},
     {
         "_collate",
+        "_pack",
         "_padding",
         "_samples",
         "_search",

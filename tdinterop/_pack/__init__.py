@@ -1,0 +1,1 @@
+"""Joining rows of tokens into packs, and cutting packs into rows."""
