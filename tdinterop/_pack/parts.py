@@ -93,7 +93,7 @@ class Joining(Packs):
     def _take(self, rows: Any) -> Any:
         if self.rows is None:
             return rows
-        # Through a container, which indexes every dtype and does not wait for a device.
+        # Through a container, which can index every dtype.
         return TensorDict(rows=rows, batch_size=[len(rows)])[self.rows]["rows"]
 
     def _take_runs(self, lengths: Tensor, numbers: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import tdinterop
 
 # The pages in docs/adapters run in their own library's environment.
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES.remove(ROOT / "docs" / "fine-tuning.md")  # And so does this one.
 MARKS = {"models.md": needs_compiler}
 
 

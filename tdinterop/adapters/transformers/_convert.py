@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedTokenizerBase
+from transformers import Cache, PreTrainedTokenizerBase, ProcessorMixin
 
-from tdinterop import RaggedTensor, TensorCollection, TensorDict, UnbatchedTensor, collate
+from tdinterop import Column, RaggedTensor, TensorCollection, TensorDict, UnbatchedTensor, collate
+from tdinterop.adapters.transformers._media import GRIDS, MAIN, Counts, modality_of, to_rows
 
 _PER_TOKEN = {
     "input_ids",
@@ -20,8 +21,12 @@ _PER_TOKEN = {
     "offset_mapping",
     "overflowing_tokens",
     "labels",
+    "assistant_masks",
+    "completion_mask",
+    "mm_token_type_ids",
+    "position_ids",
+    "shift_labels",
 }
-_GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 _CACHES = {"past_key_values", "cache", "cache_params", "mems", "past_buckets_states"}
 
 
@@ -46,12 +51,37 @@ def tokenize(
     return _from_encoding(tokenizer(texts, **options), padded)
 
 
-def from_encoding(encoding: Mapping[str, Any]) -> TensorDict:
+def from_encoding(
+    encoding: Mapping[str, Any],
+    processor: ProcessorMixin | None = None,
+    *,
+    images_per_row: Counts = None,
+    videos_per_row: Counts = None,
+    audios_per_row: Counts = None,
+) -> TensorDict:
     """The output of a tokenizer, an image processor or a processor, with one batch dim.
 
     Tensors and arrays stay dense. Lists of tokens are ragged unless their mask shows padding.
     The lists of one text give a sample with no batch dims.
+
+    Args:
+        encoding: What the tokenizer or the processor returned.
+        processor: The one that made it. Its image, video and audio tokens say which are each
+            row's own. Those entries are then ragged, and `DataCollator` joins them again.
+        images_per_row: Instead, how many images each row has. With 1, the entries stay dense.
+        videos_per_row: The same for videos.
+        audios_per_row: The same for audio clips.
+
+    Raises:
+        RuntimeError: If it cannot tell which row an image, a video or a clip belongs to.
+
+    Examples:
+        >>> encoding = {"input_ids": [[9, 9, 1], [2]], "pixel_values": torch.ones(2, 3, 8, 8)}
+        >>> from_encoding(encoding, images_per_row=[2, 0])["pixel_values"].lengths
+        tensor([2, 0])
     """
+    if not (processor is None or isinstance(processor, ProcessorMixin)):
+        raise TypeError(f"from_encoding: expected a processor, got {type(processor).__name__}.")
     if not isinstance(encoding, Mapping) or isinstance(encoding, TensorCollection):
         raise TypeError(
             f"from_encoding: expected what a tokenizer or processor returns, got "
@@ -61,22 +91,33 @@ def from_encoding(encoding: Mapping[str, Any]) -> TensorDict:
     if masks is None:
         masks = [row.attention_mask for row in getattr(encoding, "encodings", None) or ()]
     padded = isinstance(masks, list) and any(isinstance(m, list) and 0 in m for m in masks)
-    return _from_encoding(encoding, padded)
+    counts = {"image": images_per_row, "video": videos_per_row, "audio": audios_per_row}
+    return _from_encoding(encoding, padded, processor, counts)
 
 
-def _from_encoding(encoding: Mapping[str, Any], padded: bool) -> TensorDict:
+def _from_encoding(
+    encoding: Mapping[str, Any],
+    padded: bool,
+    processor: ProcessorMixin | None = None,
+    counts: Mapping[str, Counts] | None = None,
+) -> TensorDict:
     values = {key: value for key, value in encoding.items() if value is not None}
     if not values:
         raise ValueError("from_encoding: expected at least one entry, to find the batch size.")
-    for key, grid in _GRIDS.items():
+    for key, grid in GRIDS.items():
         if key in values and grid in values:
             values[key] = _split_patches(key, values[key], grid, values[grid])
     first = "input_ids" if "input_ids" in values else next(iter(values))
     rows = len(values[first])
     if first == "input_ids" and not (rows and _nested(values[first])):
         return TensorDict({k: _tokens(k, v) if k in _PER_TOKEN else v for k, v in values.items()})
+    counts = dict.fromkeys(MAIN) if counts is None else counts
+    if first != "input_ids":
+        listed = (each for each in counts.values() if np.ndim(each))  # type: ignore[arg-type]
+        rows = next(map(len, listed), rows)  # type: ignore[arg-type]
     out = TensorDict(batch_size=[rows])
-    for key, value in values.items():
+
+    def add(key: str, value: Any) -> None:
         has_rows = isinstance(value, (list, tuple, Tensor, np.ndarray, RaggedTensor))
         if has_rows and len(value) != rows:
             raise RuntimeError(
@@ -84,7 +125,35 @@ def _from_encoding(encoding: Mapping[str, Any], padded: bool) -> TensorDict:
                 "Remove it from the encoding, and add it with one item a row."
             )
         out[key] = _column(key, value, padded or first != "input_ids")
-    return out
+
+    for key, value in values.items():
+        if not modality_of(key):
+            add(key, value)
+    for modality, given in counts.items():
+        if media := to_rows(modality, values, out, processor, given):
+            _check_unknown(out, modality, next(iter(media.values())), values[next(iter(media))])
+            out.update(media)
+    for key, value in values.items():
+        if key not in out:
+            add(key, value)
+    return TensorDict({key: _entry(out, key) for key in values}, [rows])
+
+
+def _entry(td: TensorDict, key: str) -> Any:
+    return td[key] if isinstance(td.get(key), TensorCollection) else td.column(key)
+
+
+def _check_unknown(out: TensorDict, modality: str, own: Column, items: Any) -> None:
+    """With as many images as rows, a length does not say which of the two an entry follows."""
+    if len(items) != len(out) or own.sizes[:, 0].all():
+        return
+    for key, value in out.items():
+        is_known = key in _PER_TOKEN or key == "length" or modality_of(key)
+        if not is_known and isinstance(value, (Tensor, RaggedTensor)):
+            raise RuntimeError(
+                f"from_encoding: entry {key!r} may have an item for each row or for each "
+                f"{modality}. Remove it from the encoding, and add it with one item a row."
+            )
 
 
 def _split_patches(key: str, patches: Any, grid: str, shapes: Any) -> Any:
