@@ -29,10 +29,12 @@ def tokenizer(cls=transformers.PreTrainedTokenizerFast, **options):
     return made
 
 
-def llama(attention="sdpa"):
+def language_model(family="llama", attention="sdpa"):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**TEXT, attn_implementation=attention)
-    return transformers.LlamaForCausalLM(config).eval()
+    config = transformers.AutoConfig.for_model(family, **TEXT, pad_token_id=0)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention
+    ).eval()
 
 
 def llava():
@@ -54,9 +56,11 @@ def llava():
 def qwen2_vl():
     torch.manual_seed(0)
     sizes = {"patch_size": 4, "min_pixels": 64, "max_pixels": 1024}
+    # Before version 5, a processor takes only its own model's class of tokenizer.
+    own = [transformers.Qwen2TokenizerFast] if transformers.__version__.startswith("4.") else []
     processor = transformers.Qwen2VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(**sizes),
-        tokenizer=tokenizer(),
+        tokenizer=tokenizer(*own),
         video_processor=transformers.Qwen2VLVideoProcessor(**sizes),
     )
     config = transformers.Qwen2VLConfig(

@@ -56,7 +56,7 @@ FORMS = {
 @pytest.mark.parametrize("padding_free", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_packed_rows_never_attend_to_each_other(data, form, padding_free, multiple, attention):
-    model, packs = tiny.llama(attention), pack(data, 8)
+    model, packs = tiny.language_model(attention=attention), pack(data, 8)
     tokenizer = tiny.tokenizer(padding_side="left")
     batch = DataCollator(tokenizer, multiple, padding_free=padding_free)(FORMS[form](packs))
     assert len(batch) == (1 if padding_free else len(packs))
@@ -69,6 +69,13 @@ def test_packed_rows_never_attend_to_each_other(data, form, padding_free, multip
     starts = (batch["position_ids"].flatten() == 0).nonzero()[:, 0].tolist()
     assert batch["cu_seq_lens_q"].tolist() == [*starts, batch["input_ids"].numel()]
     assert batch["max_length_k"] == batch["cu_seq_lens_k"].diff().max()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text", "phi3", "gpt2"])
+def test_nor_in_other_families(tokenizer, data, family):
+    model = tiny.language_model(family)
+    logits = model(**DataCollator(tokenizer, padding_free=True)(data)).logits[0]
+    torch.testing.assert_close(logits, alone(model, data)[0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("labels", [False, True])
@@ -92,7 +99,7 @@ def test_a_flat_batch_is_a_pack_whose_rows_get_their_logits(tokenizer, data):
         input_ids: RaggedTensor
         text: list[str]
 
-    model, rows = tiny.llama(), Sample.from_tensordict(data.select("input_ids", "text"))
+    model, rows = tiny.language_model(), Sample.from_tensordict(data.select("input_ids", "text"))
     batch = DataCollator(tokenizer, padding_free=True)(rows)
     back = unpack(batch.replace(logits=model(**batch).logits))
     assert back["text"] == TEXTS
@@ -126,7 +133,7 @@ def test_null_labels_are_left_out_of_the_loss(tokenizer, padding_free):
 @pytest.mark.parametrize("cls", [Trainer, transformers.Trainer], ids=["adapter", "stock"])
 @pytest.mark.parametrize("padding_free", [False, True])
 def test_a_trainer_has_the_loss_of_the_rows_alone(tokenizer, data, padding_free, cls, tmp_path):
-    model = tiny.llama()
+    model = tiny.language_model()
     expected = alone(model, data)[1].item()
     trainer = cls(
         model,
