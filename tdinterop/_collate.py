@@ -13,12 +13,13 @@ from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.base import Leaf
+from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping, stack_values
 from tdinterop._entries.described import as_described
 from tdinterop._entries.flattening import values_of
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.ragged.rows import check_side
-from tdinterop._entries.retyping import as_dtype
+from tdinterop._entries.retyping import Shows, as_dtype, shows
 from tdinterop._errors import (
     ArgumentError,
     BatchError,
@@ -36,7 +37,17 @@ from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import default_collate_fn_map
 from tdinterop._tree.insert import put
-from tdinterop._tree.node import ABSENT, Node, Stored, attach, find, item, leaves, shallow_copy
+from tdinterop._tree.node import (
+    ABSENT,
+    Node,
+    Stored,
+    attach,
+    find,
+    home_of,
+    item,
+    leaves,
+    shallow_copy,
+)
 from tdinterop._tree.sizing import resized
 
 
@@ -116,7 +127,8 @@ class Collator:
             `multiple_of` and `max_length` act. By default that is the first, or the last two of
             torchvision's images, videos and masks. If another dim varies, that is an error.
         keep: Which items `truncate` keeps: the "first" or the "last".
-        missing: With "null", a key that some samples lack, or hold None for, gives nulls.
+        missing: With "null", a key that some samples lack, or hold None for, gives nulls. So
+            does a key of `pad`, `ragged` or `dtypes` that no sample of a batch has.
         dtypes: The dtype of some keys. Python's numbers in dicts reach it directly, so Unix
             times and ids are not rounded to float32 on the way.
 
@@ -211,7 +223,11 @@ class Collator:
             raise EntryTypeError("expected samples that are containers or dicts, or hold one.")
         declared = [*self._pad, *self._ragged, *self._dtypes]
         for path in declared:
-            if not any(_has(parts[i], path) for i in places):
+            holders = [i for i in places if _has(parts[i], path)]
+            if self._missing == "null":
+                for i in holders or places[:1]:
+                    parts[i] = self._with_nulls(parts[i], path)
+            elif not holders:
                 find(parts[places[0]], path)
         for i in places:
             parts[i] = self._finish(parts[i])
@@ -220,6 +236,33 @@ class Collator:
         if not isinstance(batch, tuple):
             return parts[0]
         return type(batch)(*parts) if _is_namedtuple(batch) else tuple(parts)
+
+    def _with_nulls(self, batch: Node, path: Path) -> Node:
+        """The batch with null rows under a declared key, if no sample had a value for it."""
+        depth = next((n for n in range(len(path), 0, -1) if _has(batch, path[:n])), 0)
+        entry = find(batch, path[:depth])
+        if isinstance(entry, Node):
+            if depth == len(path):
+                return batch
+            size = entry._batch_size
+        else:
+            size = find(batch, path[: depth - 1])._batch_size
+            own = as_described(entry)
+            if values_of(own) is not None or not own.is_masked or shows(own, size) > Shows.NULLS:
+                return batch
+        out = shallow_copy(batch)
+        valid = torch.zeros(size, dtype=torch.bool, device=home_of(batch))
+        for n in range(depth + isinstance(entry, Node), len(path)):
+            put(out, path[:n], TensorDict._make({}, size, None, batch._device, None, valid.clone()))
+        values, sizes = (
+            valid.new_zeros(size, dtype=self._dtypes.get(path, torch.get_default_dtype())),
+            None,
+        )
+        if path in self._pad or path in self._ragged:
+            ndim = max(dim + 1 if dim >= 0 else -dim for dim in self._dims.get(path, (0,)))
+            values, sizes = values.new_zeros(0), torch.zeros(*size, ndim, dtype=torch.int64)
+        put(out, path, Column(values, sizes=sizes, batch_size=size, valid_rows=valid))
+        return out
 
     def _prepared(self, samples: Any) -> Any:
         """Samples in a form in which their padded entries can be stacked."""
@@ -236,7 +279,9 @@ class Collator:
         for path in self._pad if is_mapping(first) else ():
             samples = as_nested_lists(samples, path)
         for path, dtype in self._dtypes.items():
-            samples = [with_dtype(sample, path, dtype) for sample in samples]
+            samples = [
+                with_dtype(sample, path, dtype, self._missing == "null") for sample in samples
+            ]
         return samples
 
     def _as_episodes(self, samples: Sequence[Node]) -> Sequence[Node]:

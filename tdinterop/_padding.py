@@ -12,7 +12,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries.base import Leaf
-from tdinterop._entries.casts import from_python, new_numbers, scalar_like
+from tdinterop._entries.casts import from_python, has_wide_int, new_numbers, scalar_like
 from tdinterop._entries.dense import as_ragged
 from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.layout import padding_mask
@@ -219,7 +219,9 @@ def _from_lists(
         )
     if padding is not None and padding.dtype is not None:
         values = from_python(numbers, padding.dtype)
-    elif items is not None and ("dtype" in items or float in map(type, numbers)):
+    elif items is not None and (
+        "dtype" in items or (float in map(type, numbers) and not has_wide_int(numbers))
+    ):
         # A join of several dtypes leaves no name, and float64 holds all their floats.
         values = from_python(numbers, getattr(torch, items.get("dtype", "float64")))
     else:

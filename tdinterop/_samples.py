@@ -12,6 +12,7 @@ from torch import Tensor
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.casts import from_python, is_numbers
 from tdinterop._entries.convert import is_mapping, to_entry
+from tdinterop._entries.lists import is_none, with_null_items
 from tdinterop._entries.objects import to_objects
 from tdinterop._errors import (
     add_key_path,
@@ -58,14 +59,19 @@ def as_nested_lists(samples: Sequence[Any], path: Path) -> Sequence[Any]:
     return copies
 
 
-def with_dtype(sample: Any, path: Path, dtype: torch.dtype) -> Any:
-    """A dict in which the Python numbers under a key are a tensor already."""
+def with_dtype(sample: Any, path: Path, dtype: torch.dtype, nulls: bool) -> Any:
+    """A dict in which the Python numbers under a key are a tensor already.
+
+    With `nulls`, None among them is a null, and so is NaN if the dtype lacks it.
+    """
     if isinstance(sample, Node) or not is_mapping(sample) or path[0] not in sample:
         return sample
     value = sample[path[0]]
     try:
         if path[1:]:
-            value = with_dtype(value, path[1:], dtype)
+            value = with_dtype(value, path[1:], dtype, nulls)
+        elif nulls and not is_none(value) and (masked := with_null_items(value, dtype)):
+            value = masked
         elif is_numbers(value if isinstance(value, list) else [value]):
             with contextlib.suppress(
                 ValueError

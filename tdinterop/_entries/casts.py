@@ -13,6 +13,8 @@ from tdinterop._plans.devices import upload
 from tdinterop._torch_private import has_values, is_readable
 
 _FEW = 256  # Up to this many numbers, Python checks them faster than torch.
+_PYTHON = frozenset({bool, int, float, complex})
+_NUMBERS = _PYTHON | {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
 
 
 def cast_exactly(source: Tensor, like: Tensor) -> Tensor:
@@ -100,29 +102,34 @@ def scalar_like(value: complex | Tensor, like: Tensor) -> Tensor:
 
 def from_python(value: Any, dtype: torch.dtype) -> Tensor:
     """Python's numbers, or even lists of them, in a dtype, and not by way of the default one."""
-    if not (dtype.is_floating_point or dtype.is_complex):
-        value = _with_ints(value)  # Beside 2.0, a large id would be rounded.
-    return exactly(_widest(value), dtype)
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return exactly(_widest(_plain(value, whole=not is_inexact)), dtype)
 
 
 def is_numbers(value: list[Any]) -> bool:
-    """Whether a list holds only Python's numbers, or only such lists."""
+    """Whether a list holds only Python's or NumPy's numbers, or only such lists."""
     for _ in range(64):  # Bounded, since a list may hold itself.
         types = set(map(type, value))
         if types != {list}:
-            return types <= {bool, int, float, complex}
+            return types <= _NUMBERS
         value = [item for part in {id(part): part for part in value}.values() for item in part]
     return False
 
 
-def _with_ints(value: Any) -> Any:
+def has_wide_int(numbers: list[Any]) -> bool:
+    """Whether there is an integer that float64 would change."""
+    integers = (int(number) for number in numbers if isinstance(number, int | np.integer))
+    return any(abs(n) > 2**53 and (n.bit_length() > 1023 or float(n) != n) for n in integers)
+
+
+def _plain(value: Any, *, whole: bool) -> Any:
+    """Python's own numbers. With `whole`, 2.0 is 2, since a large id beside it would be rounded."""
     if isinstance(value, list):
-        return value if set(map(type, value)) <= {int, bool} else list(map(_with_ints, value))
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**63
-        else value
-    )
+        is_plain = set(map(type, value)) <= ({int, bool} if whole else _PYTHON)
+        return value if is_plain else [_plain(item, whole=whole) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    is_whole = whole and isinstance(value, float) and value.is_integer() and abs(value) < 2**64
+    return int(value) if is_whole else value
 
 
 def _widest(value: Any) -> Tensor:
@@ -158,6 +165,17 @@ def new_numbers(value: Any) -> Tensor:
     fix = "Give it a dtype, as by torch.tensor(..., dtype=) or Collator(dtypes={key: dtype})."
     if (wide.isfinite() & ~tensor.isfinite()).any():
         raise BatchError(f"has a number that is too large for {tensor.dtype}. {fix}")
-    if (((wide - tensor).abs() >= 1) & (wide.abs() <= 2**53)).any():
+    # Beyond 2**53 a float was rounded before it came here, but an int was not.
+    is_rounded, is_large = (wide - tensor).abs() >= 1, wide.abs() >= 2**53
+    if is_large.any():
+        numbers = np.array(value, object)[is_large.numpy(force=True)].tolist()
+        if has_wide_int(numbers):
+            raise BatchError(
+                "has integers that no float can hold, beside floats. Keep it in integers, with "
+                "valid= for its nulls, or cast it yourself."
+            )
+        is_int = [isinstance(number, int | np.integer) for number in numbers]
+        is_rounded[is_large] &= is_large.new_tensor(is_int)
+    if is_rounded.any():
         warn(f"{tensor.dtype} rounds whole numbers this large, such as Unix times and ids. {fix}")
     return tensor

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime as dt
 import decimal
-from collections.abc import Sequence
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +16,13 @@ from tdinterop._entries import nulls
 from tdinterop._entries.base import Leaf
 from tdinterop._entries.flattening import flat
 from tdinterop._entries.spec import Spec, codes_in, same_labels
-from tdinterop._errors import BatchError, EntryTypeError, listing
+from tdinterop._errors import BatchError, EntryTypeError, Error, listing
 from tdinterop._plans.devices import upload
 from tdinterop._torch_private import has_values
 
 _UNKNOWN = -2
+_INSTANTS = {zone: Spec("datetime", unit="ns", zone=zone) for zone in (None, "UTC")}
+_LENGTHS = Spec("duration", unit="ns")
 _MEANINGFUL = (str, dt.date, dt.timedelta, decimal.Decimal, np.datetime64, np.timedelta64)
 
 
@@ -75,6 +80,76 @@ def with_labels(spec: Spec, others: Sequence[Spec]) -> Spec:
     return spec.replace(labels=(*spec.labels, *new.values())) if new else spec
 
 
+def match_labels(spec: Spec, values: Sequence[Any]) -> list[int | None]:
+    """`codes_in`, but a time also finds its label in another type or unit, or from ISO text."""
+    codes = codes_in(spec, values)
+    if None not in codes or spec._has_text_labels:
+        return codes
+    times = {_time(label): code for code, label in enumerate(spec.labels) if type(label) is not str}
+    times.pop(None, None)
+    if not times:
+        return codes
+    return [times.get(_time(v)) if c is None else c for v, c in zip(values, codes, strict=True)]
+
+
+def _time(value: object) -> Hashable:
+    """Equal for equal times or durations; None for anything else."""
+    if isinstance(value, dt.timedelta | np.timedelta64):
+        return "duration", _LENGTHS.position(value)
+    if isinstance(value, dt.date | np.datetime64 | str):
+        for zone, spec in _INSTANTS.items():
+            with contextlib.suppress(Error):
+                return zone, spec.position(value)
+    return None
+
+
+def family_of(value: object) -> str:
+    """What an error calls the types whose values can equal this one."""
+    if isinstance(value, dt.timedelta | np.timedelta64):
+        return "duration"
+    if isinstance(value, dt.date | np.datetime64):
+        return "zoned time" if getattr(value, "tzinfo", None) else "time"
+    if isinstance(value, bool | np.bool_):
+        return "bool"
+    if isinstance(value, numbers.Number):
+        return "number"
+    return "str" if isinstance(value, str) else type(value).__name__
+
+
+def _check_types(spec: Spec, unknown: Sequence[Any]) -> None:
+    """Refuse values that no label could equal, which would make a whole column null."""
+    known = {"str"} if spec._has_text_labels else set(map(family_of, spec.labels))
+    for value in unknown if spec.labels else ():
+        family = family_of(value)
+        if family not in known and family == "str" and isinstance(time := _time(value), tuple):
+            family = "zoned time" if time[0] else "time"
+        if family not in known:
+            raise BatchError(
+                f"expected labels like {listing(spec.labels, 3)}, got the {family_of(value)} "
+                f"{value!r:.60}. Convert it in its source."
+            )
+
+
+def to_codes(spec: Spec, values: list[Any], *, lenient: bool) -> list[int]:
+    """The codes of labels, with -1 for None. If `lenient`, a label that is unknown has -1 too."""
+    codes = match_labels(spec, values)
+    if None in codes:
+        pairs = zip(values, codes, strict=True)
+        _check_unknown(
+            spec, [v for v, c in pairs if c is None and v is not None and v == v], lenient
+        )
+    return [-1 if code is None else code for code in codes]
+
+
+def _check_unknown(spec: Spec, unknown: list[Any], lenient: bool) -> None:
+    _check_types(spec, unknown)
+    if unknown and not lenient:
+        raise BatchError(
+            f"expected labels among {listing(spec.labels)}, got {listing(dict.fromkeys(unknown))}. "
+            'cat() unites the labels, and conform(unknown="null") makes such rows null.'
+        )
+
+
 def recode(data: Leaf, old: Spec, new: Spec, *, lenient: bool = False) -> Leaf:
     """Codes for the labels of `old` as codes for those of `new`; `data` if they are the same.
 
@@ -82,17 +157,13 @@ def recode(data: Leaf, old: Spec, new: Spec, *, lenient: bool = False) -> Leaf:
     """
     if same_labels(old, new):
         return data
-    codes = [-1 if lenient and code is None else code for code in codes_in(new, old.labels)]
+    codes = match_labels(new, old.labels)
     table = torch.tensor(
         [*(_UNKNOWN if code is None else code for code in codes), -1], device="cpu"
     )
     result: Leaf = nulls.each_value(data, lambda tensor: upload(table, tensor.device)[tensor])
     if None in codes:
         lost = torch.unique(flat(data)[flat(result) == _UNKNOWN]).tolist()
-        if lost:
-            raise BatchError(
-                f"expected labels among {listing(new.labels)}, got "
-                f"{listing(old.labels[code] for code in lost)}. cat() unites the labels, and "
-                'conform(unknown="null") makes such rows null.'
-            )
+        _check_unknown(new, [old.labels[code] for code in lost], lenient)
+        result = nulls.each_value(result, lambda tensor: tensor.clamp(min=-1))
     return result

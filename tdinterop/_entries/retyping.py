@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import datetime as dt
 import enum
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Size, Tensor
 
 from tdinterop._entries import nulls
+from tdinterop._entries.arrow_source import is_time_of_day
 from tdinterop._entries.base import unnest
-from tdinterop._entries.casts import exactly, from_python
+from tdinterop._entries.casts import exactly
 from tdinterop._entries.codec import NANOSECONDS, NAT
 from tdinterop._entries.column import Column
 from tdinterop._entries.dense import as_ragged, kind
 from tdinterop._entries.described import Described
 from tdinterop._entries.flattening import flat, values_of
 from tdinterop._entries.layout import make_layout
+from tdinterop._entries.lists import is_none, valid_of, with_null_items
 from tdinterop._entries.objects import NonTensorStack
 from tdinterop._entries.pandas_source import without_type
 from tdinterop._entries.ragged import RaggedTensor
-from tdinterop._entries.spec import Spec, codes_in
+from tdinterop._entries.spec import Spec
 from tdinterop._entries.subclasses import keep_subclass, subclass_of, with_subclass
 from tdinterop._errors import BatchError
-from tdinterop._plans.devices import upload
 from tdinterop._plans.shapes import plan_blank
 from tdinterop._torch_private import has_values
 
@@ -67,13 +66,16 @@ def shows(entry: Described, batch: Size) -> Shows:
 
 def present(entry: Described, batch: Size) -> list[Any]:
     """The objects that are neither null by the mask, nor None, nor NaN."""
-    return [item for item in _objects(entry, batch) if item is not None]
+    return [item for item in objects_of(entry, batch) if item is not None]
 
 
-def _objects(entry: Described, batch: Size) -> list[Any]:
+def objects_of(entry: Described, batch: Size) -> list[Any]:
+    """All the objects, with None for each that is not `present`."""
     column = Column._of(entry, batch)
     objects = column.objects or []
     valid = column.valid_items.tolist() if entry.is_masked else [True] * len(objects)
+    if set(map(type, objects)) - {str, int, float, list, type(None)}:
+        objects = [None if is_none(item) else item for item in objects]
     pairs = zip(objects, valid, strict=True)
     return [None if not flag or (type(o) is float and o != o) else o for o, flag in pairs]
 
@@ -95,7 +97,7 @@ def type_name(entry: Described, batch: Size) -> str:
     return str(values.dtype).removeprefix("torch.")
 
 
-def _retyped(spec: Spec | None, **changes: Any) -> Spec | None:
+def retyped(spec: Spec | None, **changes: Any) -> Spec | None:
     """What an adapter has recorded of the old type would mislead it now."""
     return (
         None
@@ -154,12 +156,12 @@ def null_items_like(model: Described, old: Described, batch: Size) -> Described:
     """Lists that hold only None, as ragged rows of the model's type whose items are null."""
     values = values_of(model)
     assert values is not None
-    objects, shape = _objects(old, batch), old.data.batch_size  # type: ignore[union-attr]
+    objects, shape = objects_of(old, batch), old.data.batch_size  # type: ignore[union-attr]
     lengths = torch.tensor([len(item or ()) for item in objects], device="cpu")
     zeros = values.new_zeros(int(lengths.sum()))
     data = RaggedTensor._of(zeros, make_layout(lengths.view(*shape, 1)))
     items = data._with_values(torch.zeros_like(zeros, dtype=torch.bool))
-    return Described(data, model.spec, _valid_rows(objects, shape), items).gathered().blanked()
+    return Described(data, model.spec, valid_of(objects, shape), items).gathered().blanked()
 
 
 def as_dtype(entry: Described, dtype: torch.dtype, *, whole: bool = False) -> Described:
@@ -167,10 +169,14 @@ def as_dtype(entry: Described, dtype: torch.dtype, *, whole: bool = False) -> De
     values = values_of(entry)
     if values is None or values.dtype == dtype:
         return entry
+    if entry.spec is not None and entry.spec.logical is not None:
+        raise BatchError(
+            f"is a {entry.spec.logical}, whose integers a cast to {dtype} would spoil."
+        )
     zeroed = nulls.zero_nulls(entry.data, entry.rows, entry.items)
     data = nulls.each_value(zeroed, lambda numbers: exactly(numbers, dtype, whole=whole))
     data = keep_subclass(data, values) if isinstance(data, Tensor) else data
-    return Described(data, _retyped(entry.spec), entry.rows, entry.items).blanked()
+    return Described(data, retyped(entry.spec), entry.rows, entry.items).blanked()
 
 
 def in_steps(entry: Described, like: Spec) -> Described:
@@ -201,8 +207,24 @@ def in_steps(entry: Described, like: Spec) -> Described:
         return (real * ratio if old > new else real // ratio).masked_fill(is_null, NAT)
 
     digits = spec.precision and spec.precision + (like.scale or 0) - (spec.scale or 0)
-    changed = _retyped(spec, unit=like.unit, scale=like.scale, precision=digits)
+    changed = retyped(spec, unit=like.unit, scale=like.scale, precision=digits)
     return Described(nulls.each_value(entry.data, convert), changed, entry.rows, entry.items)
+
+
+def check_range(entry: Described, like: Spec) -> None:
+    """Refuse decimals with more digits than a spec has, and times of day beyond a day."""
+    if like.logical == "decimal" and like.precision:
+        high = min(10**like.precision, -NAT) - 1
+        low, wanted = -high, f"decimals of at most {like.precision} digits"
+    elif is_time_of_day(like):
+        high = NANOSECONDS["D"] // NANOSECONDS[like.unit or ""] - 1
+        low, wanted = 0, "times of day"
+    else:
+        return
+    numbers = flat(entry)
+    wrong = ((numbers < low) | (numbers > high)) & (numbers != NAT)
+    if has_values(wrong) and wrong.any():
+        raise BatchError(f"expected {wanted}, got {like.decode(numbers[wrong][:1])[0]}.")
 
 
 def as_objects(entry: Described, batch: Size) -> Described:
@@ -218,63 +240,6 @@ def as_objects(entry: Described, batch: Size) -> Described:
         source = without_type(spec.source)
         spec = Spec(role=spec.role, attrs=spec.attrs, label=spec.label, source=source)
     return Described(NonTensorStack._of(objects, batch), spec, rows)
-
-
-def as_numbers(entry: Described, batch: Size, device: torch.device) -> Described | None:
-    """Objects that are all bools, all numbers or all times as a tensor; else None."""
-    objects, shape = _objects(entry, batch), Size(Column._of(entry, batch).shape)  # type: ignore[arg-type]
-    types = {type(item) for item in objects} - {type(None)}
-    if all(issubclass(cls, dt.date) for cls in types):
-        has_time = any(issubclass(cls, dt.datetime) for cls in types)
-        if has_time and any(getattr(item, "tzinfo", None) for item in objects):
-            return None
-        unit = "ns" if any(getattr(item, "nanosecond", 0) for item in objects) else "us"
-        return encoded(entry, batch, Spec("datetime", unit=unit if has_time else "D"), device)
-    for family, dtype in _FAMILIES:
-        if all(issubclass(cls, family) for cls in types):
-            data = from_python([0 if item is None else item for item in objects], dtype)
-            rows = _valid_rows(objects, shape)
-            return (
-                Described(upload(data.view(shape), device), _retyped(entry.spec), rows)
-                .gathered()
-                .blanked()
-            )
-    return None
-
-
-_FAMILIES: list[tuple[Any, torch.dtype]] = [
-    ((bool, np.bool_), torch.bool),
-    ((int, np.integer), torch.int64),
-    ((int, float, np.integer, np.floating), torch.float64),
-]
-
-
-def encoded(
-    entry: Described, batch: Size, spec: Spec, device: torch.device, *, lenient: bool = False
-) -> Described:
-    """Objects, or lists of them, as the integers of a spec. If `lenient`, a new label is null."""
-    objects, shape = _objects(entry, batch), Size(Column._of(entry, batch).shape)  # type: ignore[arg-type]
-    lists = [item for item in objects if item is not None]
-    is_ragged = bool(lists) and all(type(item) is list for item in lists)
-    items = [inner for item in lists for inner in item] if is_ragged else objects
-    if lenient and spec.logical == "categorical":
-        codes = codes_in(spec, items)
-        numbers = torch.tensor(
-            [-1 if code is None else code for code in codes], dtype=torch.int64, device="cpu"
-        )
-    else:
-        numbers = spec.encode([0 if item is None and spec.null is None else item for item in items])
-    numbers, rows = upload(numbers, device), _valid_rows(objects, shape)
-    if not is_ragged:
-        return Described(
-            numbers.view(shape), spec, None if spec.null is not None else rows
-        ).gathered()
-    lengths = torch.tensor([len(item or ()) for item in objects], device="cpu")
-    data = RaggedTensor._of(numbers, make_layout(lengths.view(*shape, 1)))
-    valid = None if spec.null is not None else _valid_rows(items, Size([len(items)]))
-    return Described(
-        data, spec, rows, None if valid is None else data._with_values(valid)
-    ).gathered()
 
 
 def as_rows_of(own: Described, batch: Size, model: Described, like: Size) -> Described:
@@ -320,14 +285,16 @@ def with_none_as_null(entry: Described, batch: Size) -> Described:
     if values_of(entry) is not None:
         return entry
     if entry._whole:
-        is_none = entry._item() is None
         return (
             nulls_like(Described(NonTensorStack._of([None], Size())), Size(), batch)
-            if is_none
+            if is_none(entry._item())
             else entry
         )
     column = Column._of(entry, batch)
-    valid = _valid_rows(column.objects or [], Size(column.shape))  # type: ignore[arg-type]
+    objects = [None if is_none(item) else item for item in column.objects or ()]
+    if not (column.shape or entry.spec or entry.is_masked) and type(objects[0]) is list:
+        return with_null_items(objects[0]) or entry  # With no None, it would be a tensor.
+    valid = valid_of(objects, Size(column.shape))  # type: ignore[arg-type]
     if valid is None:
         return entry
     return Described(entry.data, entry.spec, nulls.both([valid, entry.rows], len(batch)))
@@ -344,8 +311,3 @@ def with_nan_as_null(entry: Described, batch: Size) -> Described:
             entry.data, entry.spec, nulls.both([valid, entry.rows], len(batch)), entry.items
         )
     return Described(entry.data, entry.spec, entry.rows, nulls.both([valid, entry.items], 0))
-
-
-def _valid_rows(objects: list[Any], shape: Size) -> Tensor | None:
-    valid = [item is not None for item in objects]
-    return None if all(valid) else torch.tensor(valid, device="cpu").view(shape)

@@ -11,17 +11,20 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._entries import nulls
+from tdinterop._entries.arrow_source import arrow_type, is_time_of_day, with_stored_units
 from tdinterop._entries.base import Leaf
 from tdinterop._entries.codec import NANOSECONDS
 from tdinterop._entries.dense import as_ragged
 from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.equality import same_object
 from tdinterop._entries.flattening import flat, values_of
-from tdinterop._entries.labels import with_labels
+from tdinterop._entries.labels import family_of, with_labels
+from tdinterop._entries.lists import with_null_items
+from tdinterop._entries.pandas_source import is_nullable, without_type
+from tdinterop._entries.parsing import as_scalars
 from tdinterop._entries.retyping import (
     Shows,
     as_dtype,
-    as_numbers,
     as_objects,
     empty_like,
     in_steps,
@@ -32,6 +35,7 @@ from tdinterop._entries.retyping import (
     shows,
     takes_null_items,
     type_name,
+    with_nan_as_null,
     with_none_as_null,
 )
 from tdinterop._entries.spec import Spec, check_meaning, differences, refuse_differences
@@ -39,6 +43,7 @@ from tdinterop._errors import BatchError
 from tdinterop._torch_private import has_values
 
 _NO_SPEC = Spec()
+_SAME_KIND = "Give the key the same kind of value everywhere."
 _INTEGERS = (torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -71,16 +76,50 @@ def unite_leaves(
         parts = {at: Part(with_none_as_null(*part), part.batch) for at, part in parts.items()}
     # Objects go by their source's dtype, so that a blank part's gives way to the others'.
     types = {_type(*part) or (part.entry.spec or _NO_SPEC).dtype for part in parts.values()}
+    specs = {id(part.entry.spec): part.entry.spec or _NO_SPEC for part in parts.values()}.values()
+    mixes = mixes or any("pandas" in spec.source for spec in specs)
+    if len(specs) > 1:
+        _check_roles(list(parts.values()))
+        if not mixes and len(set(map(arrow_type, specs))) > 1:
+            _check_objects([part for part in parts.values() if arrow_type(part.entry.spec)])
     if len(parts) < len(leaves) or len(types) > 1:
-        mixes = mixes or any("pandas" in (p.entry.spec or _NO_SPEC).source for p in parts.values())
         entries = _unite_types(parts, sizes, lazy, mixes)
     else:
         entries = [part.entry for part in parts.values()]
     spec = unite_specs([entry.spec for entry in entries])
+    if spec is not None and is_nullable(spec.source):
+        for at, (own, batch) in parts.items():  # NaN is how the other parts of a frame say null.
+            if not (is_nullable((own.spec or _NO_SPEC).source) or own._whole):
+                entries[at] = with_nan_as_null(entries[at], batch)
     if spec is None:
         return [entry if entry.is_masked else entry.data for entry in entries]
     entries = [entry.recoded(spec) if spec.labels else entry for entry in entries]
     return [Described(entry.data, spec, entry.rows, entry.items) for entry in entries]
+
+
+def _check_roles(parts: list[Part]) -> None:
+    """A table's plain column has no spec to say that it is no index."""
+    has_index = any(entry.spec and entry.spec.role == "index" for entry, _ in parts)
+    if has_index and any(p.entry.spec is None and shows(*p) > Shows.NANS for p in parts):
+        raise BatchError(
+            "expected the role 'index' in every part, got data with no spec. Rename one of them, "
+            "or give both one spec, as conform() does."
+        )
+
+
+def _check_objects(parts: list[Part]) -> None:
+    """Refuse typed columns of objects that hold different things, such as text and bytes."""
+    found: dict[str, None] = {}
+    for part in parts:
+        items, name = present(*part) if values_of(part.entry) is None else [], ""
+        while items and type(items[0]) is list and len(name) < 512:
+            items = [i for item in items if type(item) is list for i in item if i is not None]
+            name += "lists of "
+        if items:
+            found[name + family_of(items[0]).replace("bool", "number")] = None
+    if len(found) > 1:
+        first, second, *_ = found
+        raise BatchError(f"expected {first} in every part, got {second}. {_SAME_KIND}")
 
 
 def _type(entry: Described, batch: Size) -> Hashable:
@@ -121,7 +160,7 @@ def _deciding(parts: dict[int, Part], shown: dict[int, Shows], lazy: bool) -> li
     if all(_is_number(*parts[at]) for at in found):
         # Beside numbers NaN is a float, and in a strict join so is a float that has no rows.
         row = _type(*parts[found[0]])[1]  # type: ignore[index]
-        found += [
+        floats = [
             at
             for at, part in parts.items()
             if at not in found
@@ -129,6 +168,9 @@ def _deciding(parts: dict[int, Part], shown: dict[int, Shows], lazy: bool) -> li
             and _type(*part)[1] == row  # type: ignore[index]
             and (shown[at] == Shows.NANS or not (lazy or part.entry.spec or part.batch.numel()))
         ]
+        # Beside ids that no float holds, it can only be a null.
+        if floats and not any(_exceeds_floats(flat(parts[at].entry)) for at in found):
+            found += floats
     return sorted(found)
 
 
@@ -186,7 +228,10 @@ def _unite_values(parts: list[Part], mixes: bool) -> list[Described]:
             raise _conflict(parts[0], part, "Give one that has no spec the other's, by conform().")
     if specs[0].logical in ("datetime", "duration"):
         finest = min(specs, key=lambda spec: NANOSECONDS[spec.unit or ""])
-        return [in_steps(part.entry, finest) for part in parts]
+        entries = [in_steps(part.entry, finest) for part in parts]
+        if all(map(is_time_of_day, specs)):
+            return [_with_source(entry, arrow={"type": arrow_type(finest)}) for entry in entries]
+        return entries
     if specs[0].logical == "decimal":
         finest = max(specs, key=lambda spec: spec.scale or 0)
         return [in_steps(part.entry, finest) for part in parts]
@@ -212,7 +257,7 @@ def _unite_with_objects(parts: list[Part], numeric: list[Part], mixes: bool) -> 
     if is_scalar and logical in (None, "datetime"):
         device = nulls.device_of(numeric[0].entry)
         tensors = [
-            e if values_of(e) is not None else as_numbers(e, batch, device) for e, batch in parts
+            e if values_of(e) is not None else as_scalars(e, batch, device) for e, batch in parts
         ]
         if all(
             entry is not None and (entry.spec or _NO_SPEC).logical == logical for entry in tensors
@@ -221,6 +266,15 @@ def _unite_with_objects(parts: list[Part], numeric: list[Part], mixes: bool) -> 
                 [Part(e, p.batch) for e, p in zip(tensors, parts, strict=True) if e is not None],
                 mixes,
             )
+    if logical is None and not is_scalar and not any(part.batch for part in parts):
+        # A sample's list of only None. Bools give way to any dtype.
+        samples = [
+            with_null_items(e._item(), torch.bool) if values_of(e) is None else e for e, _ in parts
+        ]
+        if all(item is None for each in objects if type(each) is list for item in each) and all(
+            entry is not None for entry in samples
+        ):
+            return _unite_values([Part(entry, Size()) for entry in samples if entry], mixes)
     are_labels = all(
         e.spec is not None and e.spec.logical == "categorical" and is_text(list(e.spec.labels))
         for e, _ in numeric
@@ -235,13 +289,24 @@ def _unite_with_objects(parts: list[Part], numeric: list[Part], mixes: bool) -> 
     )  # Those with too many digits for int64 are objects.
     if mixes or are_lists or (are_decimals and is_scalar) or (are_labels and is_text(objects)):
         entries = [as_objects(*part) for part in parts]
-        return [_from_pandas(entry) for entry in entries] if mixes else entries
-    raise _conflict(numeric[0], others[0], "Give the key the same kind of value everywhere.")
+        if not mixes:
+            _check_objects([Part(e, p.batch) for e, p in zip(entries, parts, strict=True)])
+            return entries
+        # Marked as pandas', since the joined entry must go on mixing with later parts.
+        entries = [_with_source(entry, pandas={}) for entry in entries]
+        return list(map(_as_mixed, entries)) if is_scalar and not are_labels else entries
+    raise _conflict(numeric[0], others[0], _SAME_KIND)
 
 
-def _from_pandas(entry: Described) -> Described:
-    """Marked so, since the joined entry must go on mixing with later parts."""
-    spec = entry.spec and entry.spec.replace(source={"pandas": {}, **entry.spec.source})
+def _with_source(entry: Described, **records: dict[str, Any]) -> Described:
+    """The entry with these adapters' records, where its spec has none."""
+    spec = entry.spec and entry.spec.replace(source={**records, **entry.spec.source})
+    return Described(entry.data, spec, entry.rows, entry.items)
+
+
+def _as_mixed(entry: Described) -> Described:
+    """Text that has been joined with numbers is text no more."""
+    spec = entry.spec and entry.spec.replace(dtype="object", source=without_type(entry.spec.source))
     return Described(entry.data, spec, entry.rows, entry.items)
 
 
@@ -276,15 +341,21 @@ def common_dtype(entries: Sequence[Described]) -> torch.dtype:
     if largest <= 2 / torch.finfo(dtype).eps:
         return dtype
     for numbers in integers if largest > 2**53 else ():
-        if (
-            not torch.equal(numbers.double().to(numbers.dtype), numbers)
-            or magnitude(numbers) >= 2**63 - 512
-        ):
+        if _exceeds_floats(numbers):
             raise BatchError(
                 f"has {numbers.dtype} values that no float can hold, beside {dtype} ones. Keep it "
                 "in integers, with valid= for its nulls, or cast it yourself."
             )
     return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def _exceeds_floats(numbers: Tensor) -> bool:
+    if numbers.dtype not in (torch.int64, torch.uint64) or not numbers.numel():
+        return False
+    return has_values(numbers) and (
+        not torch.equal(numbers.double().to(numbers.dtype), numbers)
+        or magnitude(numbers) >= 2**63 - 512
+    )
 
 
 def magnitude(integers: Tensor) -> int:
@@ -316,6 +387,7 @@ def _unite_two(spec: Spec, other: Spec) -> Spec:
     names = differences(spec, other)
     if not names:
         return spec
+    spec, other = with_stored_units(spec), with_stored_units(other)
     check_meaning(spec, other)
     refuse_differences(spec, other, [name for name in names if name in ("role", "dims")])
     # Units stay even if only some parts have them, so that any that differ are found.

@@ -17,7 +17,7 @@ from tdinterop._files.header import Slot, make_header
 from tdinterop._files.loading import load_written
 from tdinterop._files.saving import FilePath, check_target, new_file, save, write_tensor
 from tdinterop._files.witness import types_of, witness
-from tdinterop._join import cat
+from tdinterop._join import Missing, cat, takes_nulls
 from tdinterop._packing.consolidating import deep_copy
 from tdinterop._packing.manifest import encode
 from tdinterop._plans.indexing import plan_index
@@ -88,16 +88,26 @@ class _Spool:
 
 
 def save_batches(
-    batches: Iterable[Any], path: FilePath, progress: bool = True, *, allow_pickle: bool = False
+    batches: Iterable[Any],
+    path: FilePath,
+    progress: bool = True,
+    *,
+    allow_pickle: bool = False,
+    missing: Missing = "raise",
 ) -> None:
     """Save containers, joined along their first dim, as one file that may be larger than memory.
 
-    An entry whose rows differ in shape between batches becomes ragged. Keys must agree, and
-    types are united as by `cat`. The file is replaced only at the end, and needs as much free space
-    again until then. With `progress`, the count of rows goes to stderr.
+    An entry whose rows differ in shape between batches becomes ragged. Types are united as by
+    `cat`, whose `missing` this takes too. The file is replaced only at the end, and needs as much
+    free space again until then. With `progress`, the count of rows goes to stderr.
     """
     if isinstance(batches, Node):
         raise EntryTypeError("expected batches, got one container. Use its save() method.")
+    takes_nulls(missing)
+
+    def join(*parts: Node) -> Node:
+        return cat(parts, uneven="ragged", missing=missing)
+
     folder = os.path.dirname(check_target(path))
     spool, shown = _Spool(folder, allow_pickle), time.monotonic()
     seen: Any = None  # One row that has the types which all batches so far join to.
@@ -106,9 +116,9 @@ def save_batches(
     try:
         for batch in batches:
             if isinstance(batch, Node) and batch._batch_size[:1] == (0,):
-                empty = _joined(batch) if empty is None else empty
+                empty = join(batch) if empty is None else empty
                 continue  # No rows, so no say in kinds or shapes.
-            joined = _joined(batch) if seen is None else _joined(seen, batch)
+            joined = join(batch) if seen is None else join(seen, batch)
             if seen is not None and types_of(joined) != types_of(seen):
                 earlier.append(_mapped(spool, seen, folder, allow_pickle))
                 spool = _Spool(folder, allow_pickle)
@@ -122,10 +132,10 @@ def save_batches(
         if earlier:  # They are converted once, now that the types are known.
             earlier.append(_mapped(spool, seen, folder, allow_pickle))
             for part in _in_blocks(earlier):  # Converting may turn a NaN into a first null.
-                seen = witness(_joined(seen, part))
+                seen = witness(join(seen, part))
             spool = _Spool(folder, allow_pickle)
             for part in _in_blocks(earlier):
-                joined = _joined(seen, part)
+                joined = join(seen, part)
                 if types_of(joined) != types_of(seen):
                     raise BatchError("expected types that unite to one. Use conform() first.")
                 _add(spool, _rows(joined, 1, None))
@@ -141,10 +151,6 @@ def save_batches(
         spool.file.close()
     if progress:
         print(f"\r{os.fspath(path)}: {spool.rows:,} rows saved", file=sys.stderr)
-
-
-def _joined(*batches: Node) -> Node:
-    return cat(batches, uneven="ragged")
 
 
 def _mapped(spool: _Spool, like: Node, folder: str, allow_pickle: bool) -> Node:

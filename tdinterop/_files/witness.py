@@ -12,6 +12,7 @@ from tdinterop._entries.column import Column
 from tdinterop._entries.dense import kind
 from tdinterop._entries.flattening import to_buffers
 from tdinterop._entries.layout import SIZES
+from tdinterop._entries.pandas_source import is_nullable
 from tdinterop._plans.indexing import plan_index
 from tdinterop._tree.node import N, Node, attach, leaves, walk
 
@@ -55,7 +56,8 @@ def _telling_row(leaf: Leaf, batch: Size) -> int:
             else None
         )
     valid = column.valid_items.cpu()
-    scores = valid.double() + 0.5 if scores is None else scores.double() * valid + 0.5
+    # Even NaN says more than a null does.
+    scores = valid.double() if scores is None else (scores.double() + 0.5) * valid
     if not scores.numel():
         return 0
     sizes = column.sizes.prod(-1).reshape(batch[0], -1).sum(1).cumsum(0)
@@ -81,7 +83,8 @@ def types_of(node: Node) -> object:
         own = to_buffers(leaf)
         spec, values, index = own.spec, own.values, own.index
         meaning = None if spec is None else (spec.logical, spec.unit, spec.zone, spec.scale)
-        masks = own.valid_rows is None, own.valid_items is None
+        nan_is_null = spec is not None and is_nullable(spec.source)
+        masks = own.valid_rows is None, own.valid_items is None, nan_is_null
         shape = (
             None
             if values is None

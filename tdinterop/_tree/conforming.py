@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from weakref import ref
 
 import torch
 from torch import Size, Tensor
 
 from tdinterop._entries import nulls
+from tdinterop._entries.arrow_source import with_stored_units
 from tdinterop._entries.base import Leaf
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.flattening import values_of
 from tdinterop._entries.labels import recode
+from tdinterop._entries.pandas_source import check_categories
+from tdinterop._entries.parsing import as_fields, as_numbers, encoded, holds_text
 from tdinterop._entries.retyping import (
     Shows,
     as_dtype,
-    as_numbers,
     as_objects,
     as_rows_of,
+    check_range,
     empty_like,
-    encoded,
     in_steps,
     is_text,
     null_items_like,
@@ -30,6 +33,7 @@ from tdinterop._entries.retyping import (
     takes_null_items,
     type_name,
     with_nan_as_null,
+    with_none_as_null,
 )
 from tdinterop._entries.spec import Spec, check_meaning
 from tdinterop._errors import BatchError, EntryKeyError, add_key_path, listing
@@ -61,11 +65,11 @@ class Conforming:
             key = next(key for key in entries if key not in template._entries)
             raise EntryKeyError(
                 f"is not in the template, which has {listing(template._entries)}. "
-                'Pass extra="drop" to leave it out.',
+                'Leave it out, or call conform() with extra="drop".',
                 (key,),
             )
         out = template._make({}, batch, node._names, node._device, template._spec, node._valid)
-        out._base, rank = node._base, len(template._batch_size)
+        out._base, rank = node._base or ref(node), len(template._batch_size)
         for key, model in template._entries.items():
             entry = entries.get(key)
             if type(entry) is Tensor is type(model) and _fits(entry, len(batch), model, rank):
@@ -86,9 +90,13 @@ class Conforming:
     ) -> Stored:
         batch, like = node._batch_size, template._batch_size
         if entry is None and not fills:
-            raise EntryKeyError('is in the template, but missing. Pass missing="null" for nulls.')
+            raise EntryKeyError(
+                'is in the template, but missing. Add it, or call conform() with missing="null".'
+            )
         if isinstance(model, Node):
             size = batch + model._batch_size[len(like) :]
+            if entry is not None and not isinstance(entry, Node) and size == batch:
+                entry = self._from_dicts(entry, node)
             if isinstance(entry, Node):
                 is_struct = model._spec is not None and "arrow" in model._spec.source
                 return self._node(
@@ -115,6 +123,16 @@ class Conforming:
         if wanted.spec is None and not result.is_masked:
             return leaf
         return Described(leaf, wanted.spec, result.rows, result.items)
+
+    def _from_dicts(self, entry: Leaf, node: Node) -> Stored:
+        """A column of dicts, as JSON has them, as a nested container."""
+        batch = node._batch_size
+        found = as_fields(as_described(entry), batch)
+        if found is None or not found[0]:
+            return entry
+        self.has_copied = True
+        valid = nulls.moved(found[1], home_of(node))
+        return node._plain._make(dict(found[0]), batch, None, node._device, None, valid)
 
     def _leaf(self, own: Described | None, node: Node, model: Described, like: Size) -> Described:
         batch = node._batch_size
@@ -152,32 +170,41 @@ class Conforming:
         """The entry with the model's dtype and meaning."""
         batch, spec, values = node._batch_size, model.spec or _NO_SPEC, values_of(model)
         mine = own.spec or _NO_SPEC
-        refusal = f"expected {'objects' if values is None else type_name(model, like)}, got "
+        wanted = "text" if holds_text(spec) else "objects"
+        refusal = f"expected {wanted if values is None else type_name(model, like)}, got "
+        fix = f"{'Read it as text' if values is None else 'Convert it'} in its source"
+        fix += ", or leave an index out with index=False." if spec.role == "index" else "."
+        check_meaning(*(Spec(attrs=with_stored_units(each).attrs) for each in (spec, mine)))
+        check_categories(spec.source, mine.source)
         if values is None:
             is_label = mine.logical == "categorical" and is_text(list(mine.labels))
-            if values_of(own) is not None and not is_label and spec.dtype != "object":
-                raise BatchError(
-                    f"{refusal}{type_name(own, batch)}. Read it as text in its source."
-                )
-            return as_objects(own, batch)
+            takes_any = spec.dtype == "object" and wanted != "text"
+            if not (is_label or takes_any) and (
+                values_of(own) is not None
+                or (wanted == "text" and not is_text(present(own, batch)))
+            ):
+                raise BatchError(f"{refusal}{type_name(own, batch)}. {fix}")
+            own = as_objects(own, batch)
+            return with_none_as_null(own, batch) if wanted == "text" else own
         if spec.logical == "categorical" and mine.logical == "categorical":
             data = recode(own.data, mine, spec, lenient=self.nulls_unknown)
             return Described(data, spec, own.rows, own.items)
-        if spec.logical in ("categorical", "decimal") and mine.logical is None:
+        if {spec.logical, mine.logical} in ({"categorical", None}, {"decimal", None}):
             own = as_objects(own, batch)  # Plain numbers mean themselves.
-        if spec.logical is None and mine.logical == "categorical":
-            own = as_objects(own, batch)
         if values_of(own) is None:
             if spec.logical is not None:
-                return encoded(own, batch, spec, home_of(node), lenient=self.nulls_unknown)
-            numbers = as_numbers(own, batch, home_of(node))
+                own = encoded(own, batch, spec, home_of(node), lenient=self.nulls_unknown)
+                check_range(own, spec)
+                return own
+            numbers = as_numbers(own, batch, values, home_of(node))
             if numbers is None:
-                raise BatchError(f"{refusal}{type_name(own, batch)}.")
+                raise BatchError(f"{refusal}{type_name(own, batch)}. {fix}")
             own, mine = numbers, numbers.spec or _NO_SPEC
         if mine.logical != spec.logical or (mine.zone is None) != (spec.zone is None):
-            raise BatchError(f"{refusal}{type_name(own, batch)}. Convert it in its source.")
+            raise BatchError(f"{refusal}{type_name(own, batch)}. {fix}")
         if spec.logical in ("datetime", "duration", "decimal"):
             own = in_steps(own, spec)
+            check_range(own, spec)
         if own.spec is not None and model.spec is not None:
             check_meaning(spec, own.spec.replace(zone=spec.zone))
         is_inexact = values.is_floating_point() or values.is_complex()

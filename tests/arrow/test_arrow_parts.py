@@ -254,3 +254,91 @@ def test_lists_of_lists_are_padded_in_their_dtype(kind, dtype, number):
     assert pad(td[:2])["a"].tolist() == [[[number, 2], [3, 0]], [[5, 0], [0, 0]]]
     assert {pad(rows)["a"].dtype for rows in (td, td[2:], td.unbind(0))} == {dtype}
     assert to_arrow(pad(td[:2]))["a"].to_pylist() == pad(td[:2])["a"].tolist()
+
+
+def imported(values, kind=None, **metadata):
+    return from_arrow(one(values, kind, **metadata))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (one([[0.5]], pa.large_list(pa.float64())), one([["a"]])),
+        (one([b"a"]), one(["a"])),
+        (one([Decimal(1)], pa.decimal128(38, 2)), one(["a"])),
+        (one([["a"]]), one(["a"])),
+    ],
+)
+def test_typed_objects_of_different_types_are_not_joined(first, second):
+    for pair in itertools.permutations([first, second]):
+        with pytest.raises(RuntimeError, match="same kind of value"):
+            cat(map(from_arrow, pair))
+
+
+def test_numbers_do_not_pass_a_template_of_text():
+    with pytest.raises(RuntimeError, match="expected text, got int"):
+        TensorDict(a=[1234, None], batch_size=[2]).conform(imported(["01234"])[:0])
+
+
+def test_an_error_shows_no_serialized_field():
+    with pytest.raises(RuntimeError, match=r"exactly as Spec\(logical='datetime', unit='D'\)"):
+        TensorDict(a=["2024-01-01T05:00"], batch_size=[1]).conform(imported([], pa.date32()))
+
+
+def test_times_of_day_stay_such_and_keep_to_their_range():
+    times = [dt.time(1, 2), dt.time(3, 4, 5, 6)]
+    joined = cat([imported(times[:1], pa.time32("s")), imported(times[1:], pa.time64("us"))])
+    assert to_arrow(joined)["a"].to_pylist() == times
+    with pytest.raises(RuntimeError, match="times of day"):
+        imported([dt.timedelta(2)]).conform(joined[:0])
+    joined[0] = {"a": dt.timedelta(2)}
+    with pytest.raises(ValueError, match="do not fit time64"):
+        to_arrow(joined)
+
+
+def test_a_decimal_with_too_many_digits_is_not_exported():
+    td = imported([Decimal(1)], pa.decimal128(5, 2))
+    td[0] = {"a": Decimal("123456.25")}
+    with pytest.raises(ValueError, match="do not fit decimal128"):
+        to_arrow(td)
+
+
+def test_units_that_only_the_stored_field_has_must_agree():
+    stored = imported([1.0], note="n", units="K")
+    stored.set("a", stored["a"], spec=stored.spec("a").replace(attrs={}))  # As 0.1 left it.
+    assert cat([stored, imported([2.0], units="K")]).spec("a").attrs == {"units": "K"}
+    for join in (cat, lambda pair: pair[1].conform(pair[0])):
+        with pytest.raises(RuntimeError, match="units 'K', got 'degC'"):
+            join([stored, imported([2.0], units="degC")])
+
+
+def test_a_file_of_nan_beside_ids_gives_nulls(tmp_path):
+    write(tmp_path, one([1]), one([np.nan]), one([2**53 + 1]))
+    assert from_arrow(tmp_path).decode("a") == [1, None, 2**53 + 1]
+
+
+def test_a_partition_key_keeps_its_text(tmp_path):
+    for name in ("zip=01234/day=1", "zip=10001/day=20"):
+        (tmp_path / name).mkdir(parents=True)
+        write(tmp_path / name, one([1]))
+    td = from_arrow(tmp_path)
+    assert (td.decode("zip"), td.decode("day")) == (["01234", "10001"], [1, 20])
+    like = from_arrow(pa.table({"a": [1, 2], "zip": ["0", "1"], "day": words("20", "1")}))
+    assert from_arrow(tmp_path, like=like).decode("day") == ["1", "20"]
+
+
+def test_a_named_range_index_is_a_column(tmp_path):
+    pd = pytest.importorskip("pandas")
+    indexes = [pd.RangeIndex(10, 40, 10, name="id"), pd.Index([5, 7, 8], name="id")]
+    frames = [pd.DataFrame({"a": [1, 2, 3]}, index) for index in indexes]
+    tables = list(map(pa.Table.from_pandas, frames))
+    write(tmp_path, *tables)
+    for td in (
+        from_arrow(tmp_path),
+        cat(iter_arrow(tmp_path, 2)),
+        cat(map(from_arrow, tables)),
+        cat(from_arrow(table.to_reader()) for table in tables),
+    ):
+        pd.testing.assert_frame_equal(to_arrow(td.flip(0)).to_pandas(), pd.concat(frames)[::-1])
+    with pytest.warns(UserWarning, match="'id' is only in pandas' metadata"):
+        iter_arrow(tables[0].to_reader(), 2)

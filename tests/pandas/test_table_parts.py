@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import itertools
 
 import numpy as np
 import pandas as pd
@@ -220,3 +221,76 @@ def test_chunks_in_order_give_the_range_index_back_and_shared_attrs_stay():
     got = to_pandas(cat([from_pandas(chunk) for chunk in chunks]))
     assert_frame_equal(got, pd.concat(chunks), check_index_type=True)
     assert got.attrs == {"site": "Palmer"}
+
+
+def imported(values, dtype=None, **options):
+    return from_pandas(pd.DataFrame({"a": pd.Series(values, dtype=dtype)}), index=False, **options)
+
+
+@pytest.mark.parametrize("dtype", [object, "string"])
+@pytest.mark.parametrize("values", [[1234], [1234, "AB1"]])
+def test_numbers_do_not_pass_a_template_of_text(values, dtype):
+    text = imported(["01234"], dtype)
+    with pytest.raises(RuntimeError, match="expected text"):
+        imported(values, like=text[:0])
+    for mixed in (imported([1, "x"]), cat([text, imported([1])])):
+        assert imported(values, like=mixed[:0]).decode("a") == values
+
+
+@pytest.mark.parametrize(
+    ("source", "model"),
+    [
+        (pd.cut([0.5], [0, 1], right=False), pd.cut([0.5], [0, 1])),
+        ([0.5], pd.cut([0.5], [0, 1])),
+        tuple(pd.Categorical([pd.Period(ordinal=648, freq=freq)]) for freq in "MD"),
+        tuple(pd.Categorical([pd.Timestamp("2024", tz=zone)]) for zone in (None, "UTC")),
+        (pd.Categorical([pd.Period("2024-01")]), [648]),
+    ],
+)
+def test_conform_refuses_categories_of_another_type(source, model):
+    with pytest.raises(RuntimeError, match=r"categories of the type.*like="):
+        imported(source).conform(imported(model)[:0], unknown="null")
+
+
+def test_nan_is_a_null_beside_a_nullable_dtype(tmp_path):
+    columns = [([1], None), ([np.nan], None), ([2], "Int64"), ([0.5, np.nan], None)]
+    for order in itertools.permutations(columns, 3):
+        tds = [imported(*column) for column in order]
+        tdinterop.save_batches(tds, tmp_path / "rows", progress=False)
+        expected = pd.concat([pd.Series(values, dtype=dtype) for values, dtype in order])
+        for td in (cat(tds), tdinterop.load(tmp_path / "rows")):
+            assert to_pandas(td)["a"].isna().tolist() == expected.isna().tolist()
+            assert td.column("a").has_nulls == (expected.dtype == "Float64")
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [([None], "string"), ([np.nan], None)],
+        [([pd.Timestamp("2020")], None), (["x"], None)],
+        [([2**53 + 1], None), ([np.nan], None), (["x"], None)],
+    ],
+)
+def test_a_stream_joins_as_cat_does(columns, tmp_path):
+    for order in itertools.permutations(columns):
+        tds = [imported(*column) for column in order]
+        tdinterop.save_batches(tds, tmp_path / "rows", progress=False)
+        assert_frame_equal(to_pandas(tdinterop.load(tmp_path / "rows")), to_pandas(cat(tds)))
+
+
+def test_a_column_is_not_joined_with_an_index():
+    tds = [from_pandas(pd.DataFrame(row)) for row in [{"x": [1], "index": [50]}, {"x": [2]}]]
+    with pytest.raises(RuntimeError, match=r"'index'.*role"):
+        cat(tds, missing="null")
+
+
+def test_an_index_that_does_not_fit_the_template_can_be_left_out():
+    template, df = from_pandas(pd.DataFrame({"x": [1]}))[:0], pd.DataFrame({"x": [2]}, ["k"])
+    with pytest.raises(RuntimeError, match="index=False"):
+        from_pandas(df, like=template)
+    assert from_pandas(df, like=template, index=False).decode() == [{"x": 2}]
+
+
+def test_na_in_a_sample_is_a_null():
+    batch = tdinterop.Collator(missing="null")([{"x": pd.NA}, {"x": 1}])
+    assert (batch["x"].dtype, batch.decode("x")) == (torch.int64, [None, 1])

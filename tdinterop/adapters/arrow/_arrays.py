@@ -218,6 +218,32 @@ def without_range(metadata: Mapping[bytes, bytes] | None) -> str | None:
         return None
 
 
+def named_range(schema: pa.Schema) -> tuple[str, range] | None:
+    """A RangeIndex with a name, such as evenly spaced ids, which pandas keeps as metadata alone."""
+    try:
+        (index,) = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+        name, values = index["name"], range(index["start"], index["stop"], index["step"])
+    except (KeyError, TypeError, ValueError):
+        return None
+    return (name, values) if isinstance(name, str) and name not in schema.names else None
+
+
+def with_index_field(schema: pa.Schema, name: str) -> pa.Schema:
+    """The schema that pandas would have written, had its `named_range` been any other index."""
+    pandas = json.loads(schema.metadata[b"pandas"])
+    column = {"name": name, "field_name": name, "pandas_type": "int64", "numpy_type": "int64"}
+    columns = [*pandas.get("columns", ()), column | {"metadata": None}]
+    text = json.dumps(pandas | {"index_columns": [name], "columns": columns})
+    return schema.append(pa.field(name, pa.int64())).with_metadata(
+        schema.metadata | {b"pandas": text.encode()}
+    )
+
+
+def from_range(values: range) -> pa.Array:
+    """A range as int64."""
+    return pa.array(np.arange(len(values), dtype=np.int64) * values.step + values.start)
+
+
 def attrs_of(field: pa.Field) -> dict[Any, Any]:
     """The user's own part of a field's metadata, such as its units."""
     metadata = field.metadata or {}

@@ -4,29 +4,46 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.dataset as pads
 
 from tdinterop.adapters._tables import converting
+from tdinterop.adapters.arrow._arrays import from_range, named_range, with_index_field
 from tdinterop.adapters.arrow._reading import chosen
 from tdinterop.adapters.arrow._uniting import Part, cast, unite_schemas
 
 PathLike = str | os.PathLike[str]
 _SAMPLE_ROWS = 2**14
+_PLAIN_KEY = re.compile(r"0|-?[1-9]\d*|__HIVE_DEFAULT_PARTITION__")
 
 
 class Files:
     """The chosen columns of a file, a folder, a glob, or a list of files and globs."""
 
     def __init__(
-        self, source: PathLike | Sequence[PathLike], columns: Sequence[str] | None, operation: str
+        self,
+        source: PathLike | Sequence[PathLike],
+        columns: Sequence[str] | None,
+        operation: str,
+        text: Collection[str] = (),
     ) -> None:
-        dataset = _dataset(source, operation)
+        """`text` has the columns that are text if they are partition keys, even if all digits."""
+        dataset = _dataset(source, operation, "hive")
         fragments = list(dataset.get_fragments())
         keys = _partition_fields(dataset, fragments)
-        self._files = [(file, _with_keys(file.physical_schema, keys)) for file in fragments]
+        exact = [
+            key.with_type(pa.string()) if key.name in text or _loses_text(key, dataset) else key
+            for key in keys
+        ]
+        if exact != keys:
+            dataset = _dataset(source, operation, pads.HivePartitioning(pa.schema(exact)))
+            fragments, keys = list(dataset.get_fragments()), exact
+        self._ranges: dict[str, tuple[str, range]] = {}
+        self._files = [(file, _with_keys(self._schema(file), keys)) for file in fragments]
         distinct: dict[bytes, tuple[str, pa.Schema]] = {}
         for file, schema in self._files:
             distinct.setdefault(schema.serialize().to_pybytes(), (file.path, schema))
@@ -39,17 +56,37 @@ class Files:
         united = unite_schemas(schemas, self._column)
         self.schema = pa.schema([united.field(name) for name in names], united.metadata)
 
+    def _schema(self, file: pads.ParquetFileFragment) -> pa.Schema:
+        schema = file.physical_schema
+        index = named_range(schema)
+        if index is None or len(index[1]) != file.metadata.num_rows:
+            return schema
+        self._ranges[file.path] = index
+        return with_index_field(schema, index[0])
+
+    def _scan(
+        self, file: pads.Fragment, schema: pa.Schema, names: list[str], rows: int
+    ) -> Iterator[pa.RecordBatch]:
+        name, rest = self._ranges.get(file.path, (None, range(0)))
+        for batch in scan(file, schema, names, rows):
+            if name in names:
+                own, rest = from_range(rest[: batch.num_rows]), rest[batch.num_rows :]
+                columns = [own if each == name else batch.column(each) for each in names]
+                batch = pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+            yield batch
+
     def _column(self, name: str) -> Iterator[Part]:
         for file, schema in self._files:
-            for batch in scan(file, schema, [name], _SAMPLE_ROWS) if name in schema.names else ():
-                yield file.path, batch.column(0)
+            if name in schema.names:
+                for batch in self._scan(file, schema, [name], _SAMPLE_ROWS):
+                    yield file.path, batch.column(0)
 
     def batches(self, rows: int) -> Iterator[pa.RecordBatch]:
         """The rows of each file in turn, in the united schema."""
         names = self.schema.names
         for file, schema in self._files:
             own = set(schema.names)
-            for batch in scan(file, schema, [name for name in names if name in own], rows):
+            for batch in self._scan(file, schema, [name for name in names if name in own], rows):
                 fits = batch.schema.equals(self.schema)
                 yield batch if fits else self._cast(batch, own, file.path)
 
@@ -77,13 +114,15 @@ def scan(
         yield from part.to_batches(schema=schema, columns=names, batch_size=rows)
 
 
-def _dataset(source: PathLike | Sequence[PathLike], operation: str) -> pads.Dataset:
+def _dataset(
+    source: PathLike | Sequence[PathLike], operation: str, keys: str | pads.Partitioning
+) -> pads.Dataset:
     paths: str | list[str]
     if isinstance(source, (str, os.PathLike)):
         paths = _matches(source, operation) if _is_glob(source) else os.fspath(source)
     else:
         paths = [match for path in source for match in _matches(path, operation)]
-    dataset = pads.dataset(paths, format="parquet", partitioning="hive")
+    dataset = pads.dataset(paths, format="parquet", partitioning=keys)
     if not dataset.files:
         raise ValueError(
             f"{operation}: found no Parquet file in {paths!r}. Check the path; names that start "
@@ -109,6 +148,13 @@ def _matches(path: PathLike, operation: str) -> list[str]:
 def _partition_fields(dataset: pads.Dataset, files: Sequence[pads.Fragment]) -> list[pa.Field]:
     names = {name for file in files for name in pads.get_partition_keys(file.partition_expression)}
     return [field for field in dataset.schema if field.name in names]
+
+
+def _loses_text(key: pa.Field, dataset: pads.Dataset) -> bool:
+    """Whether Arrow took a folder's name for a number that does not give it back, as 01234."""
+    parts = {unquote(part) for path in dataset.files for part in path.split("/")[:-1]}
+    values = [value for name, _, value in (p.partition("=") for p in parts) if name == key.name]
+    return pa.types.is_integer(key.type) and not all(map(_PLAIN_KEY.fullmatch, values))
 
 
 def _with_keys(schema: pa.Schema, keys: Sequence[pa.Field]) -> pa.Schema:

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import pyarrow as pa
 import pyarrow.dataset as pads
 
-from tdinterop import Spec, TensorCollection, TensorDict
-from tdinterop.adapters.arrow._arrays import index_columns, to_attrs, without_range
+from tdinterop import Column, Spec, TensorCollection, TensorDict
+from tdinterop.adapters._tables import entry_of
+from tdinterop.adapters.arrow._arrays import (
+    from_range,
+    index_columns,
+    named_range,
+    to_attrs,
+    with_index_field,
+    without_range,
+)
 from tdinterop.adapters.arrow._parquet import Files, scan
 from tdinterop.adapters.arrow._reading import Fields, chosen, plan_column, template_of
 
@@ -47,14 +56,16 @@ def from_arrow(
         tensor([1])
     """
     like = template_of(like, "from_arrow")
-    if isinstance(source, pa.RecordBatch):
-        source = pa.Table.from_batches([source])
+    source = _with_index(source)
     if isinstance(source, pa.Table):
         schema, places = _selected(source.schema, columns, "from_arrow")
         table = source if columns is None else source.select(places)
     else:
-        schema, batches = _open(source, columns, "from_arrow", 2**17)
+        schema, batches = _open(source, columns, "from_arrow", 2**17, like)
         table = pa.Table.from_batches(list(batches), schema)
+        if columns is None and not _is_path(source):
+            table = _with_index(table)
+            schema = table.schema
     td = _plan(schema).read_table(table, copy)
     return td if like is None else td.conform(like)
 
@@ -89,7 +100,15 @@ def iter_arrow(
     if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
         raise ValueError(f"iter_arrow: expected a positive batch_size, got {batch_size!r}.")
     like = template_of(like, "iter_arrow")
-    schema, batches = _open(source, columns, "iter_arrow", max(batch_size, 4096))
+    source = _with_index(source)
+    schema, batches = _open(source, columns, "iter_arrow", max(batch_size, 4096), like)
+    index = None if _is_path(source) or isinstance(source, pa.Table) else named_range(schema)
+    if index is not None and columns is None:
+        warnings.warn(
+            f"iter_arrow: the index {index[0]!r} is only in pandas' metadata, and is not read from "
+            "a stream. Use reset_index() first, or pass a table or the files' paths.",
+            stacklevel=2,
+        )
     return _iter_arrow(_plan(schema), schema, _regrouped(batches, batch_size), like)
 
 
@@ -120,12 +139,41 @@ def _regrouped(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[list[pa
         yield group
 
 
-def _open(
-    source: Any, columns: Sequence[str] | None, operation: str, rows: int
-) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+def _with_index(source: Any) -> Any:
+    """A table with its named RangeIndex as a column, if that fits its rows, as pandas reads it."""
+    if isinstance(source, pa.RecordBatch):
+        source = pa.Table.from_batches([source])
+    index = named_range(source.schema) if isinstance(source, pa.Table) else None
+    if index is None or len(index[1]) != source.num_rows:
+        return source
+    schema = with_index_field(source.schema, index[0])
+    return pa.Table.from_arrays([*source.columns, from_range(index[1])], schema=schema)
+
+
+def _is_path(source: Any) -> bool:
     paths = source if isinstance(source, (list, tuple)) else [source]
-    if all(isinstance(path, (str, os.PathLike)) for path in paths):
-        files = Files(source, columns, operation)
+    return all(isinstance(path, (str, os.PathLike)) for path in paths)
+
+
+def _text_keys(like: TensorCollection | None) -> set[str]:
+    entries = {} if like is None else {k: entry_of(like, k) for k in TensorCollection.keys(like)}
+    return {
+        str(key)
+        for key, entry in entries.items()
+        if isinstance(entry, Column)
+        and (entry.dtype is None or (entry.spec and set(map(type, entry.spec.labels)) == {str}))
+    }
+
+
+def _open(
+    source: Any,
+    columns: Sequence[str] | None,
+    operation: str,
+    rows: int,
+    like: TensorCollection | None,
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    if _is_path(source):
+        files = Files(source, columns, operation, _text_keys(like))
         return files.schema, files.batches(rows)
     if isinstance(source, pads.Dataset):
         schema, _ = _selected(source.schema, columns, operation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from tdinterop import Column, Spec, TensorCollection, TensorDict
 from tdinterop.adapters._tables import (
     CALENDARS,
+    INT64_DIGITS,
     Mask,
     as_numpy,
     converting,
@@ -249,7 +251,9 @@ def _leaf(tensor: Tensor, valid: Mask, spec: Spec, hint: pa.Field | None) -> pa.
     else:
         if spec.logical == "duration" and spec.unit == "D":
             values, spec = values * 86400, spec.replace(unit="s")
-        array = arrays.from_numbers(values, _leaf_type(values, spec, model), valid)
+        kind = _leaf_type(values, spec, model)
+        _check_range(values, valid, kind)
+        array = arrays.from_numbers(values, kind, valid)
     return array if hint is None else arrays.wrap(array, hint.type)
 
 
@@ -262,14 +266,28 @@ def _leaf_type(values: NDArray[Any], spec: Spec, model: pa.DataType) -> pa.DataT
         is_offset = spec.zone is not None and spec.zone.startswith(("UTC+", "UTC-"))
         return pa.timestamp(spec.unit, str(spec.zone)[3:] if is_offset else spec.zone)
     if spec.logical == "duration":
-        is_time = pa.types.is_time(model) and model.unit == spec.unit
-        return model if is_time else pa.duration(spec.unit)
+        # A join of fields that differ keeps only the name of their type.
+        name = spec.source.get("arrow", {}).get("type", "")
+        found = re.search(rf"\btime\d\d\[{spec.unit}]", f"{model} {name}")
+        return pa.type_for_alias(found[0]) if found else pa.duration(spec.unit)
     if spec.logical == "decimal":
         digits = spec.precision or 19, spec.scale
         if pa.types.is_decimal(model) and (model.precision, model.scale) == digits:
             return model
         return (pa.decimal128 if digits[0] <= 38 else pa.decimal256)(*digits)
     return pa.from_numpy_dtype(values.dtype)
+
+
+def _check_range(values: NDArray[Any], valid: Mask, kind: pa.DataType) -> None:
+    """Arrow takes these buffers unchecked, and its readers would wrap or refuse them."""
+    if pa.types.is_time(kind):
+        low, high = 0, 86400 * 1000 ** ("s", "ms", "us", "ns").index(kind.unit) - 1
+    elif pa.types.is_decimal(kind) and kind.precision <= INT64_DIGITS:
+        low, high = 1 - 10**kind.precision, 10**kind.precision - 1
+    else:
+        return
+    if (((values < low) | (values > high)) & valid).any():
+        raise ValueError(f"has values that do not fit {kind}. Give it a spec that holds them.")
 
 
 def _dictionary(codes: NDArray[Any], valid: Mask, spec: Spec, model: pa.DataType) -> pa.Array:

@@ -68,7 +68,7 @@ def from_pandas(
         groups: For each key, the columns of numbers, bools or categoricals to pack into a matrix.
         categories: A container whose categorical entries give the codes for the same keys here.
         like: A template, such as `train[:0]`, that the result is conformed to. It also gives the
-            groups, and the index is left out if it has none.
+            groups, and the index is left out if it has none or `index` is false.
         copy: If false, numbers share the frame's memory where they can.
 
     Examples:
@@ -88,7 +88,9 @@ def from_pandas(
         )
     specs = {} if model is None else _specs(model)
     if like is not None:
-        index = index and any(spec and spec.role == "index" for spec in specs.values())
+        levels = [key for key, spec in specs.items() if spec and spec.role == "index"]
+        like = like if index or not levels else TensorCollection.exclude(like, *levels)
+        index = index and bool(levels)
         groups = _groups_of(specs) if groups is None else groups
     found: list[tuple[Any, Any]] = (
         [(df.name, df)] if isinstance(df, pd.Series) else list(df.items())

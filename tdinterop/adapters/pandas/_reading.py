@@ -131,7 +131,8 @@ def _objects(array: NDArray[np.object_], dtype: object) -> Column:
     families = {_family(cls) for cls in set(map(type, present))}
     if families == {list} and (column := _lists(present, missing, dtype)) is not None:
         return column
-    spec = _with_dtype(dtype)
+    # So that a template made of it refuses numbers, whose leading zeros would be lost.
+    spec = _with_dtype(dtype, text="only") if families == {str} else _with_dtype(dtype)
     if families == {np.ndarray}:
         forms = {(cell.dtype, cell.ndim) for cell in present}
         if forms == {(np.dtype(object), 1)}:
