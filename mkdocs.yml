@@ -56,6 +56,7 @@ nav:
       - adapters/lightning.md
       - adapters/accelerate.md
       - adapters/transformers.md
+      - fine-tuning.md
       - adapters/trl.md
       - adapters/torchvision.md
       - adapters/datasets.md
