@@ -19,6 +19,7 @@ from tdinterop._files.stores import Options, load_from
 from tdinterop._keys import Key
 from tdinterop._methods.applying import ApplyMethods
 from tdinterop._methods.autograd import AutogradMethods
+from tdinterop._methods.compat import CompatMethods
 from tdinterop._methods.converting import ConvertingMethods
 from tdinterop._methods.display import DisplayMethods
 from tdinterop._methods.indexing import IndexMethods
@@ -45,6 +46,7 @@ class TensorCollection(
     OperatorMethods,
     SizeMethods,
     MappingMethods,
+    CompatMethods,
     IndexMethods,
     ShapeMethods,
     ApplyMethods,
@@ -78,6 +80,11 @@ class TensorCollection(
 
     @classmethod
     def load_memmap(cls, path: FilePath, *, mode: str = "c", allow_pickle: bool = False) -> Self:
+        """`tdinterop.load` into this class."""
+        return load(path, into=cls, mode=mode, allow_pickle=allow_pickle)
+
+    @classmethod
+    def load(cls, path: FilePath, *, mode: str = "c", allow_pickle: bool = False) -> Self:
         """`tdinterop.load` into this class."""
         return load(path, into=cls, mode=mode, allow_pickle=allow_pickle)
 

@@ -109,6 +109,9 @@ def _check(containers: Iterable[N]) -> list[N]:
     if len(classes) == 1 and isinstance(nodes[0], Node):
         return nodes
     classes = {cls._root if issubclass(cls, Node) else cls for cls in classes}
+    # The TensorDict of `compat` differs from ours only in how it is read.
+    if all(issubclass(cls, Node) and cls._plain._root is cls for cls in classes):
+        return nodes
     if len(classes) > 1 or not isinstance(nodes[0], Node):
         raise EntryTypeError(
             f"expected containers of one class, got {sorted(map(_name, classes))}. "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import GenericAlias
 from typing import Any, Self
 
 from tdinterop._collection import TensorCollection, inherit_spec, settings
@@ -36,6 +37,9 @@ class TensorDict(TensorCollection):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._start_ranks(is_rank_zero=True)
+
+    def __class_getitem__(cls, types: object) -> Any:
+        return GenericAlias(cls, types)
 
     def __new__(cls, /, *args: Any, **options: Any) -> Self:
         # Start in the right class where that is plain to see: a compiled graph cannot change it.

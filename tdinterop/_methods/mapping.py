@@ -180,10 +180,18 @@ class MappingMethods(Node):
         *,
         keys_to_update: Iterable[Key] | None = None,
         non_blocking: bool = False,
+        update_batch_size: bool = False,
+        ignore_lock: bool = False,
         **entries: Any,
     ) -> Self:
-        """Set many entries, merging nested ones. If one is refused, none is set."""
-        source = _chosen(source, entries, keys_to_update)
+        """Set many entries, merging nested ones. If one is refused, none is set.
+
+        `update_batch_size` and `ignore_lock` are tensordict's. They are refused where they would
+        have an effect.
+        """
+        if update_batch_size and isinstance(source, Node):
+            _check_same_sizes(self, source)
+        source = chosen(source, entries, keys_to_update)
         if clone:
             source = map_values(to_operand(self, source), CLONE)
         if inplace:
@@ -204,7 +212,7 @@ class MappingMethods(Node):
     ) -> Self:
         """Write into many existing entries. If one is refused, none is written."""
         if entries or keys_to_update is not None or not isinstance(source, Node):
-            _write(self, _chosen(source, entries, keys_to_update), create=False)
+            _write(self, chosen(source, entries, keys_to_update), create=False)
         elif not write_again(self, None, source):
             _write(self, source, create=False)
         return self
@@ -217,7 +225,7 @@ class MappingMethods(Node):
     def replace(self, source: Source | None = None, /, **entries: Any) -> Self:
         """A shallow copy with some entries set."""
         out = shallow_copy(self)
-        update(out, _chosen(source, entries, None))
+        update(out, chosen(source, entries, None))
         return out
 
     def is_empty(self) -> bool:
@@ -252,8 +260,17 @@ def _write(node: Node, source: Source, *, create: bool) -> None:
     write(node, whole_region(node._batch_size), source, create=create)
 
 
-def _chosen(source: Any, entries: dict[str, Any], keys: Iterable[Key] | None) -> Any:
+def _check_same_sizes(node: Node, source: Node) -> None:
+    for path, new in [((), source), *walk(source)]:
+        old = find(node, path, required=False)
+        if isinstance(old, Node) and isinstance(new, Node) and old._batch_size != new._batch_size:
+            raise ArgumentError("update_batch_size is not supported. Set batch_size first.", path)
+
+
+def chosen(source: Any, entries: dict[str, Any], keys: Iterable[Key] | None) -> Any:
     """What the arguments of `update` ask for, as one mapping."""
+    if entries and ("input_dict_or_td" in entries or callable(entries.get("is_leaf"))):
+        raise ArgumentError("give the source by position, and no is_leaf: those are tensordict's.")
     if isinstance(source, (list, tuple, zip)):
         source = dict(source)  # Pairs, as dict.update takes.
     if source is None or entries:
@@ -264,11 +281,11 @@ def _chosen(source: Any, entries: dict[str, Any], keys: Iterable[Key] | None) ->
 def _only(source: Any, keys: Iterable[Key], above: Path = ()) -> Any:
     """The part of a nested mapping that lies under `keys`."""
     paths = [require_path(key) for key in keys]
-    chosen = {}
+    part = {}
     for key, value in pairs(source):
         path = (*above, *require_path(key))
         if any(path[: len(wanted)] == wanted for wanted in paths):
-            chosen[key] = value
+            part[key] = value
         elif is_mapping(value) and any(wanted[: len(path)] == path for wanted in paths):
-            chosen[key] = _only(value, paths, path)
-    return chosen
+            part[key] = _only(value, paths, path)
+    return part

@@ -36,7 +36,7 @@ class TorchFunctions(Node):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        handler = _HANDLERS.get(func)
+        handler = HANDLERS.get(func)
         if handler is None:
             if not all(issubclass(each, Node) or each is Tensor for each in types):
                 return NotImplemented
@@ -90,7 +90,7 @@ def _grad(
     pairs = [
         pair
         for output, weights in zip(outputs, grad_outputs, strict=True)
-        for pair in _weighted(output, weights)
+        for pair in weighted(output, weights)
     ]
     wanted = [
         tensor
@@ -109,7 +109,7 @@ def _differentiable(node: Node) -> list[Tensor]:
     return [tensor for tensor in tensors(node) if tensor.requires_grad]
 
 
-def _weighted(output: Any, weights: Any) -> list[tuple[Tensor, Any]]:
+def weighted(output: Any, weights: Any) -> list[tuple[Tensor, Any]]:
     """Each output tensor with its `grad_output`, which for containers is the one of its key."""
     if not isinstance(output, Node):
         return [(output, weights)]
@@ -129,7 +129,8 @@ def _weighted(output: Any, weights: Any) -> list[tuple[Tensor, Any]]:
     return pairs
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+# `compat` adds the functions that only call the method of their name.
+HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.stack: stack,
     torch.cat: cat,
     torch.concat: cat,

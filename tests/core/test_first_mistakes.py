@@ -19,7 +19,7 @@ MISTAKES = [
     (lambda td: torch.stack([TensorDict(x=X), TensorDict(x=X[:2])]), "collate"),
     (lambda td: bool(td), "is None"),
     (lambda td: torch.nn.Linear(3, 1)(td), "TensorDictModule"),
-    (lambda td: torch.sigmoid(td), "apply"),
+    (lambda td: torch.relu(td), "apply"),
     (lambda td: td["ids"].shape, "padded"),
     (lambda td: torch.nn.Embedding(9, 2)(td["ids"]), "Collator"),
     (lambda td: tdinterop.from_pandas, "tdinterop.adapters.pandas"),

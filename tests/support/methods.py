@@ -63,12 +63,63 @@ def moves(s):
     s.check(s.call(s.make(), *MOVES[s.name]), s.call(UNEVEN, *MOVES[s.name]))
 
 
-@row("unbind", "split", "chunk", "__iter__", "minibatches")
+@row("unbind", "split", "chunk", "tensor_split", "__iter__", "minibatches")
 def parts(s):
-    args = {"unbind": [1], "split": [2, 1], "chunk": [2, 1], "minibatches": [1]}.get(s.name, [])
+    args = {"unbind": [1], "__iter__": [], "minibatches": [1]}.get(s.name, [2, 1])
     expected = UNEVEN.split(1) if s.name == "minibatches" else s.call(UNEVEN, *args)
     for part, ids in zip(s.call(s.make(), *args), expected, strict=True):
         s.check(part, ids)
+
+
+@row("cat", "stack", "lazy_stack", "maybe_dense_stack")
+def joining(s):
+    joined = getattr(type(s.make()), s.name)([s.make(), s.make(UNEVEN + 7)], 1)
+    s.check(joined, (torch.cat if s.name == "cat" else torch.stack)([UNEVEN, UNEVEN + 7], 1))
+
+
+@row("get_at", "get_non_tensor", "sorted_keys")
+def reading_parts(s):
+    td = s.make()
+    assert td.sorted_keys == [s.kind]
+    assert td.get_at("other", 0, 5) == td.get_non_tensor("other", 5) == 5
+    s.check(td[[1, 1]].empty().set(s.kind, td.get_at(s.kind, [1, 1])), UNEVEN[[1, 1]])
+    assert type(td.get_non_tensor(s.kind)) is type(td[s.kind])
+
+
+@row("set_at_", "update_at_")
+def writing_parts(s):
+    td, new = s.make(), s.operand(T([7, 8, 9]))
+    args = [s.kind, new.get(s.kind), 1] if s.name == "set_at_" else [new, 1]
+    assert getattr(td, s.name)(*args) is td
+    s.check(td, T([[0, 1, 2], [7, 8, 9]]))
+
+
+@row("numpy", "tolist")
+def as_bare_values(s):
+    td = s.make()
+    assert td.tolist(convert_tensors=True)[1][2] == td[1, 2].tolist(convert_tensors=True)
+    s.check(td.tolist(convert_nodes=False)[1][2], UNEVEN[1, 2])
+    value = td.cpu().numpy()[s.kind]
+    if s.kind in OBJECTS:
+        assert value == td[s.kind]
+    else:
+        value = value["x"] if s.kind == "nested" else value
+        arrays = [a for row in value for a in row] if s.kind == "ragged" else [value]
+        assert [a.tolist() for a in arrays] == [t.tolist() for t in s.numbers(td)]
+
+
+@row("backward", "detach_")
+def differentiating(s):
+    td = s.make().requires_grad_()
+    result = td * td
+    if s.kind in OBJECTS:
+        with pytest.raises(RuntimeError, match="requires grad"):
+            result.backward()
+        return
+    result.backward(torch.ones_like(s.make()))
+    s.check_values(td.grad, lambda t: 2 * t)
+    assert not result.detach_().requires_grad
+    s.check_values(result, torch.square)
 
 
 @row("__getitems__")
@@ -87,6 +138,8 @@ def assignment(s):
 MATHS = {
     **{name: [2] for name in ["add", "sub", "mul", "div", "pow", "clamp_min", "clamp_max"]},
     **{name: [] for name in ["neg", "abs", "exp", "log", "sqrt"]},
+    **{name: [] for name in ["sin", "cos", "tan", "tanh", "sigmoid", "sign", "reciprocal"]},
+    **{name: [] for name in ["floor", "ceil", "round", "log1p", "expm1"]},
     "clamp": [2, 3],
     "maximum": [T(2.0)],
     "minimum": [T(2.0)],
@@ -108,6 +161,11 @@ def values(s):
     td = s.make()
     s.check_values(s.call(td, *VALUES[s.name]), lambda t: s.call(t, *VALUES[s.name]))
     s.check(td)
+
+
+@row("bool", "int", "int32", "int64", "uint8", "float16", "float32", "float64")
+def casts(s):
+    s.check_values(s.call(s.make()), lambda t: t.to(getattr(torch, s.name)))
 
 
 @row(*[f"{name}_" for name in MATHS], *[f"__i{name}__" for name in ARITHMETIC])
@@ -272,9 +330,11 @@ def pinning(s):
     s.check(td.to(s.device, non_blocking=True))
 
 
-@row("share_memory_")
+@row("share_memory_", "is_shared")
 def sharing(s):
+    assert not s.make().is_shared()
     td = s.make().share_memory_()
+    assert td.is_shared() == (s.device == CPU and s.kind not in OBJECTS)
     assert td.is_locked
     assert all(t.is_shared() for t in s.numbers(td) if t.is_cpu)
     s.check(td)
@@ -371,7 +431,7 @@ def consolidating(s):
     s.check(packed, UNEVEN[:, ::2])
 
 
-@row("save", "memmap", "memmap_", "memmap_like", "load_memmap", "is_memmap")
+@row("save", "memmap", "memmap_", "memmap_like", "load", "load_memmap", "is_memmap")
 def storing(s):
     td = s.make()
     with tempfile.TemporaryDirectory() as folder:
@@ -387,7 +447,8 @@ def storing(s):
         else:
             assert not td.is_memmap()
             td.save(path, **options)
-        check(type(td).load_memmap(path, **options), UNEVEN, [s.kind], s.form)
+        load = type(td).load if s.name == "load" else type(td).load_memmap
+        check(load(path, **options), UNEVEN, [s.kind], s.form)
 
 
 @row("requires_grad_", "requires_grad", "grad", "data", "zero_grad")
@@ -518,7 +579,7 @@ def refusing(s):
     with pytest.raises(RuntimeError, match="no truth value"):
         bool(s.make())
     with pytest.raises(TypeError):
-        torch.sigmoid(s.make())
+        torch.relu(s.make())
     s.check_values(torch.zeros_like(s.make()), torch.zeros_like)
     s.check_values(torch.ones_like(s.make()), torch.ones_like)
     s.check_values(torch.full_like(s.make(), 3), lambda t: t * 0 + 3)

@@ -139,6 +139,11 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         """
         return offsets_of(self._table()[:, 0], self.device)
 
+    @property
+    def is_nested(self) -> bool:
+        """True, as for a jagged tensor of torch's."""
+        return True
+
     def positions(self) -> RaggedTensor:
         """Each item's position in its row, such as a model's `position_ids`.
 

@@ -19,6 +19,7 @@ def test_method(name, kind, form):
 
 def public_names():
     plumbing = {"__init__", "__new__", "__init_subclass__", "__post_init__", "__weakref__"}
+    plumbing.add("__class_getitem__")
     return {
         name
         for cls in {*TensorDict.__mro__, *TensorClass.__mro__} - {object}
