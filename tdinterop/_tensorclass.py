@@ -48,7 +48,7 @@ class _TensorClassType(ABCMeta):
 
 
 def _define(cls: Any, local_names: Mapping[str, Any]) -> None:
-    if "__init__" in vars(cls) and cls.__module__ != __name__:
+    if "__init__" in vars(cls) and cls.__module__ != __name__ and not cls._takes_init:
         raise EntryTypeError(f"{cls.__name__} cannot define __init__. Use __post_init__.")
     fields: dict[str, Field] = {}
     for base in reversed(cls.__mro__[1:]):
@@ -103,6 +103,7 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
     """
 
     _fields_by_name: ClassVar[dict[str, Field]]
+    _takes_init: ClassVar[bool] = False  # True in `compat`, which calls an own `__init__`.
 
     if TYPE_CHECKING:
         batch_size: _BatchSize = _BatchSize()  # type: ignore[override]

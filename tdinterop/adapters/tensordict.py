@@ -27,6 +27,12 @@ from tdinterop.adapters._extras import needs_extra
 with needs_extra("tensordict"):
     import tensordict  # type: ignore[import-not-found, unused-ignore]
 
+if hasattr(tensordict, "__tdinterop__"):
+    raise ImportError(
+        "after tdinterop.compat.install() there is no real tensordict to convert to or from. "
+        "Hand a container over as tensordict.TensorDict(td), or leave out install()."
+    )
+
 theirs: Any = tensordict  # Its annotations leave out much of what it accepts.
 
 __all__ = ["from_tensordict", "to_tensordict"]

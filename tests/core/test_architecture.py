@@ -36,7 +36,7 @@ LAYERS = [
     },
     {"adapters"},
     {"data"},
-    {"__init__"},
+    {"__init__", "compat"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 REQUIRED = {"torch", "numpy", "safetensors", "tdinterop", "annotationlib"} | sys.stdlib_module_names
