@@ -1,14 +1,17 @@
 """Train PPO with rsl-rl-lib on a toy task, and save the weights: `ppo.py LIBRARY FILE`."""
 
-import importlib
 import sys
 
 import torch
 
-library = sys.modules["tensordict"] = importlib.import_module(sys.argv[1])
+if sys.argv[1] == "tdinterop":
+    import tdinterop.compat
 
-from rsl_rl.env import VecEnv  # noqa: E402
-from rsl_rl.runners import OnPolicyRunner  # noqa: E402
+    tdinterop.compat.install()
+
+from rsl_rl.env import VecEnv
+from rsl_rl.runners import OnPolicyRunner
+from tensordict import TensorDict
 
 
 class Homing(VecEnv):
@@ -24,7 +27,7 @@ class Homing(VecEnv):
     def get_observations(self):
         distance = self.position.norm(dim=1, keepdim=True)
         entries = {"position": self.position.clone(), "distance": distance}
-        return library.TensorDict(entries, batch_size=[self.num_envs])
+        return TensorDict(entries, batch_size=[self.num_envs])
 
     def step(self, actions):
         self.position = self.position + 0.3 * actions
