@@ -236,7 +236,7 @@ class Cutting(Packs):
             return Column(values, **shared)
         flags = _mask(column)
         if isinstance(values, Tensor) and values.shape == batch:
-            return Column(values, **shared | {"valid_rows": flags.view(batch)})
+            return Column(values, spec=column.spec, valid_rows=flags.view(batch), batch_size=batch)
         if ("valid_items", name) in beside and not beside.has_nulls(("valid_items", name)):
             flags = beside["valid_items", name].values().flatten()
         elif valid is not None:

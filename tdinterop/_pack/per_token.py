@@ -101,7 +101,7 @@ def token_lengths(td: TensorCollection, key: Key) -> Ints:
 def record_of(packs: TensorCollection) -> Mapping[str, Any]:
     """What `pack` decided. Packs from elsewhere have no record."""
     spec = TensorCollection.spec(packs, SEQ_LENGTHS)
-    return {} if spec is None else spec.source.get("pack", {})  # type: ignore[no-any-return]
+    return {} if spec is None else spec.source.get("pack", {})
 
 
 def _paths(td: TensorCollection, keys: Iterable[Key]) -> set[Path]:

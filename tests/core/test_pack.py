@@ -13,6 +13,7 @@ from torch import Tensor
 
 import tdinterop
 from tdinterop import RaggedTensor, Spec, TensorClass, TensorDict, find_per_token, pack, unpack
+from tdinterop.data import Loader
 from tdinterop.testing import assert_close
 
 LENGTHS = [3, 1, 0, 8, 5, 2, 2, 7, 4]
@@ -87,6 +88,7 @@ JOURNEYS = {
     "one": lambda packs, _: packs[1],
     "pickle": lambda packs, _: pickle.loads(pickle.dumps(packs)),
     "file": by_file,
+    "loader": lambda packs, _: next(iter(Loader(packs, 3, shuffle=True))),
 }
 
 

@@ -1,11 +1,13 @@
 """Images, videos and audio stay with their rows, and reach the model as the processor made them."""
 
+import crossing
 import numpy as np
 import pytest
 import tiny_models as tiny
 import torch
 import transformers
 from PIL import Image
+from processes import Processes
 from torch import Tensor
 
 import tdinterop
@@ -85,6 +87,19 @@ def test_rows_that_were_padded_or_encoded_one_by_one(vision):
     assert_as_the_processor_made_it(collator(joined), expected)
 
 
+@pytest.fixture(scope="module")
+def ranks():
+    with Processes(2) as processes:
+        yield processes
+
+
+def test_rows_cross_ranks_of_which_one_has_no_images(vision, ranks):
+    data = vision.data()
+    for gathered in ranks.run(crossing.gather_shares, [data[[1]], data[[2, 3, 0]]]):
+        batch = DataCollator(vision.processor)(gathered)
+        assert_as_the_processor_made_it(batch, vision.encode([1, 2, 3, 0]))
+
+
 def test_counts_stand_in_for_the_processor(vision):
     counts = {"images_per_row": [3, 0, 1, 0], "videos_per_row": list(map(len, vision.videos))}
     data = from_encoding(vision.encode(range(4), padding=False), **counts)
@@ -156,7 +171,7 @@ def train(model, processor, data, folder):
         train_dataset=data,
     )
     loss = trainer.train().training_loss
-    model.eval()
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(loss, rel=1e-5)
     return loss
 
 

@@ -144,6 +144,14 @@ def test_a_trainer_has_the_loss_of_the_rows_alone(tokenizer, data, padding_free,
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_evaluating_packs(tokenizer, data, padding_free, tmp_path):
+    model, collator = tiny.language_model(), DataCollator(tokenizer, padding_free=padding_free)
+    trainer = Trainer(model, tiny.arguments(tmp_path), data_collator=collator)
+    loss = trainer.evaluate(pack(data, 8))["eval_loss"]
+    assert loss == pytest.approx(alone(model, data)[1].item(), rel=1e-5)
+
+
 def test_what_cannot_be_kept_apart_is_refused(tokenizer, data):
     flat = DataCollator(tokenizer, padding_free=True)
     with pytest.raises(RuntimeError, match="labels='fixed'"):

@@ -21,7 +21,8 @@ from tdinterop import (
     find_per_token,
 )
 from tdinterop.adapters.transformers._media import GRIDS, MAIN, find_media, join_media, modality_of
-from tdinterop.adapters.transformers._packed import IGNORED, Sequences, has_restarts, other_rows
+from tdinterop.adapters.transformers._packed import IGNORED as IGNORED
+from tdinterop.adapters.transformers._packed import Sequences, has_restarts, other_rows
 
 # Sequences that have lengths of their own.
 _NOT_PER_TOKEN = ("decoder_input_ids", "decoder_attention_mask", "overflowing_tokens")

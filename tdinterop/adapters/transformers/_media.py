@@ -94,7 +94,7 @@ def to_rows(
         if given is not None and np.any(np.asarray(given)):
             raise ValueError(f"from_encoding: got {option}, but no entry {MAIN[modality][0]!r}.")
         return {}
-    grid = GRIDS.get(main)
+    grid = GRIDS.get(main, "")
     items = len(values[grid if grid in values else main])
     # Some processors pad each row's images to one number themselves.
     has_rows = modality == "image" and _ndim(values[main]) == 5 and "image_sizes" not in values
@@ -150,7 +150,7 @@ def _placeholder(processor: Any, modality: str) -> int | None:
     return token
 
 
-def _weights(modality: str, values: Mapping[str, Any], grid: str | None, items: int) -> Any:
+def _weights(modality: str, values: Mapping[str, Any], grid: str, items: int) -> Any:
     """What each item's number of tokens is proportional to; None if that is unknown."""
     if grid in values:
         return np.array([int(torch.as_tensor(shape).prod()) for shape in values[grid]])
@@ -237,8 +237,9 @@ def _joined(key: str, rows: RaggedTensor, *, is_padded: bool) -> Tensor:
     if (shapes == shapes[:1]).all():
         return rows.values()
     if not is_padded:
+        found = np.unique(shapes.numpy(), axis=0).tolist()
         raise RuntimeError(
-            f"DataCollator: entry {key!r} has items of the shapes {shapes.unique(dim=0).tolist()}, "
-            "which are no one tensor. Make all rows with the same options of the processor."
+            f"DataCollator: entry {key!r} has items of the shapes {found}, which do not fit in "
+            "one tensor. Make all rows with the same options of the processor."
         )
     return RaggedTensor.from_list([item for row in rows for item in row]).padded(0)
