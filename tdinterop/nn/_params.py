@@ -236,7 +236,8 @@ def before_load(
         given = {name: tensor for name, tensor in found.items() if isinstance(tensor, Tensor)}
         module._restore(saved, given)
     except Error as error:
-        raise RuntimeError(f"cannot load {prefix[:-1] or 'TensorDictParams'}: {error}") from error
+        problem = str(error).removeprefix("before_load: ")
+        raise RuntimeError(f"cannot load {prefix[:-1] or 'TensorDictParams'}: {problem}") from error
     if metadata.get("assign_to_params_buffers"):  # Empty tensors go where the others will be.
         for name in saved.empty:
             old = module._tensor(name)

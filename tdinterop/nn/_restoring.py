@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 import torch
@@ -23,9 +24,22 @@ def read_contents(state: object, own: Contents) -> Contents:
     if text == own.to_bytes():
         return own
     try:
-        return from_bytes(text, own)
+        saved = from_bytes(text, own)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise BatchError(f"its extra state cannot be read: {error}") from error
+    return own if _meaning(saved) == _meaning(own) else saved
+
+
+def _meaning(contents: Contents) -> bytes:
+    """All but the precision of empty floats, which like that of any float is the module's own."""
+    empty = {
+        name: (
+            torch.float32 if dtype.is_floating_point and name not in contents.exact else dtype,
+            size,
+        )
+        for name, (dtype, size) in contents.empty.items()
+    }
+    return dataclasses.replace(contents, empty=empty).to_bytes()
 
 
 def check_fit(

@@ -50,7 +50,7 @@ def _convert(obs: Any, rank: int, layout: Layout, dtypes: Mapping[Path, torch.dt
         except Exception as error:
             add_key_path(error, str(key))
             raise
-    shapes = [e.shape if isinstance(e, Node) else _shape(e) for e in entries.values()]
+    shapes = [e._batch_size if isinstance(e, Node) else _shape(e) for e in entries.values()]
     first = next((shape for shape in shapes if shape is not None), None)
     if first is None and layout.path:
         return entries

@@ -186,7 +186,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(damage, message):
 
 def test_a_part_of_a_checkpoint_loads_if_its_meaning_is_the_same():
     params = TensorDictParams(table())
-    state = {"weight": torch.zeros(2, 2), "_extra_state": params.get_extra_state()}
+    halved = TensorDictParams(table().set(("inner", "none"), torch.zeros(2, 0).half()))
+    state = {"weight": torch.zeros(2, 2), "_extra_state": halved.get_extra_state()}
     assert "pet" in params.load_state_dict(state, strict=False).missing_keys
     assert not params["weight"].any()
     with pytest.raises(RuntimeError, match="lacks"):

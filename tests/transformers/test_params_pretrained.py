@@ -79,7 +79,12 @@ class Labelled(transformers.PreTrainedModel):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_from_pretrained_restores_the_saved_labels(tmp_path, dtype):
     Labelled(Config(), ("yes", "no")).save_pretrained(tmp_path)
-    model, expected = Labelled.from_pretrained(tmp_path, dtype=dtype), labelled("yes", "no")
+    options, expected = {}, labelled("yes", "no")
+    if transformers.__version__ < "5":  # It gives the labels alone, as a partial state dict.
+        with pytest.raises(RuntimeError, match="would not go with its labels"):
+            Labelled.from_pretrained(tmp_path)
+        options = {"labels": ("yes", "no")}
+    model = Labelled.from_pretrained(tmp_path, dtype=dtype, **options)
     assert model.stats().decode() == expected.decode()
     assert model.schema().spec("pet") == expected.spec("pet")
     assert model.schema["pet"].device.type == "cpu"
