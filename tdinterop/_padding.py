@@ -15,12 +15,13 @@ from tdinterop._entries.base import Leaf
 from tdinterop._entries.casts import from_python, has_wide_int, new_numbers, scalar_like
 from tdinterop._entries.dense import as_ragged
 from tdinterop._entries.described import Described, as_described
-from tdinterop._entries.layout import padding_mask
+from tdinterop._entries.layout import SIZES, pad, padding_mask
 from tdinterop._entries.objects import NonTensorStack
 from tdinterop._entries.ragged import RaggedTensor
 from tdinterop._entries.retyping import as_dtype
 from tdinterop._entries.subclasses import Subclass, as_plain, subclass_of, with_subclass
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
+from tdinterop._torch_private import is_readable
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ def _items(entry: Described) -> Mapping[str, str] | None:
 
 def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
     """An entry as one tensor, with its spec and nulls. Padding is no null."""
+    if type(leaf) is RaggedTensor and (padded := _pad_sequences(leaf, rank, padding)) is not None:
+        return padded
     own, real = to_rows(leaf, rank, padding)
     if padding.empties_nulls and own.rows is not None:
         own = _without_null_rows(own)
@@ -117,6 +120,21 @@ def pad_entry(leaf: Leaf, rank: int, padding: Padding) -> Padded:
     stored = entry if isinstance(leaf, Described) else entry.data
     sizes = rows._sizes()
     return Padded(stored, before, sizes, shape, dims, padding.side, rows.device, block(real, False))
+
+
+def _pad_sequences(rows: RaggedTensor, rank: int, padding: Padding) -> Padded | None:
+    """The short way for plain rows of one dim that need no cut or cast; None for any others."""
+    _, values, layout = rows._read()
+    if rank != 1 or layout.shape[1:] != (SIZES + 1,) or rows._arena.subclasses != (None,):
+        return None
+    if padding.dims not in (None, (0,)) or padding.dtype is not None or not is_readable(layout):
+        return None
+    longest = int(layout.numpy()[:, SIZES].max(initial=0))
+    if not 0 < longest <= (padding.max_length or longest):
+        return None
+    shape, sizes = [longest + -longest % padding.multiple_of], layout[:, SIZES:]
+    block = pad(values, layout, scalar_like(padding.fill, values), shape, padding.side)
+    return Padded(block, sizes, sizes, shape, [0], padding.side, values.device)
 
 
 def _in_dims(sizes: Tensor, dims: list[int]) -> Tensor:

@@ -7,6 +7,7 @@ start in the buffer, the number of its tensor subclass, and its sizes.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from tdinterop._torch_private import are_untracked, in_transform, is_readable
 
 START, SUBCLASS, SIZES = 0, 1, 2
 _LONG_ROW = 64  # From this mean size, copying row by row beats an index for every value.
+_WIDE_ROW = 512  # Up to this size, padding copies a full width for every row.
 BLOCK = 1 << 18  # The number of values that get an index at a time, which bounds its memory.
 _INTS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -205,7 +207,8 @@ def _as_array(values: Tensor) -> Any:
         return None
     if values.is_conj() or values.is_neg():
         return None
-    return values.detach().view(_INTS[values.itemsize]).numpy()
+    ints = _INTS[values.itemsize]
+    return (values if values.dtype is ints else values.detach().view(ints)).numpy()
 
 
 def padding_mask(sizes: Tensor, shape: list[int], side: str, device: torch.device) -> Tensor:
@@ -224,12 +227,16 @@ def pad(values: Tensor, layout: Tensor, fill: Tensor, shape: list[int], side: st
     """The rows in one block, each of the given shape, with `fill` in the other cells."""
     sizes = layout[..., SIZES:]
     size = (*sizes.shape[:-1], *shape)
-    block = fill.expand(size).clone(memory_format=torch.contiguous_format)
     source, (starts, numels) = _as_array(values), spans(layout)
-    is_long = source is not None and numels.sum() >= _LONG_ROW * len(starts) > 0
+    width = math.prod(shape)
     # Where only the first dim varies, each row is one run in the block too.
-    if is_long and (len(shape) == 1 or (quick(sizes)[..., 1:] == shape[1:]).all()):
-        width = block.numel() // len(starts)
+    is_runs = source is not None and (len(shape) == 1 or (quick(sizes)[..., 1:] == shape[1:]).all())
+    is_narrow = is_runs and 0 < width <= min(_WIDE_ROW, len(source))
+    if is_narrow and source.flags.c_contiguous and not fill.requires_grad:
+        windows = _pad_windows(source, starts, numels, width, _as_array(fill), side)
+        return torch.from_numpy(windows.reshape(size)).view(values.dtype)
+    block = fill.expand(size).clone(memory_format=torch.contiguous_format)
+    if is_runs and numels.sum() >= _LONG_ROW * len(starts) > 0:
         places = np.arange(len(starts)) * width + (width - numels if side == "left" else 0)
         _copy_runs(source, starts, _as_array(block).reshape(-1), places, numels)
         return block
@@ -241,3 +248,19 @@ def pad(values: Tensor, layout: Tensor, fill: Tensor, shape: list[int], side: st
         index = mask.reshape(-1).cumsum(0).sub_(1).clamp_min_(0)
         return torch.where(mask, flat.index_select(0, index).view(size), block)
     return as_signed(lambda out, rows: out.masked_scatter_(mask, rows), block, flat)
+
+
+def _pad_windows(source: Any, starts: Any, numels: Any, width: int, fill: Any, side: str) -> Any:
+    """Copy each run with its neighbours, which NumPy does in one step, and then cover those."""
+    steps, filled = np.arange(width, dtype=np.int16), numels.astype(np.int16)[:, None]
+    firsts = starts + numels - width if side == "left" else starts
+    inside = np.minimum(np.maximum(firsts, 0), len(source) - width)
+    windows = np.ndarray(
+        (len(source) - width + 1, width), source.dtype, source, 0, source.strides * 2
+    )
+    block = np.ascontiguousarray(windows[inside])
+    for row in (inside != firsts).nonzero()[0].tolist():  # Those at an end of the buffer.
+        start, count = starts[row], numels[row]
+        block[row, start - firsts[row] :][:count] = source[start : start + count]
+    np.copyto(block, fill, where=steps[::-1] >= filled if side == "left" else steps >= filled)
+    return block

@@ -18,7 +18,7 @@ from tdinterop._errors import BatchError, EntryTypeError, LockedError
 from tdinterop._plans.devices import upload
 from tdinterop._plans.dims import NO_BATCH, SizeLike, check_rows, to_size
 from tdinterop._plans.indexing import Index, plan_index, plan_region
-from tdinterop._plans.ops import CLONE, JoinOp, ReduceOp, Region, RowOp, ValueOp
+from tdinterop._plans.ops import CLONE, JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
 from tdinterop._torch_private import is_view, outside_graph
 
 _SLACK = 2  # A pool may hold this many objects for each row that it has.
@@ -208,6 +208,14 @@ class NonTensorStack(_Objects, Wrapper):
         entry = object.__new__(NonTensorStack)
         entry._arena, entry._seen = self._arena, (generation, box, index)
         return entry
+
+    def _split(self, op: SplitOp, batches: list[Size]) -> Sequence[Leaf]:
+        generation, box, index = self._read()
+        parts = []
+        for part in op.fn(index):
+            parts.append(object.__new__(NonTensorStack))
+            parts[-1]._arena, parts[-1]._seen = self._arena, (generation, box, part)
+        return parts
 
     def _map_values(self, op: ValueOp, operands: Sequence[Leaf]) -> Any:
         if op.batch is not None:

@@ -21,6 +21,7 @@ from tdinterop._files.values import Values
 from tdinterop._mmap import MappedFile
 
 _JSON, _END = b"\xfe", b"\xff"
+_MANY, _SHORT = 32, 512  # So many items, of so few bytes each, are faster to decode together.
 
 
 def to_text(objects: Sequence[Any], values: Values) -> tuple[Tensor, Tensor]:
@@ -50,6 +51,8 @@ class Text(StoredObjects):
             raise self._damaged("an item starts outside its text")
         if starts and data[stop - 1 : stop] != _END:
             raise self._damaged("its text has no end")
+        if len(starts) >= _MANY and (strings := self._run(starts)) is not None:
+            return strings
         # Each item once, so that the objects are never much larger than the text.
         found = dict.fromkeys(starts)
         if any(at and data[first + at - 1] != _END[0] for at in found):
@@ -67,6 +70,21 @@ class Text(StoredObjects):
         except Exception as error:
             raise self._damaged(repr(error)) from error
         return list(map(found.__getitem__, starts))
+
+    def _run(self, starts: list[int]) -> list[str] | None:
+        """Strings that follow each other, decoded at once; None for anything else."""
+        data, first = self._file.bytes, self._start
+        if starts != sorted(starts) or starts[-1] - starts[0] > _SHORT * len(starts):
+            return None
+        run = data[first + starts[0] : data.find(_END, first + starts[-1], self._stop)]
+        ends = np.flatnonzero(np.frombuffer(run, np.uint8) == _END[0])
+        is_whole = not starts[0] or data[first + starts[0] - 1] == _END[0]
+        if not is_whole or (ends + (starts[0] + 1)).tolist() != starts[1:] or b"\0" in run:
+            return None
+        try:
+            return run.replace(_END, b"\0").decode("utf-8", "surrogatepass").split("\0")
+        except UnicodeDecodeError:  # There are other objects, or it is damaged.
+            return None
 
     def _damaged(self, problem: str) -> FileError:
         return FileError(f"{self._file.path} has a column that cannot be read: {problem}.")

@@ -6,7 +6,7 @@ import itertools
 import multiprocessing
 import pickle
 import random
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple, TypeAlias
@@ -15,11 +15,16 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from tdinterop._collate import Collator
+from tdinterop._entries.ragged import RaggedTensor
+from tdinterop._keys import Path
+from tdinterop._plans.shapes import plan_split
 from tdinterop._torch_private import stop_workers
 from tdinterop._tree.node import Node, tensors
+from tdinterop._tree.rows import split_rows
 from tdinterop.data._order import Ints, Seed, random_state
 from tdinterop.data._schedule import Window
-from tdinterop.data._sources import Memory, Source, take
+from tdinterop.data._sources import Fetched, Memory, Source, take
 from tdinterop.data._strings import with_packed_strings
 
 Collate: TypeAlias = Callable[[Any], Any]
@@ -35,32 +40,62 @@ class Block(NamedTuple):
     sizes: list[int] | None
 
 
-def blocks(source: Source, windows: Iterator[Window]) -> Generator[Block]:
-    """Gather the rows of many batches at once, in this process."""
+def blocks(source: Source, windows: Iterator[Window], collate: Collate | None) -> Generator[Block]:
+    """Gather the rows of many batches at once, and collate them, in this process."""
+    padded = collate._pad.keys() if type(collate) is Collator else ()
     with closing(_read_ahead(source, windows)) as reads:
         for held, places, sizes in reads:
             # Batches that shared a graph could not go backward one by one.
             is_tracked = any(tensor.requires_grad for tensor in tensors(held))
-            for block in _cut(Window(places, sizes), None if is_tracked else source.row_bytes):
-                yield Block(take(held, block.rows), block.sizes)
+            for rows, own in _cut(Window(places, sizes), None if is_tracked else source.row_bytes):
+                if collate is None:
+                    yield Block(take(held, rows), own)
+                else:
+                    batches = split(_take_to_pad(held, rows, padded), own)
+                    yield from (Block(collate(batch), None) for batch in batches)
+                    del batches
             del held  # Before the window after the next is read.
+
+
+def split(block: Node, sizes: list[int]) -> list[Node]:
+    """A view of each batch."""
+    return split_rows(block, plan_split(block._batch_size, 0, sizes)) if sizes[1:] else [block]
+
+
+def _take_to_pad(node: Node, rows: Ints, padded: Container[Path]) -> Node:
+    """`take`, but ragged values stay where they are if padding will copy them anyway."""
+    later = {
+        key: entry
+        for key, entry in node._entries.items()
+        if (key,) in padded and type(entry) is RaggedTensor
+    }
+    if not later:
+        return take(node, rows)
+    out = take(node._like(node._entries | {key: e._layout for key, e in later.items()}), rows)
+    for key, entry in later.items():
+        out._entries[key] = entry._like(entry._read()[1], out._entries[key])  # type: ignore[arg-type]
+    return out
 
 
 def _read_ahead(
     source: Source, windows: Iterator[Window]
 ) -> Generator[tuple[Node, Ints, list[int]]]:
-    def read() -> tuple[Node, Ints, list[int]] | None:
-        window = next(windows, None)
-        return window and (*source.read(window.rows), window.sizes)
-
+    """Each window's container, its rows' places in that, and its batches' sizes."""
     if not source.is_buffered:
-        yield from iter(read, None)
+        yield from ((*source.fetch(rows)(), sizes) for rows, sizes in windows)
         return
+
+    def fetch() -> tuple[Fetched, list[int]] | None:
+        window = next(windows, None)
+        return window and (source.fetch(window.rows), window.sizes)
+
     with ThreadPoolExecutor(1, "tdinterop-loader") as thread:
-        ahead = [thread.submit(read)]
-        while ahead[0].result() is not None:
-            ahead.append(thread.submit(read))
-            yield ahead.pop(0).result()  # type: ignore[misc]
+        ahead = thread.submit(fetch)
+        while (found := ahead.result()) is not None:
+            # Joined here, once the last window is gone, so that this one gets its memory.
+            held, found = [(*found[0](), found[1])], None
+            ahead = thread.submit(fetch)
+            yield held.pop()
 
 
 def _cut(window: Window, row_bytes: int | None) -> Iterator[Window]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -14,10 +14,8 @@ from tdinterop._collate import Collator
 from tdinterop._errors import ArgumentError, EntryTypeError, warn
 from tdinterop._keys import Key, to_path
 from tdinterop._methods.placement import Device, to_device
-from tdinterop._plans.shapes import plan_split
-from tdinterop._tree.rows import split_rows
 from tdinterop.data._devices import on_device
-from tdinterop.data._feeding import Block, blocks, blocks_from_workers
+from tdinterop.data._feeding import Block, blocks, blocks_from_workers, split
 from tdinterop.data._order import WORKER, Ints
 from tdinterop.data._position import Batching, Position
 from tdinterop.data._ranks import Agreement, check_ranks, find_ranks
@@ -189,7 +187,7 @@ class Loader:
             self._agree("seed", self._seed, "Give all one seed and the same data, or world_size=1.")
         with ExitStack() as stack:
             for value, sizes in self._blocks(position, schedule, stack):
-                for batch in [value] if sizes is None else _split(value, sizes):
+                for batch in [value] if sizes is None else split(value, sizes):
                     stage.steps += 1
                     yield batch
         if self._position is position:
@@ -236,10 +234,8 @@ class Loader:
             seed = (position.seed, position.epoch, WORKER, rank, len(position.stages), start)
             found = blocks_from_workers(self._source, windows, collate, self._num_workers, seed)
         else:
-            found = blocks(self._source, windows)
+            found = blocks(self._source, windows, collate)
         stack.enter_context(closing(found))
-        if collate is not None and not self._num_workers:
-            found = _collated(found, collate)
         device = to_device(self._device)
         return found if device is None else on_device(found, device)
 
@@ -261,18 +257,6 @@ class Loader:
     def _agree(self, topic: str, order: int, fix: str) -> None:
         if self._agreement is not None and self.world_size > 1:
             self._agreement.check(topic, (self._shuffle and order, self._source.fingerprint), fix)
-
-
-def _collated(found: Iterator[Block], collate: Callable[[Any], Any]) -> Generator[Block]:
-    for value, sizes in found:
-        for batch in _split(value, sizes or []):
-            yield Block(collate(batch), None)
-
-
-def _split(block: Any, sizes: list[int]) -> list[Any]:
-    return (
-        [block] if len(sizes) == 1 else split_rows(block, plan_split(block._batch_size, 0, sizes))
-    )
 
 
 def _count(name: str, value: Any, least: int) -> int | None:

@@ -18,7 +18,7 @@ from tdinterop._tree.conforming import Conforming
 from tdinterop._tree.node import Node
 from tdinterop.data._order import PART, Ints, Order
 from tdinterop.data._position import Position
-from tdinterop.data._sources import Source, digest, take, to_source
+from tdinterop.data._sources import Fetched, Source, digest, take, to_source
 
 _MOST_ROWS = 3 * 10**9  # Its square fits int64.
 
@@ -157,14 +157,19 @@ class _Mixed(Source):
         start = position.epoch * count % part.count
         return lambda positions: order((start + positions) % part.count)
 
-    def read(self, rows: Ints) -> tuple[Node, Ints]:
+    def fetch(self, rows: Ints) -> Fetched:
         owners = np.searchsorted(self._firsts, rows, "right") - 1
-        held, places, done = [], np.empty_like(rows), 0
-        for at in np.unique(owners).tolist():
-            part, is_own = self._parts[at], owners == at
-            own = rows[is_own] - self._firsts[at]
-            node, found = part.read(own) if part.is_buffered else (part.take(own), range(len(own)))
-            held.append(Conforming(self._fills, False, False)(node, self._schema))
-            places[is_own] = done + np.asarray(found)
-            done += node._batch_size[0]
-        return cat(held) if held else self._schema, places
+        used = np.unique(owners).tolist()
+        found = [self._parts[at].fetch(rows[owners == at] - self._firsts[at]) for at in used]
+
+        def join() -> tuple[Node, Ints]:
+            held, places, done = [], np.empty_like(rows), 0
+            for at, fetched in zip(used, found, strict=True):
+                node, own = fetched()
+                if not self._parts[at].is_buffered:
+                    node, own = take(node, own), np.arange(len(own))
+                held.append(Conforming(self._fills, False, False)(node, self._schema))
+                places[owners == at], done = done + own, done + node._batch_size[0]
+            return cat(held) if held else self._schema, places
+
+        return join

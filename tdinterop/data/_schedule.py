@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tdinterop._errors import ArgumentError
-from tdinterop.data._order import WINDOW, Ints, in_order, shuffled_windows, through_ranges
+from tdinterop.data._order import WINDOW, Ints, Order, in_order, shuffled_windows, through_ranges
 from tdinterop.data._position import Batching, Position
 from tdinterop.data._sources import Source
 
@@ -84,7 +84,7 @@ class RowSchedule:
         self._in_lanes = position.shuffle and source.is_buffered
         self._buffer_rows = position.buffer_rows
         first = _Deal(source.count, position.stages[0].batching)
-        self._shuffle = in_order
+        self._shuffle: Order = in_order
         if self._in_lanes:
             # The first stage fixes the windows for the whole epoch, whatever the ranks become.
             lanes, steps = first.lanes()[:-1], first.window_edges(position.buffer_rows)

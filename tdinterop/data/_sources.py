@@ -6,7 +6,8 @@ import functools
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ from tdinterop._tree.node import Node, find, leaves
 from tdinterop._tree.rows import map_rows
 from tdinterop.data._order import ROWS, RUNS, Ints, Order, in_order, permutation, shuffled_runs
 from tdinterop.data._position import Position
+
+# Finishes a read: it gives a container that holds the rows, and where each of them is in it.
+Fetched: TypeAlias = Callable[[], tuple[Node, Ints]]
 
 BUFFER_BYTES = 2**26
 _INDEX_BYTES = 32  # What a row costs in the arrays that order it.
@@ -46,8 +50,8 @@ class Source(ABC):
         """About how much memory a row takes."""
 
     @abstractmethod
-    def read(self, rows: Ints) -> tuple[Node, Ints]:
-        """A container that holds some rows, and where each of them is in it."""
+    def fetch(self, rows: Ints) -> Fetched:
+        """Do the part of a read that may wait for a disk or a network."""
 
     @abstractmethod
     def lengths(self, path: Path) -> Ints:
@@ -55,7 +59,7 @@ class Source(ABC):
 
     def take(self, rows: Ints) -> Node:
         """A copy of some rows."""
-        return take(*self.read(rows))
+        return take(*self.fetch(rows)())
 
     def buffer_rows(self, buffer_bytes: int | None, shuffle: bool) -> int:
         """How many rows are read at once."""
@@ -95,11 +99,11 @@ class Memory(Source):
         """About how much memory a row takes."""
         return _row_bytes(self.data)
 
-    def read(self, rows: Ints) -> tuple[Node, Ints]:
+    def fetch(self, rows: Ints) -> Fetched:
         """The container itself."""
         if self.data._batch_size[:1] != (self.count,):
             raise ArgumentError("the data's number of rows has changed. Make a new Loader.")
-        return self.data, rows
+        return lambda: (self.data, rows)
 
     def lengths(self, path: Path) -> Ints:
         """The first size of every row of an entry."""
@@ -121,9 +125,9 @@ class Batches(Source):
         """No more than a batch."""
         return 1
 
-    def read(self, rows: Ints) -> tuple[Node, Ints]:
+    def fetch(self, rows: Ints) -> Fetched:
         """Just these rows."""
-        return self.take(rows), np.arange(len(rows))
+        return lambda: (self.take(rows), np.arange(len(rows)))
 
     def take(self, rows: Ints) -> Node:
         """Just these rows."""
@@ -199,19 +203,24 @@ class Files(Source):
             edges = np.append(np.arange(0, self.count, size), self.count)
         return shuffled_runs((position.seed, position.epoch, ROWS), edges, window // size)
 
-    def read(self, rows: Ints) -> tuple[Node, Ints]:
+    def fetch(self, rows: Ints) -> Fetched:
         """A copy of the rows, in the order of the files."""
         if not len(rows):
-            return self.data.schema, rows
+            return lambda: (self.data.schema, rows)
         order = np.argsort(rows)
         wanted, places = rows[order], np.empty_like(order)
         places[order] = np.arange(len(rows))
         gaps = np.flatnonzero(np.diff(wanted) > _GAP_BYTES // self.row_bytes + 1) + 1
         units = np.searchsorted(wanted, self._bounds)
         edges = np.union1d(units, gaps if self.data._splittable else units).tolist()
-        held = cat([self._run(wanted[start:stop]) for start, stop in itertools.pairwise(edges)])
-        self.data._release()
-        return held, places
+        runs = [self._run(wanted[start:stop]) for start, stop in itertools.pairwise(edges)]
+
+        def join() -> tuple[Node, Ints]:
+            held = cat(runs)
+            self.data._release()
+            return held, places
+
+        return join
 
     def _run(self, rows: Ints) -> Node:
         """Rows of one unit, which ascend."""

@@ -121,3 +121,15 @@ def test_episodes_that_only_their_lengths_give_away_need_dims():
     for other in (2, 3):
         batch = Collator({"obs": 0}, multiple_of=4, dims={"obs": 0})([episode(3), episode(other)])
         assert batch["obs"].shape == (2, 4, 3)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.bool])
+def test_rows_at_the_ends_of_their_buffer_show_none_of_their_neighbours(side, dtype):
+    rows = [(torch.arange(n) + 1).to(dtype) for n in (1, 0, 5, 2, 0, 1)]
+    td = TensorDict(x=rows, batch_size=[6])
+    for part in (slice(None), slice(2, None), slice(3), slice(None, None, 2)):
+        found = Collator(pad={"x": 0}, side=side, multiple_of=2)(td[part])["x"]
+        for padded, row in zip(found.tolist(), rows[part], strict=True):
+            fill = [0] * (len(padded) - len(row))
+            assert padded == (fill + row.tolist() if side == "left" else row.tolist() + fill)

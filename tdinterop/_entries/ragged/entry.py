@@ -18,7 +18,7 @@ from tdinterop._entries.subclasses import keep_subclass, reshape_subclass
 from tdinterop._entries.writes import Writes, assign, check_writable
 from tdinterop._errors import BatchError, LockedError
 from tdinterop._plans.dims import check_rows
-from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, ValueOp
+from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
 from tdinterop._plans.shapes import plan_blank
 from tdinterop._torch_private import check_in_graph, is_view, owner
 
@@ -104,6 +104,13 @@ class RaggedEntry(RaggedRows):
             return self._copy_of(values, new)
         is_part = self._is_view or new is not layout
         return self._sharing((generation, values, new), is_view=is_part, is_alias=self._is_alias)
+
+    def _split(self, op: SplitOp, batches: list[Size]) -> Sequence[Leaf]:
+        generation, values, layout = self._read()
+        return [
+            self._sharing((generation, values, part), is_view=True, is_alias=self._is_alias)
+            for part in op.fn(layout)
+        ]
 
     def _map_values(self, op: ValueOp, operands: Sequence[Leaf]) -> Any:
         if op.batch is not None:

@@ -118,6 +118,7 @@ def test_a_mixture_has_its_shares_and_goes_on_where_it_stopped(files, shuffle):
     assert {i for epoch in epochs for i in epoch} >= set(range(COUNT))
 
 
+@pytest.mark.filterwarnings("ignore:there are too few rows")
 def test_without_weights_a_mixture_has_each_row_once(files):
     mixture = mix([files, numbered(33, start=COUNT)])
     seen = resumed_epoch(mixture, random.Random(1), buffer_bytes=15_000)

@@ -347,3 +347,13 @@ def test_a_stream_may_reuse_its_objects_and_hold_empty_batches(path):
 
     save_batches(batches({}), path, progress=False)
     assert (load(path)["o"], load(path)["x"].shape) == ([{"step": 0}, {"step": 1}], (2, 3))
+
+
+@pytest.mark.parametrize("odd", ["", "a\0b", "é\udc80", None, ["x"]])
+def test_a_long_run_of_strings_is_read_as_each_one_is(tmp_path, odd):
+    texts = [odd if i % 7 == 3 else f"text {i}" for i in range(101)]
+    TensorDict(text=NonTensorStack(*texts), batch_size=[101]).save(tmp_path / "file")
+    loaded = load(tmp_path / "file")
+    for part in (slice(None), slice(3, 60), slice(4, None, 2)):
+        assert loaded[part]["text"] == texts[part]
+    assert loaded[[5] * 40]["text"] == [texts[5]] * 40
