@@ -44,6 +44,8 @@ def jagged(value: Any) -> Any:
 
 
 def _shown(value: Any) -> Any:
+    if type(value) is Tensor:
+        return value
     if isinstance(value, (Tensor, Node, RaggedTensor, UnbatchedTensor)):
         return jagged(value)
     return wrap(value)

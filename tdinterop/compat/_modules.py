@@ -21,7 +21,22 @@ class TensorDictBase(TensorDict):
     _stands_for = (_tensordict.TensorDict, nn.TensorDictParams)
 
 
-class TensorDictModule(nn.TensorDictModule, metaclass=StandIn):
+class _NewOutputs(nn.TensorDictModuleBase, metaclass=StandIn):
+    """With `inplace=False`, the new container is read as tensordict's is too."""
+
+    def forward(self, *args: Any, **inputs: Any) -> Any:
+        result = super().forward(*args, **inputs)
+        is_new = self.inplace is not True and inputs.get("tensordict_out") is None
+        return TensorDict(result) if is_new and isinstance(result, TensorDict) else result
+
+
+class TensorDictSequential(_NewOutputs, nn.TensorDictSequential):
+    """`tdinterop.nn.TensorDictSequential`."""
+
+    _stands_for = nn.TensorDictSequential
+
+
+class TensorDictModule(_NewOutputs, nn.TensorDictModule):
     """`tdinterop.nn.TensorDictModule`, with two more keywords.
 
     Args:

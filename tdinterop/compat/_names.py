@@ -9,7 +9,12 @@ from tdinterop._keys import Key
 from tdinterop.compat import _functions as functions
 from tdinterop.compat._classes import TensorClass, tensorclass
 from tdinterop.compat._containers import TensorDict
-from tdinterop.compat._modules import CudaGraphModule, TensorDictBase, TensorDictModule
+from tdinterop.compat._modules import (
+    CudaGraphModule,
+    TensorDictBase,
+    TensorDictModule,
+    TensorDictSequential,
+)
 from tdinterop.compat._objects import NonTensorData, NonTensorStack
 from tdinterop.compat._padding import pad, pad_sequence
 
@@ -80,7 +85,7 @@ MODULES: dict[str, dict[str, object]] = {
     "tensordict.nn": {
         "TensorDictModule": TensorDictModule,
         "TensorDictModuleBase": nn.TensorDictModuleBase,
-        "TensorDictSequential": nn.TensorDictSequential,
+        "TensorDictSequential": TensorDictSequential,
         "TensorDictParams": nn.TensorDictParams,
         "CudaGraphModule": CudaGraphModule,
     },

@@ -125,6 +125,8 @@ def test_jagged_tensors(lib):
     yield td, td["rows"].is_nested, td["rows"].offsets(), td["inner", "rows"].values()
     yield td[1], td[1:], td.clone(), td.to_dict(), pickle.loads(pickle.dumps(td)), td.numpy()
     yield lib.nn.TensorDictModule(lambda x: x + x.is_nested, ["rows"], ["more"])(td)
+    step = lib.nn.TensorDictModule(torch.neg, ["rows"], ["less"], inplace=False)
+    yield step(td)["less"], lib.nn.TensorDictSequential(step, inplace=False)(td)["less"]
 
 
 @compared
