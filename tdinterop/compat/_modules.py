@@ -24,6 +24,8 @@ class TensorDictBase(TensorDict):
 class _NewOutputs(nn.TensorDictModuleBase, metaclass=StandIn):
     """With `inplace=False`, the new container is read as tensordict's is too."""
 
+    inplace: Any
+
     def forward(self, *args: Any, **inputs: Any) -> Any:
         result = super().forward(*args, **inputs)
         is_new = self.inplace is not True and inputs.get("tensordict_out") is None
@@ -31,9 +33,18 @@ class _NewOutputs(nn.TensorDictModuleBase, metaclass=StandIn):
 
 
 class TensorDictSequential(_NewOutputs, nn.TensorDictSequential):
-    """`tdinterop.nn.TensorDictSequential`."""
+    """`tdinterop.nn.TensorDictSequential`. With `inplace=True` it overrules its steps."""
 
     _stands_for = nn.TensorDictSequential
+
+    def __init__(self, *modules: Any, inplace: Any = None, **options: Any) -> None:
+        super().__init__(*modules, inplace=True if inplace is None else inplace, **options)
+        self._overrules = inplace is True
+
+    def _run(self, batch: Any, out: Any, options: dict[str, Any]) -> Any:
+        result = super()._run(batch, out, options)
+        is_elsewhere = self._overrules and out is None and result is not batch
+        return batch.update(result) if is_elsewhere else result
 
 
 class TensorDictModule(_NewOutputs, nn.TensorDictModule):

@@ -127,6 +127,7 @@ def test_jagged_tensors(lib):
     yield lib.nn.TensorDictModule(lambda x: x + x.is_nested, ["rows"], ["more"])(td)
     step = lib.nn.TensorDictModule(torch.neg, ["rows"], ["less"], inplace=False)
     yield step(td)["less"], lib.nn.TensorDictSequential(step, inplace=False)(td)["less"]
+    yield lib.nn.TensorDictSequential(step, inplace=True)(td) is td, td["less"]
 
 
 @compared
