@@ -128,7 +128,7 @@ class Committing:
         try:
             self._folder.remove([shard for shard in old.shards if shard.path not in kept])
             self._folder.retire(old.number)
-        except OSError as error:
+        except Exception as error:
             warn(f"{self._folder.name} is committed, but its old files remain: {error}")
 
 

@@ -46,6 +46,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     asked for. Results are copies, in the types of `schema`. It pickles by its paths.
 
     Examples:
+        >>> from tdinterop.data import write_dataset
         >>> data = write_dataset([TensorDict(n=[5, 6, 7], batch_size=[3])], "rows", progress=False)
         >>> len(data), data[[-1, 0]]["n"]
         (3, tensor([7, 5]))
@@ -122,6 +123,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             ValueError: It names each file that is damaged, cut short or missing.
 
         Examples:
+            >>> from tdinterop.data import write_dataset
             >>> write_dataset([TensorDict(n=[1], batch_size=[1])], "sound", progress=False).verify()
         """
         shards, problems = self._shards, []

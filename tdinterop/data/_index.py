@@ -262,6 +262,7 @@ def data_files(folder: Folder) -> dict[str, Any]:
     found: dict[str, Any] = {}
     folder.store.fs.invalidate_cache()
     waiting = [folder.path + "/" * folder.store.speaks("http")]
+    places = {os.path.realpath(folder.path)}  # A link may lead to a folder twice, or in a circle.
     while waiting:
         try:
             listed = folder.store.fs.ls(above := waiting.pop(), detail=True)
@@ -273,7 +274,9 @@ def data_files(folder: Folder) -> dict[str, Any]:
             if not is_inside or name.rstrip("/").rpartition("/")[2][:1] in "._":
                 continue
             if info["type"] == "directory" or (info.get("islink") and os.path.isdir(name)):
-                waiting.append(name)
+                place = os.path.realpath(name) if folder.store.is_local else name
+                waiting += [] if place in places else [name]
+                places.add(place)
             elif name.endswith(OURS + PARQUET):
                 found[name] = info
     return found

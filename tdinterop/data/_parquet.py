@@ -124,7 +124,7 @@ class ParquetShards(Shards):
         schema: Node = arrow.from_arrow(self._arrow.empty_table())
         labelled = [field.name for field in self._arrow if has_dictionary(field.type)]
         if labelled and self.units and self._united:
-            tables = (self._table(unit, labelled) for unit in range(len(self.units)))
+            tables = (self._table(unit, labelled, None) for unit in range(len(self.units)))
             batches = itertools.chain.from_iterable(table.to_batches() for table in tables)
             reader = pa.RecordBatchReader.from_batches(self._fields(labelled), batches)
             for batch in arrow.iter_arrow(reader, 1 << 16):
@@ -143,7 +143,7 @@ class ParquetShards(Shards):
 
     def lengths(self, unit: int, path: Path) -> Rows:
         """Parquet keeps lengths with the values, so the column is read."""
-        return first_sizes(self._container(unit, only(self.schema, path[:1])), path)
+        return first_sizes(self._container(unit, only(self.schema, path[:1]), None), path)
 
     def release(self, above: int = 0) -> None:
         """Nothing is mapped."""
@@ -158,12 +158,12 @@ class ParquetShards(Shards):
                 file.read_row_group(group, use_threads=False).validate(full=True)
 
     def _decode(self, unit: int) -> Node:
-        return self._container(unit, self.schema)
+        return self._container(unit, self.schema, self.cache)
 
-    def _container(self, unit: int, schema: Node) -> Node:
+    def _container(self, unit: int, schema: Node, cache: str | None) -> Node:
         names = [name for name in self._arrow.names if name in schema._entries]
         with naming(self.files[self.units[unit][0]].name):
-            node: Node = arrow.from_arrow(self._table(unit, names), copy=False)
+            node: Node = arrow.from_arrow(self._table(unit, names, cache), copy=False)
             if self._keys is not None:
                 node = selected(node, [key for key in self._keys if key[0] in names])
             return Fitting(node, schema, united=self._united).rows(slice(None))
@@ -171,9 +171,9 @@ class ParquetShards(Shards):
     def _fields(self, names: Sequence[str]) -> pa.Schema:
         return pa.schema([self._arrow.field(name) for name in names], self._arrow.metadata)
 
-    def _table(self, unit: int, names: Sequence[str]) -> pa.Table:
+    def _table(self, unit: int, names: Sequence[str], cache: str | None) -> pa.Table:
         """Columns of a row group, in the united types."""
-        own, schema, columns = self._stored(unit, names), self._fields(names), []
+        own, schema, columns = self._stored(unit, names, cache), self._fields(names), []
         for field in schema:
             chunks = (
                 own[field.name].chunks if field.name in own else [pa.nulls(self.units[unit][1])]
@@ -190,10 +190,12 @@ class ParquetShards(Shards):
                     ) from error
         return pa.Table.from_arrays(columns, schema=schema)
 
-    def _stored(self, unit: int, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+    def _stored(
+        self, unit: int, names: Sequence[str], cache: str | None
+    ) -> dict[str, pa.ChunkedArray]:
         """Those of the columns that a row group has, as it has them."""
         number, rows = self.units[unit]
-        with self._opened(self.files[number], self.cache) as file:
+        with self._opened(self.files[number], cache) as file:
             present = set(file.schema_arrow.names)
             # Threads would hang a process that was forked while they ran.
             table = file.read_row_group(
@@ -208,7 +210,7 @@ class ParquetShards(Shards):
 
     def _column(self, name: str) -> Iterator[Part]:
         for unit, (number, _) in enumerate(self.units):
-            for column in self._stored(unit, [name]).values():
+            for column in self._stored(unit, [name], None).values():
                 yield from ((self.files[number].name, chunk) for chunk in column.chunks)
 
     @contextlib.contextmanager

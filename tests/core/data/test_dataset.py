@@ -115,6 +115,17 @@ def test_sources_are_files_folders_globs_and_lists(folder, tmp_path, monkeypatch
     assert relative[:]["ids"].tolist() == list(range(46))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_links_are_followed_once(folder, tmp_path):
+    (tmp_path / "a.safetensors").symlink_to(folder / "2.safetensors")
+    (tmp_path / "more").symlink_to(folder)
+    (tmp_path / "circle").symlink_to(tmp_path)
+    assert open_dataset(tmp_path)[:]["ids"].tolist() == [5, *range(23)]
+    (tmp_path / "b.safetensors").symlink_to(tmp_path / "gone")
+    with pytest.raises(FileNotFoundError, match=r"b\.safetensors"):
+        open_dataset(tmp_path)
+
+
 def test_bad_sources_are_named(folder, tmp_path):
     for source in (tmp_path, tmp_path / "absent", f"{tmp_path}/*.safetensors"):
         with pytest.raises(FileNotFoundError, match=tmp_path.name):
