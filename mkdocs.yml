@@ -46,6 +46,7 @@ nav:
       - types.md
       - collating.md
       - files.md
+      - datasets.md
       - loader.md
       - devices.md
       - distributed.md

@@ -36,9 +36,7 @@ class Store:
     def fs(self) -> Any:
         """fsspec's file system."""
         if self._made[0] != os.getpid():
-            import fsspec.core
-
-            self._made = os.getpid(), fsspec.core.url_to_fs(self._url or "/", **self._options)[0]
+            self._made = os.getpid(), _connect(self._url or "/", self._options)[0]
         return self._made[1]
 
     def speaks(self, *protocols: str) -> bool:
@@ -82,15 +80,23 @@ class Store:
                 raise
 
 
+def _connect(url: str, options: Options) -> tuple[Any, str]:
+    """fsspec's file system for a URL, and the path in it."""
+    import fsspec.asyn
+
+    # After a fork, releases up to 2025.3 would wait for ever on their parent's thread.
+    if (thread := fsspec.asyn.iothread[0]) is not None and not thread.is_alive():
+        fsspec.asyn.reset_lock()
+    return fsspec.url_to_fs(url, **(options or {}))  # type: ignore[no-any-return]
+
+
 def find_store(path: FilePath, options: Options) -> tuple[Store, str]:
     """The store of a path or a URL, and the absolute path in it."""
     if not isinstance(path, (str, os.PathLike)):
         raise EntryTypeError(f"expected a path or a URL, got {type(path).__name__}.")
     text = os.fspath(path)
     if is_url(text):
-        import fsspec.core
-
-        store, inner = Store(text, options), fsspec.core.url_to_fs(text, **(options or {}))[1]
+        store, inner = Store(text, options), _connect(text, options)[1]
         return (Store(None, None) if store.speaks("file") else store), inner
     if options:
         raise ArgumentError(f"storage_options are for a URL, such as s3://, but got {text!r}.")

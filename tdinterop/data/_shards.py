@@ -16,10 +16,10 @@ from tdinterop._entries.flattening import to_buffers
 from tdinterop._entries.layout import SIZES
 from tdinterop._errors import EntryKeyError, EntryTypeError, FileError
 from tdinterop._keys import Path
-from tdinterop._tree.node import Node, Stored, find
+from tdinterop._tree.node import Node, find
 from tdinterop.data._file import File, for_each
 from tdinterop.data._mapped import Mapped, Rows
-from tdinterop.data._types import Fitting, Named, convert, is_whole, naming, only, rows_of, unite
+from tdinterop.data._types import Fitting, Named, convert, has_sizes, naming, only, rows_of, unite
 
 V = TypeVar("V")
 _MAPPINGS = 8192  # Linux usually allows a process 65,530.
@@ -135,7 +135,7 @@ class OwnShards(Shards):
         file = self.files[self.units[unit][0]]
         with contextlib.suppress(EntryKeyError):
             mapped = Mapped.outline(file, self.cache, [path])
-            if _has_sizes(leaf := find(mapped.node, path)) and not _may_be_blank(leaf):
+            if has_sizes(leaf := find(mapped.node, path)) and not _may_be_blank(leaf):
                 self._check_count(unit, mapped)
                 if not file.is_at_hand(self.cache):
                     mapped.fetch_layouts(file)
@@ -193,13 +193,6 @@ def _fitted(fitting: Fitting, index: object, name: str) -> Node:
         return fitting.rows(index)
 
 
-def _has_sizes(entry: Stored) -> bool:
-    if isinstance(entry, Node) or is_whole(entry):
-        return False
-    own = to_buffers(entry)
-    return own.values is not None and (own.index is not None or own.values.ndim > 1)
-
-
 def _may_be_blank(leaf: Leaf) -> bool:
     """Whether the rows are dense and may all be null, so that a schema makes them empty."""
     own = to_buffers(leaf)
@@ -209,7 +202,7 @@ def _may_be_blank(leaf: Leaf) -> bool:
 def first_sizes(node: Node, path: Path) -> Rows:
     """The first size of each row of a ragged or a dense entry."""
     leaf = find(node, path)
-    if not _has_sizes(leaf):
+    if not has_sizes(leaf):
         raise EntryTypeError("expected ragged rows, whose lengths can be told.", path)
     own = to_buffers(leaf)
     if own.index is not None and own.index.ndim == 2:

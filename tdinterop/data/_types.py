@@ -11,7 +11,7 @@ from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described, as_described
 from tdinterop._entries.flattening import to_buffers, values_of
 from tdinterop._entries.layout import SIZES
-from tdinterop._entries.retyping import as_objects
+from tdinterop._entries.retyping import as_objects, with_nan_as_null
 from tdinterop._entries.spec import Spec, codes_in, same_labels
 from tdinterop._entries.subclasses import subclass_of
 from tdinterop._errors import BatchError, Error, FileError, KeysDifferError, listing
@@ -63,6 +63,14 @@ def selected(node: N, keys: Sequence[Path]) -> N:
 def is_whole(leaf: Leaf) -> bool:
     """Whether an entry has one value for all rows."""
     return kind(leaf)._whole
+
+
+def has_sizes(entry: Stored, rank: int = 1) -> bool:
+    """Whether each row has a tensor with dims, past `rank` batch dims."""
+    if isinstance(entry, Node) or is_whole(entry):
+        return False
+    own = to_buffers(entry)
+    return own.values is not None and (own.index is not None or own.values.ndim > rank)
 
 
 def type_of(entry: Stored, *, strict: bool = False) -> object:
@@ -250,7 +258,7 @@ def convert(node: Node, schema: N, *, united: bool) -> N:
 
 
 def _as_joined(node: N, schema: Node) -> N:
-    """What a join does and `conform` does not: it makes objects of numbers beside objects."""
+    """What a join does, unlike `conform`: numbers become objects, and NaN a null list."""
     out = node._like({})
     for key, entry in node._entries.items():
         model = schema._entries.get(key)
@@ -259,6 +267,8 @@ def _as_joined(node: N, schema: Node) -> N:
         elif model is not None and not isinstance(model, Node):
             if values_of(model) is None and values_of(entry) is not None:
                 entry = as_objects(as_described(entry), node._batch_size)
+            elif has_sizes(model, schema._rank) and not has_sizes(entry, node._rank):
+                entry = with_nan_as_null(as_described(entry), node._batch_size)
             if (adopted := _adopt_leaf(entry, model, True)) is not None:
                 entry = adopted
         attach(out, key, entry)

@@ -196,6 +196,8 @@ UNITED = {
     "ids": [one([0.5]), one([1, 2, 20_000_001, 3]), one([0.25])],
     "nulls": [one([0.0, 0.0], valid=[False, False]), one([7, 8]), one([0, 9], valid=[False, True])],
     "blank text": [one([float("nan")] * 2), one(["a"])],
+    "blank lists": [one([float("nan")] * 2), one([torch.ones(1), torch.ones(2)])],
+    "blank vectors": [one(np.full(2, np.nan)), one(torch.ones(1, 3))],
     "times": [times([1, 2], "s"), times([5], "ms"), one([dt.date(2020, 1, 1)])],
     "decimals": [one([15], spec=Spec("decimal", scale=s, precision=9)) for s in (1, 2)],
     "long decimals": [

@@ -206,8 +206,8 @@ def test_forked_workers_share_a_cache_that_gets_each_shard_once(server, tmp_path
     for workers in (2, 0):
         data = open_dataset(f"{server.url}/set", cache=tmp_path / "cache")
         assert data._splittable
-        context = "fork" if workers else None
-        loader = DataLoader(data, 4, num_workers=workers, multiprocessing_context=context)
+        how = {"multiprocessing_context": "fork", "timeout": 60} if workers else {}
+        loader = DataLoader(data, 4, num_workers=workers, **how)
         for batch, ids in zip(loader, IDS.split(4), strict=True):
             rows.check(batch, ids, KINDS)
         assert shards_sent(server) == names
