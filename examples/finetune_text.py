@@ -78,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--rate", type=float, default=1e-3)
+    parser.add_argument("--rate", type=float, default=5e-4)
     options = parser.parse_args()
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
     processes, device = accelerator.num_processes, accelerator.device
@@ -97,7 +97,7 @@ def main():
 
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     # Only the last layers learn, so that a CPU will do.
-    learning = model.requires_grad_(False).model.layers[-2:].requires_grad_(True)
+    learning = model.requires_grad_(False).model.layers[-8:].requires_grad_(True)
     before = score(model.to(device), test, collator, device)
     optimizer = torch.optim.AdamW(learning.parameters(), options.rate)
     shared, optimizer = accelerator.prepare(model.train(), optimizer)

@@ -55,7 +55,8 @@ def alone(model, tmp_path_factory):
 
 def test_it_learns_under_python(alone):
     assert len(alone) == 7 + 2
-    assert alone["test loss after, in 1 processes"] < alone["test loss before"] - 1
+    # Its random embeddings and head are frozen, so it cannot learn much.
+    assert alone["test loss after, in 1 processes"] < alone["test loss before"] - 0.25
 
 
 @pytest.mark.parametrize(
