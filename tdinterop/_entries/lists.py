@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
+from tdinterop._entries.base import Leaf
 from tdinterop._entries.casts import from_python, has_wide_int, is_numbers, new_numbers
-from tdinterop._entries.described import Described
+from tdinterop._entries.described import Described, as_described
 
 
 def is_none(item: object) -> bool:
@@ -75,3 +76,16 @@ def with_null_items(value: Any, dtype: torch.dtype | None = None) -> Described |
     data = (new_numbers(filled) if dtype is None else from_python(filled, dtype)).view(shape)
     mask = torch.tensor(valid, device=data.device).view(shape)
     return (Described(data, None, None, mask) if shape else Described(data, None, mask)).blanked()
+
+
+def with_null_rows(value: list[Any], old: Leaf, batch: Size) -> Any:
+    """A list that is written over a tensor, with nulls for its Nones. Any other list as it is."""
+    own = as_described(old)
+    if type(own.data) is not Tensor or (own.spec is not None and own.spec.logical is not None):
+        return value
+    if torch.compiler.is_compiling() or not any(map(is_none, flatten(value)[1])):
+        return value
+    found = with_null_items(value, own.data.dtype)
+    if found is None or not isinstance(found.items, Tensor) or found.items.shape != batch:
+        return value if found is None else found
+    return Described(found.data, None, found.items)

@@ -17,6 +17,7 @@ from tdinterop._entries.convert import is_mapping
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import as_described, like_partners
 from tdinterop._entries.flattening import values_of
+from tdinterop._entries.lists import with_null_rows
 from tdinterop._entries.spec import check_own_dtype
 from tdinterop._entries.writes import FLOATS, Writes, are_writable, is_lent, overlap, storages
 from tdinterop._errors import BatchError, EntryTypeError, add_key_path, missing_key, require_path
@@ -242,6 +243,7 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
                     else value
                 )
             elif not isinstance(old, Node):
+                value = with_null_rows(value, old, batch) if type(value) is list else value
                 is_null = value is None and values_of(old) is not None  # It may be the first.
                 value = (as_described(old) if is_null else kind(old))._accept(value, batch, rank)
         except Exception as error:

@@ -422,3 +422,9 @@ def test_numbers_kept_as_objects_are_not_passed_over():
     for use in (lambda td: td.fill_nulls(0), lambda td: td.mean(0, skip_nulls=True)):
         with pytest.raises(TypeError, match="valid=mask"):
             use(part([1.0, None]))
+
+
+def test_none_in_a_list_that_is_written_is_a_null():
+    td = TensorDict(x=torch.ones(2).double(), y=torch.ones(2, 2).long(), batch_size=[2])
+    td[:] = {"x": [0.1, None], "y": [[2**53 + 1, None], [3, 4]]}
+    assert td.decode() == [{"x": 0.1, "y": [2**53 + 1, None]}, {"x": None, "y": [3, 4]}]
