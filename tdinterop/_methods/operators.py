@@ -28,7 +28,8 @@ class OperatorMethods(Node):
     def __bool__(self) -> NoReturn:
         raise BatchError(
             "a container has no truth value. Use all(), any(), is_empty() or `is None`. "
-            "Accelerate's debug mode compares batches this way: pass it to_dict()."
+            "Accelerate's debug mode compares batches this way: pass it to_dict(). "
+            "torch.onnx.export and Lightning's to_onnx need it in a tuple: (td,)."
         )
 
     def __eq__(self, other: object) -> Self:  # type: ignore[override]

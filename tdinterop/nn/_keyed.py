@@ -167,10 +167,13 @@ class TensorDictSequential(_Keyed):
             mapping from names to such.
         selected_out_keys: Store only these outputs. The others live only during the call.
         inplace: Whether the outputs go into the input. If not, a new TensorDict holds them alone.
+            By default they do, until a module that was built with `inplace=False`.
     """
 
+    _overrules = False  # Whether the outputs go into the input whatever the modules say.
+
     def __init__(
-        self, *modules: Any, selected_out_keys: _Keys | None = None, inplace: _Inplace = True
+        self, *modules: Any, selected_out_keys: _Keys | None = None, inplace: _Inplace | None = None
     ) -> None:
         super().__init__()
         self.module: Any
@@ -179,7 +182,7 @@ class TensorDictSequential(_Keyed):
         else:
             listed = len(modules) == 1 and isinstance(modules[0], (list, tuple, ModuleList))
             self.module = ModuleList(map(_to_step, modules[0] if listed else modules))
-        self.inplace = inplace
+        self.inplace, self._overrules = True if inplace is None else inplace, inplace is True
         self.in_keys, self.out_keys = [], []
         for step in self:
             reads, writes = _keys_of(step)
@@ -236,6 +239,7 @@ class TensorDictSequential(_Keyed):
         if isinstance(self.module, ModuleDict):
             chosen = {list(self.module)[number]: step for number, step in steps.items()}
         out = TensorDictSequential(chosen, inplace=self.inplace)
+        out._overrules = self._overrules
         if self._selected:
             out.out_keys = [key for key in self.out_keys if _covers(out.out_keys, key)]
             out._selected = True
@@ -263,7 +267,8 @@ class TensorDictSequential(_Keyed):
                 result = TensorCollection.replace(work, result)
             work = work if result is None else result
         if not apart:
-            return work
+            is_left = self._overrules and work is not batch
+            return TensorCollection.update(batch, work) if is_left else work
         out = batch if out is None else out
         found = [(key, find(work, require_path(key), required=False)) for key in self.out_keys]
         _put_all(out, [pair for pair in found if pair[1] is not ABSENT])

@@ -161,3 +161,11 @@ def test_fields_may_hide_methods(options):
         **options,
     )
     assert torch.equal(steps(td)["y"], td.inner.column * -2)
+
+
+def test_a_sequence_told_to_work_in_place_overrules_its_steps():
+    step = Mod(torch.neg, ["a"], ["b"], inplace=False)
+    for options, keys in [({}, ["a"]), ({"inplace": True}, ["a", "b"])]:
+        td = TensorDict(a=torch.ones(1))
+        assert Seq(step, **options)[:1](td)["b"] == -1
+        assert list(td.keys()) == keys

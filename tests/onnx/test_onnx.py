@@ -38,6 +38,8 @@ class Lit(Classifier, lightning.LightningModule):
 
 def test_lightning_exports_a_batch_in_a_tuple(tmp_path):
     model = Lit().eval()
+    with pytest.raises(RuntimeError, match=r"in a tuple: \(td,\)"):
+        model.to_onnx(tmp_path / "m.onnx", sample(4))
     model.to_onnx(tmp_path / "m.onnx", (sample(4),), dynamic_shapes=BY_KEY)
     check(tmp_path / "m.onnx", model)
 

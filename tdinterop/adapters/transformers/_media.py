@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdinterop import Column, RaggedTensor, Spec, TensorCollection
 
-Counts: TypeAlias = "int | Sequence[int] | Tensor | np.ndarray[Any, Any] | None"
+Counts: TypeAlias = int | Sequence[int] | Tensor | np.ndarray | None
 
 GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 MAIN = {

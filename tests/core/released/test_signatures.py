@@ -8,7 +8,9 @@ from signatures import list_modules, narrowed, released
 
 
 def test_no_signature_of_the_core_is_narrowed():
-    assert narrowed(released("core")) == []
+    # None does what the default did, and tells it from a True that was given.
+    changed = "tdinterop.nn.TensorDictSequential.__init__: inplace defaults to None, not True"
+    assert narrowed(released("core")) == [changed]
 
 
 def test_the_listing_reaches_functions_methods_and_properties():
