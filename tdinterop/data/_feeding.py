@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -143,7 +144,7 @@ def blocks_from_workers(
     with closing(orders):
         results = iter(loader)
         try:
-            yield from results
+            yield from map(pickle.loads, results)
         finally:
             stop_workers(results)
 
@@ -177,11 +178,11 @@ class _Lazy:
         return iter(self._items)
 
 
-class _Worker(Dataset[Block]):
+class _Worker(Dataset[bytes]):
     def __init__(self, source: Source | None, collate: Collate | None, seed: Seed) -> None:
         self._source, self._collate, self._seed = source, collate, seed
 
-    def __getitem__(self, order: tuple[int, tuple[Any, list[int]]]) -> Block:
+    def __getitem__(self, order: tuple[int, tuple[Any, list[int]]]) -> bytes:
         step, (rows, sizes) = order
         # By the step, so that augmentations depend neither on the workers nor on a resume.
         seed = int(random_state((*self._seed, step)).randint(2**31))
@@ -189,7 +190,8 @@ class _Worker(Dataset[Block]):
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         batch = pickle.loads(rows) if self._source is None else self._source.take(rows)
-        return Block(batch, sizes) if self._collate is None else Block(self._collate(batch), None)
+        block = Block(batch, sizes) if self._collate is None else Block(self._collate(batch), None)
+        return bytes(ForkingPickler.dumps(block))  # Here for the same reason as in `_orders`.
 
 
 def _same(block: Any) -> Any:

@@ -20,7 +20,7 @@ from tdinterop.data._order import WORKER, Ints
 from tdinterop.data._position import Batching, Position
 from tdinterop.data._ranks import Agreement, check_ranks, find_ranks
 from tdinterop.data._schedule import RowSchedule, Schedule
-from tdinterop.data._sources import to_source
+from tdinterop.data._sources import digest, to_source
 from tdinterop.data._tokens import TokenSchedule, check_lengths
 
 
@@ -91,6 +91,7 @@ class Loader:
         if collate_fn is not None and not callable(collate_fn):
             raise EntryTypeError(f"expected a function as collate_fn, got {collate_fn!r:.60}.")
         self._lengths = None if length is None else self._padded_lengths(length)
+        self._lengths_id = None if length is None else f"{digest(self._lengths):016x}"
         buffer_bytes = _count("buffer_bytes", buffer_bytes, 1)
         self._buffer_rows = self._source.buffer_rows(buffer_bytes, self._shuffle)
         self._position = self._start_of(0)
@@ -146,7 +147,7 @@ class Loader:
             >>> [batch["x"].tolist() for batch in second]
             [[2, 3], [4]]
         """
-        return self._position.to_state(self._source.fingerprint)
+        return self._position.to_state(self._source.fingerprint) | {"lengths": self._lengths_id}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with its seed.
@@ -164,6 +165,11 @@ class Loader:
             saved = "without" if self._max_tokens else "with"
             raise ArgumentError(
                 f"this state was saved in the middle of an epoch {saved} max_tokens."
+            )
+        if position.stages and state.get("lengths") != self._lengths_id:
+            raise ArgumentError(
+                "this state was saved with other lengths: another key, or a collator that rounds "
+                "or truncates them otherwise."
             )
         self._schedule(position.dealt_as(self._batching()))  # It refuses impossible steps.
         self._position, self._has_begun, self._seed = position, False, position.seed

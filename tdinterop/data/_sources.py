@@ -83,7 +83,10 @@ class Source(ABC):
     @functools.cached_property
     def fingerprint(self) -> int:
         """A number that other data is most unlikely to have."""
-        return digest(self.count, *_contents(self.sample(_SAMPLE_BYTES // self.row_bytes)))
+        most = _SAMPLE_BYTES // self.row_bytes
+        # Few rows of large data, since each may be a read from a disk.
+        sample = self.sample(most if self.count <= most else min(most, 1024))
+        return digest(self.count, *_contents(sample))
 
 
 class Memory(Source):

@@ -112,7 +112,8 @@ def _cut(lengths: Ints, batching: Batching) -> list[int]:
     """The sizes of batches of rows whose lengths descend."""
     sizes, done, most = [], 0, batching.batch_size or len(lengths)
     while done < len(lengths):
-        sizes.append(min(batching.max_tokens // int(lengths[done]), most, len(lengths) - done))
+        fit = max(batching.max_tokens // int(lengths[done]), 1)
+        sizes.append(min(fit, most, len(lengths) - done))
         done += sizes[-1]
     return sizes
 

@@ -168,6 +168,15 @@ def test_other_data_and_other_orders_are_refused():
     assert loader.state_dict() == state
 
 
+def test_an_epoch_by_tokens_is_refused_with_other_lengths():
+    options = {"max_tokens": 32, "length": "tokens"}
+    loader = Loader(numbered(20), **options)
+    take_steps(loader, 1)
+    rounded = Loader(numbered(20), collate_fn=Collator(pad={"tokens": 0}, multiple_of=8), **options)
+    with pytest.raises(ValueError, match="other lengths"):
+        rounded.load_state_dict(loader.state_dict())
+
+
 def test_a_loader_pickles():
     loader = Loader(numbered(10), 4, shuffle=True)
     assert ids(pickle.loads(pickle.dumps(loader))) == ids(loader)

@@ -97,6 +97,12 @@ def test_an_error_reaches_the_loop_and_keeps_the_position(data):
     assert loader.state_dict()["stages"][0][-1] == 4
 
 
+def test_a_batch_that_cannot_be_sent_raises():
+    loader = Loader(numbered(4), 2, collate_fn=lambda batch: threading.Lock(), num_workers=1)
+    with pytest.raises(TypeError, match="pickle"):
+        list(loader)
+
+
 def test_a_dead_worker_raises(tmp_path):
     wide = TensorDict(x=torch.ones(64, 20_000), batch_size=[64])  # A batch overfills a pipe.
     data, before = write_dataset([wide], tmp_path / "data", progress=False), held()
