@@ -1,8 +1,9 @@
 """A batch container for PyTorch that works with other libraries and never misaligns data."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from tdinterop import adapters, data, distributed, record, testing
+from tdinterop import adapters, distributed, record, testing
 from tdinterop import nn as nn  # Not in __all__, where `import *` would hide torch's.
 from tdinterop._collate import Collator, collate
 from tdinterop._collection import TensorCollection, is_tensor_collection, load
@@ -40,7 +41,6 @@ __all__ = [
     "add_key_path",
     "cat",
     "collate",
-    "data",
     "distributed",
     "find_containers",
     "find_per_token",
@@ -57,9 +57,13 @@ __all__ = [
     "vmap",
 ]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from tdinterop import data as data
+else:
 
     def __getattr__(name):
+        if name == "data":  # On first use, which keeps importing quick.
+            return importlib.import_module("tdinterop.data")
         verb, _, library = name.partition("_")
         home = [each for each in adapters._NAMES if library and each.startswith(library)]
         is_converter = home and verb in ("from", "to", "wrap")

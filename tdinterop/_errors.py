@@ -24,6 +24,7 @@ _OPERATIONS = {
     "__call__": "collate",
     "__iter__": "iteration",
 }
+_UNNAMED = (__name__, "contextlib")
 _PLAIN_MESSAGE = (RuntimeError, TypeError, ValueError, IndexError, OverflowError)
 
 
@@ -164,9 +165,13 @@ def _operation() -> str:
     """The name of the function by which the user entered this package."""
     name = ""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("tdinterop."):
-        here = frame.f_code.co_name
-        if here[0] != "<" and here != "__torch_function__" and frame.f_globals is not globals():
+    while frame is not None:
+        module, here = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if not module.startswith("tdinterop.") and module != "contextlib":
+            break
+        if frame.f_code.co_qualname in ("Loader.__init__", "Loader.__iter__"):
+            name = "Loader"
+        elif here[0] != "<" and here != "__torch_function__" and module not in _UNNAMED:
             name = here
         frame = frame.f_back
     return _OPERATIONS.get(name, name.lstrip("_") if name[-2:] != "__" else name.strip("_"))

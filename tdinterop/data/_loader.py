@@ -18,7 +18,7 @@ from tdinterop.data._devices import on_device
 from tdinterop.data._feeding import Block, blocks, blocks_from_workers, split
 from tdinterop.data._order import WORKER, Ints
 from tdinterop.data._position import Batching, Position
-from tdinterop.data._ranks import Agreement, check_ranks, find_ranks
+from tdinterop.data._ranks import Agreement, check_launch, check_ranks, find_ranks
 from tdinterop.data._schedule import RowSchedule, Schedule
 from tdinterop.data._sources import digest, to_source
 from tdinterop.data._tokens import TokenSchedule, check_lengths
@@ -96,6 +96,9 @@ class Loader:
         self._buffer_rows = self._source.buffer_rows(buffer_bytes, self._shuffle)
         self._position = self._start_of(0)
         self._has_begun = False  # Whether a pass has begun at `_position`.
+        self._is_resumed = False  # Whether that pass began in the middle.
+        self._asked: int | None = None  # The epoch from `set_epoch`, until a pass begins.
+        self._unfinished: dict[int, Position] = {}  # The open passes that are in their middle.
         self._planned: tuple[Position, Schedule] | None = None
         settings = (self._source.count, batch_size, max_tokens, self._shuffle)
         self._agreement = Agreement(settings) if world_size is None else None
@@ -132,7 +135,8 @@ class Loader:
         Args:
             epoch: Its number, from 0.
         """
-        epoch = _count("epoch", epoch, 0) or 0
+        self._asked = epoch = _count("epoch", epoch, 0) or 0
+        self._warn_of_a_peek()
         if self._has_begun or epoch != self._position.epoch:
             self._position, self._has_begun = self._start_of(epoch), False
 
@@ -147,6 +151,11 @@ class Loader:
             >>> [batch["x"].tolist() for batch in second]
             [[2, 3], [4]]
         """
+        if self._unfinished and id(self._position) not in self._unfinished:
+            warn(
+                "a pass is under way, but this state is that of a later pass or set_epoch() call. "
+                "Save it before those, or use another Loader inside the loop."
+            )
         return self._position.to_state(self._source.fingerprint) | {"lengths": self._lengths_id}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -173,6 +182,7 @@ class Loader:
             )
         self._schedule(position.dealt_as(self._batching()))  # It refuses impossible steps.
         self._position, self._has_begun, self._seed = position, False, position.seed
+        self._asked, self._is_resumed, self._unfinished = None, False, {}
 
     def __len__(self) -> int:
         """The number of steps in the epoch, with those before a loaded position."""
@@ -180,10 +190,14 @@ class Loader:
         return sum(stage.steps for stage in position.stages[:-1]) + self._schedule(position).steps
 
     def __iter__(self) -> Iterator[Any]:
-        start = self._start_of(self.epoch + 1) if self._has_begun else self._position
+        self._warn_of_a_peek()
+        start = self._next_start() if self._has_begun else self._position
         self._position = position = start.dealt_as(self._batching())
-        self._has_begun, stage = True, position.stages[-1]
-        schedule = self._schedule(position)
+        self._has_begun, self._asked, stage = True, None, position.stages[-1]
+        self._is_resumed = any(each.steps for each in position.stages)
+        schedule, second = self._schedule(position), stage.steps + 2
+        if self._agreement is not None and self._ranks[1] is None:
+            check_launch()
         if schedule.has_empty_batches:
             warn(
                 "there are too few rows for one on every rank at each step, so some batches are "
@@ -192,14 +206,24 @@ class Loader:
         if not self._passes:
             self._agree("seed", self._seed, "Give all one seed and the same data, or world_size=1.")
         with ExitStack() as stack:
+            unfinished = self._unfinished
+            stack.callback(unfinished.pop, id(position), None)
             for value, sizes in self._blocks(position, schedule, stack):
                 for batch in [value] if sizes is None else split(value, sizes):
                     stage.steps += 1
+                    if stage.steps == schedule.steps:
+                        unfinished.pop(id(position), None)
+                        self._is_resumed = False
+                    elif stage.steps == second:  # One batch may be a mere look.
+                        unfinished[id(position)], self._is_resumed = position, False
+                    # Again at each step, since the loop may have made a pass of its own.
+                    self._position, self._has_begun = position, True
                     yield batch
-        if self._position is position:
-            self._passes += 1
-            self._agree(str(self._passes), self.epoch, "Call set_epoch() on all before each pass.")
-            self._position, self._has_begun = self._start_of(position.epoch + 1), False
+        self._passes += 1
+        self._agree(str(self._passes), position.epoch, "Call set_epoch() on all before each pass.")
+        if self._has_begun:
+            self._position, self._is_resumed = position, False
+            self._position, self._has_begun = self._next_start(), False
 
     def __repr__(self) -> str:
         limits = {"batch_size": self._batch_size, "max_tokens": self._max_tokens}
@@ -207,7 +231,7 @@ class Loader:
         return f"Loader(rows={self._source.count}, {shown}shuffle={self._shuffle})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_planned": None}
+        return vars(self) | {"_planned": None, "_unfinished": {}}
 
     def _rows(self) -> list[Ints]:
         """The row numbers of each batch that this rank has yet to get in the epoch."""
@@ -218,6 +242,17 @@ class Loader:
     def _start_of(self, epoch: int) -> Position:
         whole_units = self._source.whole_units()
         return Position(self._seed, self._shuffle, epoch, self._buffer_rows, whole_units)
+
+    def _next_start(self) -> Position:
+        return self._start_of(self.epoch + 1 if self._asked is None else self._asked)
+
+    def _warn_of_a_peek(self) -> None:
+        if self._has_begun and self._is_resumed:
+            warn(
+                "the pass from the loaded position was left after one batch, and that position is "
+                "lost. Look at a batch before load_state_dict(), or load the state again."
+            )
+        self._is_resumed = False
 
     def _batching(self) -> Batching:
         limits = self._batch_size or 0, self._max_tokens or 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from numbers import Real
 
@@ -18,7 +18,7 @@ from tdinterop._tree.conforming import Conforming
 from tdinterop._tree.node import Node
 from tdinterop.data._order import PART, Ints, Order
 from tdinterop.data._position import Position
-from tdinterop.data._sources import Fetched, Source, digest, take, to_source
+from tdinterop.data._sources import BUFFER_BYTES, Fetched, Source, digest, take, to_source
 
 _MOST_ROWS = 3 * 10**9  # Its square fits int64.
 
@@ -50,7 +50,7 @@ def mix(
         >>> len(mix([web, books], [3, 1]))
         400
     """
-    if isinstance(datasets, (Node, str)) or not isinstance(datasets, Iterable):
+    if isinstance(datasets, (Node, str, Mapping)) or not isinstance(datasets, Iterable):
         raise EntryTypeError("expected a list of data sets.")
     parts = [to_source(data) for data in datasets]
     given = [part.count for part in parts] if weights is None else list(weights)
@@ -153,6 +153,8 @@ class _Mixed(Source):
             epoch=0 if count % part.count else position.epoch,
             whole_units=position.whole_units >> at & 1,
         )
+        if count % part.count:  # Nor may that order change with the ranks or the buffer.
+            window = min(self.count, 1 << (BUFFER_BYTES // self.row_bytes).bit_length() >> 1)
         order = part.order(own, max(window * count // self.count, 1))
         start = position.epoch * count % part.count
         return lambda positions: order((start + positions) % part.count)

@@ -31,6 +31,15 @@ def check_ranks(rank: int | None, world_size: int | None) -> tuple[int | None, i
     return rank, world_size
 
 
+def check_launch() -> None:
+    """Warn if a launcher started several processes, and each is about to take every row."""
+    if os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1") and not _is_distributed():
+        warn(
+            "WORLD_SIZE is set, but there is no process group, so this process gets every row. "
+            "Call init_process_group() first, or pass rank and world_size."
+        )
+
+
 def _is_distributed() -> bool:
     """Whether there is a default process group."""
     return dist.is_available() and dist.is_initialized()

@@ -6,12 +6,13 @@ import functools
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Size
+from torch.utils.data import IterableDataset
 
 from tdinterop._collate import collate
 from tdinterop._entries.column import Column
@@ -253,10 +254,12 @@ def to_source(data: object) -> Source:
     is_foreign = type(data).__module__.partition(".")[0] in ("datasets", "tensordict")
     if hasattr(data, "__getitems__") and hasattr(data, "__len__") and not is_foreign:
         return Batches(data)
+    fix = ""
+    if isinstance(data, (Iterator, IterableDataset)):
+        fix = " A stream has no length, so it needs torch's DataLoader, or write_dataset() first."
     raise EntryTypeError(
-        f"expected a container, or the result of open_dataset(), wrap_dataset() or mix(), got "
-        f"{type(data).__name__}. A stream has no length, so it needs torch's DataLoader, or "
-        "write_dataset() first."
+        "expected a container, or the result of open_dataset(), wrap_dataset() or mix(), got "
+        f"{type(data).__name__}.{fix}"
     )
 
 

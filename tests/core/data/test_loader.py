@@ -120,6 +120,49 @@ def test_a_resume_goes_on_at_the_next_batch(options):
         assert ids(fresh) == second
 
 
+@pytest.mark.parametrize(
+    "inside", [lambda own: next(iter(own)), list, lambda own: own.set_epoch(0)]
+)
+def test_the_state_stays_with_the_loop_whatever_it_does_to_its_loader(inside):
+    loader, fresh = (Loader(numbered(40), 4, shuffle=True) for _ in range(2))
+    seen = []
+    for step, batch in enumerate(loader):
+        seen += ids([batch])
+        if step == 2:
+            inside(loader)
+            with pytest.warns(UserWarning, match="a pass is under way"):
+                loader.state_dict()
+        if step == 6:
+            fresh.load_state_dict(loader.state_dict())
+            break
+    check_epoch([seen + ids(fresh)], 40)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_iterator_that_is_kept_holds_back_no_epoch():
+    loader = Loader(numbered(12), 4, shuffle=True)
+    kept = iter(loader)
+    next(kept)
+    for epoch in (1, 2):
+        assert {loader.state_dict()["epoch"] for _ in loader} == {epoch}
+        assert loader.state_dict()["epoch"] == epoch + 1
+
+
+def test_a_look_that_loses_a_loaded_position_warns():
+    loader = Loader(numbered(12), 2)
+    take_steps(loader, 2)
+    loader.load_state_dict(loader.state_dict())
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="left after one batch"):
+        ids(loader)
+
+
+def test_launched_processes_with_no_group_are_told(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="no process group"):
+        ids(Loader(numbered(3), 2))
+
+
 def test_a_state_from_between_epochs_begins_the_next():
     loader, fresh = (Loader(numbered(9), 4, shuffle=True) for _ in range(2))
     ids(loader)

@@ -127,6 +127,17 @@ def test_without_weights_a_mixture_has_each_row_once(files):
     check_epoch([ids(by_tokens)], COUNT + 33)
 
 
+def test_a_mixture_keeps_its_place_with_other_ranks_and_buffers(files):
+    mixture, seen = mix([files, numbered(300, start=1000)], [1, 1]), []
+    for epoch, (ranks, size) in enumerate([(1, None), (3, 9000)]):
+        for rank in range(ranks):
+            options = {"rank": rank, "world_size": ranks, "buffer_bytes": size}
+            loader = Loader(mixture, 8, shuffle=True, **options)
+            loader.set_epoch(epoch)
+            seen += [i for batch in ids(loader) for i in batch if i < COUNT]
+    assert sorted(seen) == list(range(COUNT))
+
+
 def test_a_longer_epoch_repeats_rows_evenly(files):
     mixture = mix([numbered(10, start=1000), files, numbered(0)], [1, 1, 0], rows=70)
     counts = collections.Counter(i for b in ids(Loader(mixture, 8, shuffle=True)) for i in b)
