@@ -17,6 +17,7 @@ from tdinterop._keys import Key, to_key
 from tdinterop._pack.parts import Cutting, Joining
 from tdinterop._pack.per_token import SEQ_LENGTHS, find_per_token, record_of, token_lengths
 from tdinterop._pack.strategies import best_fit, in_order
+from tdinterop._plans.devices import CPU, upload
 from tdinterop._tensordict import TensorDict
 
 _STRATEGIES = {"best_fit": best_fit, "in_order": in_order}
@@ -94,8 +95,8 @@ def pack(
         pieces=torch.from_numpy(pieces),
         piece_lengths=torch.from_numpy(sizes),
     )
-    spec = _record(td, key, keys)
-    return joining.join(td).set(SEQ_LENGTHS, joining.group(joining.lengths), spec=spec)
+    parts = joining.group(upload(joining.lengths, td.device or CPU))
+    return joining.join(td).set(SEQ_LENGTHS, parts, spec=_record(td, key, keys))
 
 
 def unpack(packs: TensorCollection) -> Any:

@@ -31,6 +31,7 @@ from tdinterop._entries.subclasses import Subclass, subclass_of, with_subclass
 from tdinterop._errors import BatchError, add_key_path
 from tdinterop._keys import Path
 from tdinterop._pack.per_token import SEQ_PARTS
+from tdinterop._plans.devices import CPU, upload
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 
@@ -126,7 +127,7 @@ class Joining(Packs):
             numbers, take, lengths = _items(data), self._take_tokens, self.totals(self.lengths)
         elif column.is_ragged:
             sizes, own = column.sizes, column.sizes.prod(-1).unsqueeze(-1).flatten(1).sum(1)
-            beside["sizes", name] = self.group(self._take(sizes))
+            beside["sizes", name] = self.group(upload(self._take(sizes), node.device or CPU))
             numbers, lengths = column.values, self.totals(self._take(own))  # type: ignore[assignment]
             take = functools.partial(self._take_runs, own)
         else:

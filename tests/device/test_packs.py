@@ -35,10 +35,9 @@ def test_pack_and_unpack(strategy, room, overflow):
     check(unpack(packs), unpack(expected))
 
 
-def test_packing_reads_nothing_back():
+def test_packing_does_not_wait():
     td = rows().to(DEVICE)
-    assert waits(lambda: find_per_token(td)) == []
-    assert set(waits(lambda: pack(td, 8))) <= set(waits(lambda: td[torch.tensor([1, 0])]))
+    assert waits(lambda: (find_per_token(td), pack(td, 8))) == []
 
 
 @pytest.mark.parametrize("padding_free", [False, True])
