@@ -89,13 +89,19 @@ def texts(ids="int64", **columns):
         *({"labels": dtype} for dtype in ("int8", "int32", "uint8", "uint16", "uint64")),
         {"labels": "int16", "label": "label"},
         {"items": "float64"},
-        {"items": "float16"},
         {"length": -1},
     ],
     ids=str,
 )
 def test_any_numbers(tmp_path, options):
     assert_trains_alike(Classifier, table(**options), tmp_path)
+
+
+def test_half_floats(tmp_path):
+    # With an old pyarrow the stock Trainer fails on them, so it gets the same numbers in float32.
+    assert_trains_alike(
+        Classifier, table(), tmp_path, lambda _: wrap_dataset(table(items="float16"))
+    )
 
 
 def test_a_stream_and_a_subset(tmp_path):
