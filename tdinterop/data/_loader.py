@@ -129,6 +129,11 @@ class Loader:
         """The number of the epoch that is under way, or else of the next."""
         return self._position.epoch
 
+    @property
+    def batch_sampler(self) -> _Epochs:
+        """Only for Lightning, which calls `batch_sampler.sampler.set_epoch`."""
+        return _Epochs(self)
+
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch the next pass is. A position that was just loaded in it is kept.
 
@@ -239,6 +244,29 @@ class Loader:
         windows = self._schedule(position).windows(self.rank, position.stages[-1].steps)
         return [rows for w in windows for rows in np.split(w.rows, np.cumsum(w.sizes)[:-1])]
 
+    def _steps_done(self) -> int:
+        return sum(stage.steps for stage in self._position.stages)
+
+    def _seek(self, steps: int) -> None:
+        """Make the next pass begin after `steps` steps of the epoch, for a framework's resume."""
+        if steps < 0:
+            raise ArgumentError(f"expected 0 or more steps to skip, got {steps}.")
+        self.set_epoch(self.epoch)
+        if self._steps_done() != steps:  # Or a loaded state has said so already.
+            is_over = not steps and self._steps_done() == len(self)
+            position = self._start_of(self.epoch + is_over).dealt_as(self._batching())
+            position.stages[-1].steps = min(steps, self._schedule(position).steps)
+            self._position = position
+
+    def _adopt(
+        self, device: torch.device | None = None, ranks: tuple[int, int] | None = None
+    ) -> None:
+        """Take a framework's device, and its rank and world size, where none were given."""
+        if self._device is None and device is not None and device.type != "cpu":
+            self._device = device
+        if ranks is not None and self._agreement is not None:  # It has none if ranks were given.
+            self._ranks = (None, None) if ranks == find_ranks(None, None) else ranks
+
     def _start_of(self, epoch: int) -> Position:
         whole_units = self._source.whole_units()
         return Position(self._seed, self._shuffle, epoch, self._buffer_rows, whole_units)
@@ -298,6 +326,29 @@ class Loader:
     def _agree(self, topic: str, order: int, fix: str) -> None:
         if self._agreement is not None and self.world_size > 1:
             self._agreement.check(topic, (self._shuffle and order, self._source.fingerprint), fix)
+
+
+class _Epochs:
+    """Lightning loads no state that was saved between epochs, but says which one is next."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @property
+    def sampler(self) -> _Epochs:
+        """The same object."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the Loader's."""
+        loader = self._loader
+        loader.set_epoch(epoch)
+        if len(loader._position.dealt_as(loader._batching()).stages) > 1:
+            warn(
+                "this epoch goes on with other ranks or another batch size, but Lightning takes "
+                "all epochs for equally long, so it may cut some short. Make such a change at a "
+                "checkpoint between epochs."
+            )
 
 
 def _count(name: str, value: Any, least: int) -> int | None:

@@ -18,6 +18,7 @@ import tdinterop
 from tdinterop.adapters.accelerate import Accelerator
 from tdinterop.adapters.lightning import BatchHooks, DataModule, Fabric, predict
 from tdinterop.adapters.transformers import Trainer
+from tdinterop.data import Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not have many workers|LeafSpec)")
 IDS, RATE = batches.row_ids(7), 0.01
@@ -53,6 +54,13 @@ def check_trained(net, received, kind):
         expected(batch["x"].cpu())["loss"].backward()
         optimizer.step()
     torch.testing.assert_close(net.layer.weight.cpu(), expected.layer.weight)
+
+
+def check_fed_without_a_wait(prepared):
+    received = []
+    assert waits(lambda: received.extend(prepared)) == []
+    assert {batch.device for batch in received} == {DEVICE}
+    batches.check(tdinterop.cat(received).cpu(), IDS, "TensorDict", "ragged")
 
 
 class AnyDevice(CPUAccelerator):
@@ -104,6 +112,21 @@ class TestLightning:
         trainer.fit(model, loader(kind))
         check_trained(model.net, model.received, kind)
         assert trainer.callback_metrics["id_epoch"].item() == pytest.approx(3)
+
+    @ours_and_stock
+    @pytest.mark.parametrize("device", [None, DEVICE], ids=["moved by Lightning", "by the Loader"])
+    def test_a_loader(self, ours, device):
+        model = Hooked() if ours else Stock()
+        lightning_trainer().fit(model, Loader(data("ragged"), 3, device=device))
+        check_trained(model.net, model.received, "ragged")
+        shuffled = Loader(data("ragged"), 3, shuffle=True, device=device)
+        batches.check(predict(lightning_trainer(), model, shuffled), IDS, "TensorDict", "ragged")
+
+    def test_fabric_gives_a_loader_its_device(self):
+        strategy = lightning.fabric.strategies.SingleDeviceStrategy(DEVICE)
+        accelerator = "cuda" if IS_CUDA else FabricDevice()
+        fabric = Fabric(accelerator=accelerator, strategy=strategy, devices=1)
+        check_fed_without_a_wait(fabric.setup_dataloaders(Loader(data("ragged"), 3)))
 
     @batches.each_kind
     def test_predictions_come_back_to_the_cpu_with_no_warning_about_the_hook(self, kind):
@@ -168,6 +191,9 @@ class TestAccelerate:
             received.append(accelerator.gather_for_metrics(batch) if ours else batch)
         check_trained(net, received, kind)
 
+    def test_a_loader_gets_the_device(self):
+        check_fed_without_a_wait(Accelerator().prepare(Loader(data("ragged"), 3)))
+
     @batches.each_kind
     @pytest.mark.parametrize("dispatch", [False, True], ids=["sharded", "dispatched"])
     def test_a_non_blocking_loader_does_not_wait(self, dispatch, kind):
@@ -180,7 +206,10 @@ class TestAccelerate:
 
 @pytest.mark.usefixtures("_accelerate_on_the_device")
 @batches.each_kind
-def test_the_trainer_trains_and_predicts(kind, tmp_path):
+@pytest.mark.parametrize(
+    "source", [lambda rows: rows, lambda rows: Loader(rows, 3)], ids=["rows", "Loader"]
+)
+def test_the_trainer_trains_and_predicts(kind, source, tmp_path):
     received = []
 
     class Recording(Trainer):
@@ -207,8 +236,10 @@ def test_the_trainer_trains_and_predicts(kind, tmp_path):
     if args.n_gpu > 1:
         pytest.skip("the Trainer needs one process for each GPU. Set CUDA_VISIBLE_DEVICES")
     net = Net()
-    trainer = Recording(net, args, train_dataset=data(kind), data_collator=tdinterop.collate)
+    trainer = Recording(
+        net, args, train_dataset=source(data(kind)), data_collator=tdinterop.collate
+    )
     trainer.train()
     check_trained(net, received, kind)
-    logits = trainer.predict(data(kind)).predictions
+    logits = trainer.predict(source(data(kind))).predictions
     torch.testing.assert_close(torch.as_tensor(logits), net.cpu()(data()["x"])["logits"].detach())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import accelerate
@@ -11,12 +12,15 @@ from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
 from torch import Tensor
 
 from tdinterop import TensorCollection, distributed
+from tdinterop.adapters._stateful import hide_state
 from tdinterop.adapters.accelerate._dispatching import Dispatcher, DispatchOptions
 from tdinterop.adapters.accelerate._flatten import has_container, map_leaves
-from tdinterop.adapters.accelerate._gathering import gather, gather_for_metrics
+from tdinterop.adapters.accelerate._gathering import gather, gather_for_metrics, gather_tensors
 from tdinterop.adapters.accelerate._padding import pad_across_processes
 from tdinterop.adapters.accelerate._precision import keep_containers
+from tdinterop.adapters.accelerate._prepared import PreparedLoader
 from tdinterop.adapters.accelerate._remainder import CountedStream
+from tdinterop.data import Loader
 
 _T = TypeVar("_T")
 # Accelerate sums for "none" too.
@@ -28,7 +32,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def gather(self, tensor: _T) -> _T:
         """Every process's rows as one container, in the order of the processes."""
-        return gather(self, tensor) if has_container(tensor) else super().gather(tensor)
+        if has_container(tensor):
+            return gather(self, tensor)
+        # A Loader's batches differ in length between the processes, which Accelerate cannot take.
+        is_uneven = isinstance(self.gradient_state.active_dataloader, PreparedLoader)
+        has_rows = tensor.ndim if isinstance(tensor, Tensor) else has_container(tensor, Tensor)
+        if is_uneven and has_rows and self.num_processes > 1:
+            return gather_tensors(self, tensor)
+        return super().gather(tensor)  # type: ignore[no-any-return]
 
     def gather_for_metrics(self, input_data: _T, use_gather_object: bool = False) -> _T:
         """Like `gather`, less the rows that the running loader repeated to fill its last step."""
@@ -74,6 +85,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         with super().split_between_processes(indices, apply_padding and count > 0) as rows:
             yield inputs if self.num_processes == 1 else _take(inputs, rows)
 
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        """As Accelerate's, which passes over a `Loader` because it is no DataLoader."""
+        places = [None] * len(args) if device_placement is None else device_placement
+        own = [
+            self.prepare_data_loader(arg, place) if isinstance(arg, Loader) else arg
+            for arg, place in zip(args, places, strict=True)
+        ]
+        return super().prepare(*own, device_placement=device_placement)
+
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """As Accelerate's. Under mixed precision, outputs keep their names, specs and masks."""
         prepared = super().prepare_model(model, *args, **kwargs)
@@ -87,6 +107,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         slice_fn_for_dispatch: Callable[..., Any] | None = None,
     ) -> Any:
         """Accelerate's loader, or one that can dispatch containers too. `prepare` calls this."""
+        if isinstance(data_loader, PreparedLoader):
+            return data_loader
+        if isinstance(data_loader, Loader):
+            return self._prepare_own(data_loader, device_placement)
+        if self.use_stateful_dataloader and isinstance(data_loader.dataset, TensorCollection):
+            data_loader = hide_state(copy.copy(data_loader))
         loader = super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
         if loader is data_loader:
             return loader
@@ -98,9 +124,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             shard.dataset = CountedStream(shard.dataset)
         return loader
 
+    def _prepare_own(self, loader: Loader, device_placement: bool | None) -> PreparedLoader:
+        prepared = PreparedLoader(loader, self)
+        if self.device_placement if device_placement is None else device_placement:
+            loader._adopt(device=self.device)
+        self.register_for_checkpointing(loader)
+        return prepared
+
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """A loader that goes on after `num_batches` steps of a prepared one."""
-        if isinstance(dataloader, Dispatcher):
+        if isinstance(dataloader, (Dispatcher, PreparedLoader)):
             return dataloader.resumed(num_batches)
         rest = super().skip_first_batches(dataloader, num_batches)
         if hasattr(dataloader, "iteration"):  # Older versions would shuffle as in the first epoch.

@@ -42,6 +42,12 @@ def gather_for_metrics(accelerator: accelerate.Accelerator, batch: _T) -> _T:
     return unflatten(_gather_once(accelerator, parts), layout)  # type: ignore[no-any-return]
 
 
+def gather_tensors(accelerator: accelerate.Accelerator, tensors: _T) -> _T:
+    """`gather` for plain tensors, of which the processes may hold different numbers of rows."""
+    parts, layout = flatten(tensors)
+    return unflatten(_gather(accelerator, parts), layout)  # type: ignore[no-any-return]
+
+
 def _gather(accelerator: accelerate.Accelerator, parts: _Parts) -> _Parts:
     if accelerator.num_processes == 1:
         return [TensorCollection.detach(_with_rows(part)) for part in parts]

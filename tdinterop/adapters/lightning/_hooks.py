@@ -16,11 +16,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from tdinterop import find_containers
+from tdinterop.adapters._stateful import hide_if_stateful
 from tdinterop.adapters.lightning import _collectives
 from tdinterop.adapters.lightning._metrics import to_metrics
 from tdinterop.adapters.lightning._moving import move_containers
 from tdinterop.adapters.lightning._packages import for_loggers, package_of
 from tdinterop.adapters.lightning._precision import with_container_casts
+from tdinterop.data import Loader
 
 _LOG_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 _MODULES = (LightningModule, pytorch_lightning.LightningModule)
@@ -91,6 +93,7 @@ class BatchHooks(_Base):
         package.LightningModule.trainer.fset(self, trainer)
         if trainer is not None and isinstance(trainer, package.Trainer):
             trainer.strategy.precision_plugin = with_container_casts(trainer.precision_plugin)
+            trainer.strategy.process_dataloader = functools.partial(_process, trainer)  # type: ignore[method-assign]
             watch(trainer)
 
     @property
@@ -151,12 +154,27 @@ class BatchHooks(_Base):
         return None if current is None or current.batch is None else current
 
 
+def _process(trainer: Trainer, loader: Any) -> Any:
+    """The strategy's `process_dataloader`, the one hook that sees a loader before it starts."""
+    strategy = trainer.strategy
+    if isinstance(loader, Loader):
+        loader._adopt(ranks=data_ranks(strategy))
+        watch(trainer).uneven_ranks = True
+    return type(strategy).process_dataloader(strategy, hide_if_stateful(loader))
+
+
+def data_ranks(strategy: object) -> tuple[int, int]:
+    """This rank and the number of those that get rows of their own. A strategy may use fewer."""
+    shares = getattr(strategy, "distributed_sampler_kwargs", None)
+    return (shares["rank"], shares["num_replicas"]) if shares else (0, 1)
+
+
 class Watcher:
     """Holds the batch that the step receives, for as long as logged values are about it."""
 
     def __init__(self) -> None:
         self.batch: Any = None
-        self.uneven_ranks = False  # Set by a DataModule that leaves out the sampler's padding.
+        self.uneven_ranks = False  # Whether the ranks' last batches may differ in length.
 
     def weight(self, name: str, options: dict[str, Any], trainer: Trainer) -> int | None:
         """The `batch_size` for a call of `log`."""

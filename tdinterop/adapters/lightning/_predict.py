@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from tdinterop import TensorCollection, TensorDict, cat
 from tdinterop.adapters.lightning._hooks import row_counts
 from tdinterop.adapters.lightning._packages import package_of
+from tdinterop.data import Loader
 
 
 def predict(
@@ -42,7 +44,9 @@ def predict(
         collector = cls(Path(folder, "predictions"))
         untyped.callbacks = [*untyped.callbacks, collector]
         try:
-            trainer.predict(model, dataloaders, return_predictions=False, **options)
+            with warnings.catch_warnings():  # The collector asks a Loader itself.
+                warnings.filterwarnings("ignore", "Couldn't infer the batch indices.*`Loader`")
+                trainer.predict(model, dataloaders, return_predictions=False, **options)
         finally:
             untyped.callbacks = [other for other in untyped.callbacks if other is not collector]
         by_rank = collector.by_rank
@@ -72,11 +76,13 @@ class _Collector:
         self.file, self.caller = file, os.getpid()
         self.shares: list[_Share] = []
         self.by_rank: list[list[_Share]] = []
+        self.rows: list[Any] = []  # For each Loader, the row numbers of this rank's batches.
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         combined = package_of(trainer).utilities.CombinedLoader
         loaders = combined(trainer.predict_dataloaders, "sequential").flattened
         self.shares = [_Share(_total(loader, trainer.world_size)) for loader in loaders]
+        self.rows = [loader._rows() if isinstance(loader, Loader) else None for loader in loaders]
 
     def write_on_batch_end(
         self,
@@ -89,6 +95,8 @@ class _Collector:
         dataloader_idx: int,
     ) -> None:
         share = self.shares[dataloader_idx]
+        if (batches := self.rows[dataloader_idx]) is not None:
+            batch_indices = batches[batch_idx].tolist()
         indices = None if share.total is None else [int(i) for i in batch_indices or ()]
         try:
             rows = _to_rows(prediction, batch, indices)
@@ -116,6 +124,8 @@ class _StandaloneWriter(_Collector, pytorch_lightning.callbacks.BasePredictionWr
 
 
 def _total(loader: Any, ranks: int) -> int | None:
+    if isinstance(loader, Loader):
+        return len(loader.dataset)
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         if loader.num_workers > 1 and not loader.in_order:
             # Lightning would pair the batches, as they arrive, with the sampler's order.

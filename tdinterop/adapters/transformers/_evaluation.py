@@ -18,6 +18,8 @@ from transformers import EvalPrediction
 
 from tdinterop import TensorCollection, TensorDict, cat, distributed
 from tdinterop.adapters.transformers._collator import find_column
+from tdinterop.adapters.transformers._from_loader import reordered
+from tdinterop.data import Loader
 
 
 @contextlib.contextmanager
@@ -46,8 +48,12 @@ def is_plain(value: Any) -> bool:
 class Evaluation(contextlib.ExitStack):
     """One run of the loop. While it is entered, the trainer's steps pass through it."""
 
-    def __init__(self, trainer: Any, *, keep_all: bool) -> None:
+    def __init__(
+        self, trainer: Any, *, keep_all: bool, loader: Loader | None, places: list[int] | None
+    ) -> None:
         super().__init__()
+        self._places = places
+        self._sizes = None if loader is None else iter([len(rows) for rows in loader._rows()])
         self._trainer, self._keep_all = trainer, keep_all
         self._step, self._metrics = trainer.prediction_step, trainer.compute_metrics
         self._preprocess = trainer.preprocess_logits_for_metrics
@@ -59,6 +65,16 @@ class Evaluation(contextlib.ExitStack):
         self._started = False
         # Between the loop and `prediction_step`, so that overrides see no stand-ins.
         self.enter_context(patched(trainer, "prediction_step", self._run_step))
+        if loader is not None:
+            # The loop repeats a step's loss by the batch size. Here each step gives one a row.
+            self.enter_context(patched(trainer.args, "per_device_eval_batch_size", 1))
+            self.enter_context(patched(trainer.args, "average_tokens_across_devices", False))
+            if self._metrics is not None:
+                self.enter_context(patched(trainer, "compute_metrics", self._compute_metrics))
+
+    def in_order(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The loop's arrays in the data's order, where a Loader gave the rows in another."""
+        return values if self._places is None else reordered(values, self._places)
 
     def results(self) -> dict[str, Any]:
         """The values that were carried, by their names in an `EvalPrediction`."""
@@ -68,7 +84,8 @@ class Evaluation(contextlib.ExitStack):
             return {key: [part[key] for part in self._parts] for key in {**self._parts[0]}}
         if self._joined is None:
             with _suggest_ignore_keys():
-                self._joined = {**cat(self._parts, uneven="ragged")}
+                rows = cat(self._parts, uneven="ragged")
+            self._joined = {**(rows if self._places is None else rows[self._places])}
         return self._joined
 
     def _first_container(self) -> None:
@@ -83,6 +100,11 @@ class Evaluation(contextlib.ExitStack):
         self.enter_context(patched(args, "include_for_metrics", others))
 
     def _run_step(self, model: torch.nn.Module, batch: Any, loss_only: bool, **options: Any) -> Any:
+        loss, predictions, labels = self._carry(model, batch, loss_only, options)
+        rows = None if self._sizes is None else next(self._sizes)
+        return (loss if loss is None or rows is None else loss.expand(rows)), predictions, labels
+
+    def _carry(self, model: torch.nn.Module, batch: Any, loss_only: bool, options: Any) -> Any:
         if not isinstance(batch, TensorCollection):
             return self._step(model, batch, loss_only, **options)
         if not self._started:
@@ -90,7 +112,7 @@ class Evaluation(contextlib.ExitStack):
         trainer = self._trainer
         batch, own = self._filled(batch)
         loss, predictions, labels = self._step(model, batch.copy(), loss_only, **options)
-        if loss is not None and trainer.accelerator.num_processes > 1:
+        if loss is not None and trainer.accelerator.num_processes > 1 and self._sizes is None:
             self._record_loss(loss, model, batch, own, options)
         if self._preprocess is not None and not (is_plain(predictions) and is_plain(labels)):
             if trainer.preprocess_logits_for_metrics is not None:
@@ -161,8 +183,10 @@ class Evaluation(contextlib.ExitStack):
         else:
             carried = self.results()
         names = ("predictions", "label_ids", "inputs", "losses")
-        values = {name: getattr(given, name) for name in names} | carried
-        return self._metrics(EvalPrediction(**values), **options)
+        values = {name: getattr(given, name) for name in names}
+        if not self._trainer.args.batch_eval_metrics:
+            values = self.in_order(values)
+        return self._metrics(EvalPrediction(**values | carried), **options)
 
 
 @contextlib.contextmanager

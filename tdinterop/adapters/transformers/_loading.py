@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,12 @@ from tdinterop.adapters.transformers._calls import IMPLICIT, LABELS, Call
 from tdinterop.adapters.transformers._collating import DefaultCollator, NamedEntries
 from tdinterop.adapters.transformers._collator import DataCollator
 from tdinterop.adapters.transformers._evaluation import patched
+from tdinterop.adapters.transformers._from_loader import (
+    StreamLoader,
+    TrainerLoader,
+    load_position,
+    save_position,
+)
 from tdinterop.adapters.transformers._sources import (
     RowsOfLength,
     StockTypes,
@@ -22,6 +29,7 @@ from tdinterop.adapters.transformers._sources import (
     is_wrapper,
     row_lengths,
 )
+from tdinterop.data import Loader
 
 if TYPE_CHECKING:
     _Base = transformers.Trainer
@@ -37,6 +45,11 @@ class Loading(_Base):
 
     def get_train_dataloader(self) -> Any:
         """As in the Trainer, but a collator that makes containers sees every column."""
+        if isinstance(self.train_dataset, Loader):
+            can_skip = hasattr(transformers.Trainer, "get_resumed_dataloader")
+            return self._from_loader(
+                TrainerLoader if can_skip else StreamLoader, self.train_dataset
+            )
         with self._collating(self.train_dataset, self.args.train_batch_size):
             return super().get_train_dataloader()
 
@@ -45,6 +58,8 @@ class Loading(_Base):
         own: Any = self.eval_dataset
         dataset = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         dataset = own if dataset is None else dataset
+        if isinstance(dataset, Loader):
+            return self._for_evaluation(dataset)
         # The loop takes the batch that comes last for the one with the repeated rows.
         in_order = self._options(dataloader_in_order=True)
         with self._collating(dataset, self.args.eval_batch_size), in_order:
@@ -52,11 +67,36 @@ class Loading(_Base):
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """As `get_eval_dataloader`, but rows are never grouped by length."""
+        if isinstance(test_dataset, Loader):
+            return self._for_evaluation(test_dataset)
         in_order = self._options(
             dataloader_in_order=True, group_by_length=False, train_sampling_strategy="sequential"
         )
         with self._collating(test_dataset, self.args.eval_batch_size), in_order:
             return super().get_test_dataloader(test_dataset)
+
+    def _for_evaluation(self, loader: Loader) -> TrainerLoader:
+        own = copy.copy(loader)  # The same one may be in the middle of a training epoch.
+        own.set_epoch(0)
+        own._seek(0)
+        return self._from_loader(TrainerLoader, own)
+
+    def _from_loader(self, cls: type[TrainerLoader], loader: Loader) -> TrainerLoader:
+        if loader._collate is not None:
+            return cls(loader, self.accelerator, None)
+        with self._collating(loader.dataset, loader.batch_size):
+            return cls(loader, self.accelerator, self.data_collator)
+
+    # The Trainer has no public hook that runs before a checkpoint is whole, or when it is read.
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if isinstance(self.train_dataset, Loader) and self.args.should_save:
+            save_position(self.train_dataset, output_dir, self.args.gradient_accumulation_steps)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(self.train_dataset, Loader) and checkpoint and not self.args.ignore_data_skip:
+            load_position(self.train_dataset, checkpoint, self.args.gradient_accumulation_steps)
 
     @contextlib.contextmanager
     def _options(self, **values: Any) -> Iterator[None]:
@@ -67,7 +107,7 @@ class Loading(_Base):
             yield
 
     @contextlib.contextmanager
-    def _collating(self, data: Any, batch_size: int) -> Iterator[None]:
+    def _collating(self, data: Any, batch_size: int | None) -> Iterator[None]:
         collator: Any = self.data_collator
         names = self._declared_columns()
         names = None if names is None else names | LABELS
@@ -84,7 +124,11 @@ class Loading(_Base):
             yield
 
     def _with_stock_types(
-        self, collator: Callable[[Any], Any], data: Any, names: set[str] | None, batch_size: int
+        self,
+        collator: Callable[[Any], Any],
+        data: Any,
+        names: set[str] | None,
+        batch_size: int | None,
     ) -> StockTypes:
         model: Any = self.model
         own = {p.dtype for p in model.parameters() if p.is_floating_point()}

@@ -18,6 +18,7 @@ from tdinterop.adapters.transformers._calls import LABELS, Call, all_entries, ba
 from tdinterop.adapters.transformers._collating import DefaultCollator, collate_with_labels
 from tdinterop.adapters.transformers._collator import IGNORED, DataCollator, find_column, label_key
 from tdinterop.adapters.transformers._evaluation import Evaluation, is_plain, to_predictions
+from tdinterop.adapters.transformers._from_loader import TrainerLoader, gathered_order
 from tdinterop.adapters.transformers._loading import Loading
 from tdinterop.adapters.transformers._sources import as_dataset
 
@@ -182,14 +183,22 @@ class TrainerMixin(Loading):
     ) -> transformers.trainer_utils.EvalLoopOutput:
         """As in the Trainer. Containers are gathered as containers, with each row once."""
         keep_all = not self.args.batch_eval_metrics or description == "Prediction"
-        with Evaluation(self, keep_all=keep_all) as evaluation:
+        loader = dataloader.loader if isinstance(dataloader, TrainerLoader) else None
+        places = None if loader is None else gathered_order(loader)
+        if places is not None and not self.args.eval_do_concat_batches:
+            raise ValueError(
+                f"{type(self).__name__}: eval_do_concat_batches=False cannot put this Loader's "
+                "rows in order. Drop that option, or use a Loader with no shuffle or max_tokens."
+            )
+        with Evaluation(self, keep_all=keep_all, loader=loader, places=places) as evaluation:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         if output.metrics and (key := f"{metric_key_prefix}_loss") in output.metrics:
             output.metrics[key] = evaluation.mean_loss(output.metrics[key])
-        carried = evaluation.results()
-        return output._replace(**{k: v for k, v in carried.items() if k != "inputs"})
+        values = {"predictions": output.predictions, "label_ids": output.label_ids}
+        values = evaluation.in_order(values) | evaluation.results()
+        return output._replace(predictions=values["predictions"], label_ids=values["label_ids"])
 
     def prediction_step(
         self,
