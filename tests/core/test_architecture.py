@@ -36,7 +36,8 @@ LAYERS = [
     },
     {"adapters"},
     {"data"},
-    {"__init__", "compat"},
+    {"adapters.accelerate", "adapters.lightning", "adapters.transformers"},
+    {"__init__", "adapters.__init__", "compat"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 REQUIRED = {"torch", "numpy", "safetensors", "tdinterop", "annotationlib"} | sys.stdlib_module_names
@@ -77,7 +78,7 @@ def test_imports_go_one_way(file):
 def test_adapters_use_only_the_public_api(file):
     ours = [name for name in imports(file) if name[0] == "tdinterop" and name[1:2] != ["adapters"]]
     private = [name for name in ours if any(part.startswith("_") for part in name)]
-    assert part_of(file) != "adapters" or not private
+    assert not part_of(file).startswith("adapters") or not private
 
 
 def test_an_adapter_whose_library_is_missing_names_its_extra():
@@ -92,7 +93,7 @@ def test_an_adapter_whose_library_is_missing_names_its_extra():
 @each_file
 def test_the_core_imports_only_what_it_requires(file):
     allowed = REQUIRED | {"fsspec"} | ({"pyarrow"} if file == ROOT / "data/_parquet.py" else set())
-    assert part_of(file) == "adapters" or {name[0] for name in imports(file)} <= allowed
+    assert part_of(file).startswith("adapters") or {name[0] for name in imports(file)} <= allowed
 
 
 @each_file
