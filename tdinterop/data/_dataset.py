@@ -156,6 +156,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
         rows = self._shards.read(unit, start - first, stop - first)
         return rows if self._as_class is None else self._as_class(rows)
 
+    def _check_views(self, rows: Rows) -> None:
+        """Refuse views of these rows from `_read`, if their files have changed since."""
+        for unit in np.unique(self._bounds.searchsorted(rows, "right") - 1).tolist():
+            self._shards.check_views(unit)
+
     def _release(self) -> None:
         """Take the mapped pages that were read out of this process. Views of them stay valid."""
         self._shards.release()

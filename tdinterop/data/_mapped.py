@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -64,7 +65,9 @@ class Mapped:
     """Call `prepare` before `node`'s rows are read."""
 
     def __init__(self, path: str, name: str, keys: Sequence[Path] | None) -> None:
+        self._path, self._status = path, os.stat(path)
         self.node, decoder = map_file(path, name, "c", keys, False, _Decoder)
+        self._inode = decoder.file.identity[:2]
         if not self.node._batch_size:
             raise FileError(f"{name} has no batch dim, so it has no rows. Save it with one.")
         self.rows = rows = self.node._batch_size[0]
@@ -114,6 +117,19 @@ class Mapped:
         offset = address - self._address
         if 0 <= offset <= file.size - size:
             ctypes.memmove(address, file.read(offset, offset + size), size)
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that was written in place. One that has lost its name is still sound."""
+        try:
+            now, then = os.stat(self._path), self._status
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        is_changed = now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size
+        if is_changed and (now.st_dev, now.st_ino) == self._inode:
+            raise FileError(
+                f"{self.name} has changed since it was opened: it was written over or cut short "
+                "in place. Open it again. To replace a file that is in use, rename another over it."
+            )
 
     def prepare(self, start: int, stop: int) -> None:
         """Have the disk read these rows, and no others, in large requests. Check them."""

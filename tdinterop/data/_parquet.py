@@ -145,6 +145,9 @@ class ParquetShards(Shards):
         """Parquet keeps lengths with the values, so the column is read."""
         return first_sizes(self._container(unit, only(self.schema, path[:1]), None), path)
 
+    def check_views(self, unit: int) -> None:
+        """None is a view of a file."""
+
     def release(self, above: int = 0) -> None:
         """Nothing is mapped."""
 

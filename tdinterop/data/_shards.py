@@ -49,6 +49,10 @@ class Recent(Generic[V]):
         self._values[key] = value
         return value
 
+    def peek(self, key: int) -> V | None:
+        """The value, if it is kept."""
+        return self._values.get(key)
+
     def _is_full(self) -> bool:
         return len(self._values) >= self._limit
 
@@ -76,6 +80,10 @@ class Shards(ABC):
         """The first size of each row of an entry."""
 
     @abstractmethod
+    def check_views(self, unit: int) -> None:
+        """Refuse a unit whose file has changed under the views that `read` gave."""
+
+    @abstractmethod
     def release(self, above: int = 0) -> None:
         """Let go of the mapped pages that were read, if they may be more bytes than `above`."""
 
@@ -98,11 +106,10 @@ class OwnShards(Shards):
     ) -> None:
         self.files, self.schema, self.cache = files, schema, cache
         self.units = [(number, count) for number, count in enumerate(rows) if count]
-        self.is_splittable = cache is not None or all(file.store.is_local for file in files)
+        self.is_splittable = all(file.store.is_local for file in files)
         self._rows, self._keys, self._united = rows, keys, united
-        self._open: Recent[tuple[Mapped, Fitting]] = Recent(
-            _MAPPINGS if self.is_splittable else _DOWNLOADS
-        )
+        self._limit = _MAPPINGS if self.is_splittable or cache is not None else _DOWNLOADS
+        self._open: Recent[tuple[Mapped, Fitting]] = Recent(self._limit)
         self._touched: dict[int, Mapped] = {}
         self._touched_bytes = 0
 
@@ -147,13 +154,20 @@ class OwnShards(Shards):
                 parts.append(first_sizes(convert(part, schema, united=self._united), path))
         return np.concatenate(parts)
 
+    def check_views(self, unit: int) -> None:
+        """It costs one `stat`."""
+        if (found := self._open.peek(unit)) is not None:
+            found[0].check_unchanged()
+
     def release(self, above: int = 0) -> None:
-        """The shards stay mapped."""
+        """The shards stay mapped. One that has changed since it was read is an error."""
         if self._touched_bytes >= above:
             self._touched_bytes = 0
             with contextlib.suppress(KeyError):  # Another thread may take the last.
                 while self._touched:
-                    self._touched.popitem()[1].release()
+                    mapped = self._touched.popitem()[1]
+                    mapped.release()
+                    mapped.check_unchanged()
 
     def check_rows(self, number: int, path: str) -> None:
         """A file that has a checksum needs no more than that."""
@@ -164,8 +178,9 @@ class OwnShards(Shards):
 
     def _touch(self, unit: int) -> tuple[Mapped, Fitting]:
         found = self._open.get(unit, self._map)
+        found[0].check_unchanged()
         if self._touched.get(unit) is not found[0]:
-            if len(self._touched) >= (_MAPPINGS if self.is_splittable else _DOWNLOADS):
+            if len(self._touched) >= self._limit:
                 self.release()
             self._touched[unit] = found[0]
             self._touched_bytes += found[0].nbytes
@@ -227,6 +242,7 @@ def _blocks_of(mapped: Mapped) -> Iterator[Node]:
     step = min(max(1, mapped.rows * _BLOCK_BYTES // (mapped.nbytes + 1)), _BLOCK_ROWS)
     for start in range(0, mapped.rows, step):
         stop = min(start + step, mapped.rows)
+        mapped.check_unchanged()
         mapped.prepare(start, stop)
         yield rows_of(mapped.node, slice(start, stop))
         mapped.release()

@@ -220,7 +220,11 @@ class Files(Source):
         runs = [self._run(wanted[start:stop]) for start, stop in itertools.pairwise(edges)]
 
         def join() -> tuple[Node, Ints]:
+            # The runs may be views of files, and were made a window ago.
+            check = getattr(self.data, "_check_views", lambda rows: None)
+            check(firsts := wanted[edges[:-1]])
             held = cat(runs)
+            check(firsts)
             self.data._release()
             return held, places
 

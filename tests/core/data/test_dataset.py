@@ -18,7 +18,8 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader, Subset
 
 from tdinterop import RaggedTensor, Spec, TensorClass, TensorDict, UnbatchedTensor, cat, load
-from tdinterop.data import open_dataset, write_dataset
+from tdinterop.data import Loader, open_dataset, write_dataset
+from tdinterop.data._sources import Files
 
 KINDS = [kind for kind in rows.KINDS if kind != "subclass"]
 IDS = torch.arange(23)
@@ -332,6 +333,41 @@ def test_a_file_that_changes_or_goes_is_named(tmp_path):
         data[2]
     with pytest.raises(FileNotFoundError, match=r"2\.safetensors"):
         data[4]
+
+
+def copy_over(path):
+    one(torch.arange(4000) + 9000).save(other := path.with_suffix(".new"))
+    shutil.copy(other, path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be changed there")
+@pytest.mark.parametrize("change", [copy_over, lambda path: os.truncate(path, 5000)])
+def test_a_shard_that_changes_in_place_after_a_read_is_named(tmp_path, change):
+    one(torch.arange(4000)).save(path := tmp_path / "u.safetensors")
+    os.utime(path, (1, 1))
+    data = open_dataset(path)
+    batches = iter(Loader(open_dataset(path), 100, buffer_bytes=8000))
+    join = Files(data).fetch(np.arange(3000, 4000))
+    data._release()  # As the window before it does.
+    assert data[0]["x"] == next(batches)["x"][0] == 0
+    change(path)
+    seen = []
+    for read in (lambda: data[:], lambda: data[[-1]], join, data._release):
+        with pytest.raises(ValueError, match=r"u\.safetensors has changed"):
+            read()
+    with pytest.raises(ValueError, match=r"u\.safetensors has changed"):
+        seen.extend(row for batch in batches for row in batch["x"].tolist())
+    assert seen == list(range(100, 100 + len(seen)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be changed there")
+def test_an_open_shard_outlives_its_name(tmp_path):
+    data = opened([one([1, 2]), one([3, 4])], tmp_path)
+    data[:]
+    one([7, 8, 9]).save(tmp_path / "0.safetensors")
+    (tmp_path / "1.safetensors").unlink()
+    assert data[:]["x"].tolist() == [1, 2, 3, 4]
+    data._release()
 
 
 @pytest.mark.parametrize(("place", "value"), [(0, 3), (0, -1), (0, 2**62), (1, 1), (2, 2**40)])

@@ -205,7 +205,7 @@ def test_forked_workers_share_a_cache_that_gets_each_shard_once(server, tmp_path
     names = sorted(path.name for path in (tmp_path / "set").glob("shard-*"))
     for workers in (2, 0):
         data = open_dataset(f"{server.url}/set", cache=tmp_path / "cache")
-        assert data._splittable
+        assert not data._splittable
         how = {"multiprocessing_context": "fork", "timeout": 60} if workers else {}
         loader = DataLoader(data, 4, num_workers=workers, **how)
         for batch, ids in zip(loader, IDS.split(4), strict=True):
