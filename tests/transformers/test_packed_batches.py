@@ -152,6 +152,14 @@ def test_evaluating_packs(tokenizer, data, padding_free, tmp_path):
     assert loss == pytest.approx(alone(model, data)[1].item(), rel=1e-5)
 
 
+def test_a_model_that_ignores_the_boundaries_is_refused(tokenizer, data, tmp_path):
+    config = transformers.BloomConfig(vocab_size=32, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.BloomForCausalLM(config)
+    options = {"data_collator": DataCollator(tokenizer), "train_dataset": pack(data, 8)}
+    with pytest.raises(RuntimeError, match="BloomForCausalLM ignores the boundaries"):
+        Trainer(model, tiny.arguments(tmp_path), **options).train()
+
+
 def test_what_cannot_be_kept_apart_is_refused(tokenizer, data):
     flat = DataCollator(tokenizer, padding_free=True)
     with pytest.raises(RuntimeError, match="labels='fixed'"):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tdinterop import TensorCollection
 from tdinterop.adapters.accelerate import Accelerator
+from tdinterop.adapters.transformers._boundaries import check_boundaries
 from tdinterop.adapters.transformers._calls import LABELS, Call, all_entries, bare, loses_nulls
 from tdinterop.adapters.transformers._collating import DefaultCollator, collate_with_labels
 from tdinterop.adapters.transformers._collator import IGNORED, DataCollator, find_column, label_key
@@ -33,6 +34,7 @@ class TrainerMixin(Loading):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._training_batch: TensorCollection | None = None
+        self._keeps_apart = False
         if self._needs_datasets():
             args = tuple(map(as_dataset, args))
             kwargs |= {k: as_dataset(v) for k, v in kwargs.items() if k.endswith("_dataset")}
@@ -119,6 +121,7 @@ class TrainerMixin(Loading):
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
         batch = _restored(inputs, self._training_batch)
+        self._check_packed(batch)
         with self._as_dict(model, batch, self._is_overridden("compute_loss")) as (
             entries,
             returned,
@@ -127,6 +130,19 @@ class TrainerMixin(Loading):
                 model, entries, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
         return (result[0], returned[-1]) if return_outputs and returned else result
+
+    def _check_packed(self, batch: TensorCollection) -> None:
+        """At the first packed batch, try whether the model reads its boundaries."""
+        if self._keeps_apart or "cu_seq_lens_q" not in batch:
+            return
+        model: Any = self.model
+        # A model of the user's own may need more than tokens.
+        is_known = type(model).__module__.startswith(("transformers", "peft."))
+        # A sharded model runs only through its wrapper, and on all ranks at once.
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if is_known and not is_sharded and model.main_input_name == "input_ids":
+            check_boundaries(model, self._keywords)
+        self._keeps_apart = True
 
     @contextlib.contextmanager
     def _as_dict(
@@ -214,6 +230,7 @@ class TrainerMixin(Loading):
                 model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **options
             )
         batch = inputs.to(self.args.device)
+        self._check_packed(batch)
         if self._is_overridden("prediction_step"):
             with self._as_dict(model, batch, whole=True) as (entries, _):
                 return super().prediction_step(
