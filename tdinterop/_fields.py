@@ -40,6 +40,12 @@ class Field:
         direct = typing.get_args(annotation) if _is_union(annotation) else (annotation,)
         self._classes = [c for c in direct if isinstance(c, type) and issubclass(c, Node)]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A class from a script goes to Ray's and Dask's workers whole, and MISSING does not pickle.
+        options = {n: getattr(self.options, n) for n in ("default", "default_factory", "init")}
+        given = {n: value for n, value in options.items() if value is not dataclasses.MISSING}
+        return _field, (self.name, self.annotation, given)
+
     def default(self, batched: bool) -> Any:
         """The value for a field that was not given; `ABSENT` if it must be."""
         value = self.options.default
@@ -108,6 +114,10 @@ def read_annotations(cls: type, local_names: Mapping[str, Any]) -> dict[str, Any
         if ClassVar not in (annotation, typing.get_origin(annotation))
         and annotation is not dataclasses.KW_ONLY
     }
+
+
+def _field(name: str, annotation: Any, options: dict[str, Any]) -> Field:
+    return Field(name, annotation, dataclasses.field(**options))
 
 
 def _resolve(annotation: Any, scope: _Scope) -> Any:

@@ -14,6 +14,7 @@ from torch import Size
 from tdinterop._collection import TensorCollection, inherit_spec, settings
 from tdinterop._disguises.fields import ORIGINAL
 from tdinterop._disguises.protocol import rebuild, replaced
+from tdinterop._disguises.ranks import is_for_a_rank
 from tdinterop._errors import EntryTypeError, UnknownFieldError, listing, require_path
 from tdinterop._fields import Field, read_annotations
 from tdinterop._methods.placement import Device
@@ -36,7 +37,9 @@ class _TensorClassType(ABCMeta):
         mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any
     ) -> Any:
         cls: Any = super().__new__(mcs, name, bases, {"__slots__": (), **namespace}, **options)
-        if "_rank" not in namespace:
+        if "_rank" not in namespace and is_for_a_rank(bases):
+            cls._register()  # cloudpickle makes a bare class first, and gives it its rank later.
+        elif "_rank" not in namespace:
             frame = inspect.currentframe()
             _define(cls, frame.f_back.f_locals if frame and frame.f_back else {})
         return cls

@@ -22,6 +22,11 @@ class _Unannounced:
         pass
 
 
+def is_for_a_rank(bases: tuple[type, ...]) -> bool:
+    """Whether these are the bases of a rank's class."""
+    return _Unannounced in bases
+
+
 class _Itself:
     """A class as its own attribute. A bare one would send beartype's decorator round for ever."""
 
