@@ -12,6 +12,7 @@ import torch
 from torch import Size, Tensor
 
 from tdinterop._collection import TensorCollection
+from tdinterop._disguises.engines import is_collating_for_ray_data
 from tdinterop._entries.base import Leaf
 from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping, stack_values
@@ -32,7 +33,7 @@ from tdinterop._join import Missing, lazy_stack, takes_nulls
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._padding import Padded, Padding, on_canvas, pad_entry, to_rows
 from tdinterop._plans.dims import NO_BATCH, to_ints
-from tdinterop._samples import as_nested_lists, to_container, with_dtype
+from tdinterop._samples import as_nested_lists, from_columns, to_container, with_dtype
 from tdinterop._tensorclass import TensorClass
 from tdinterop._tensordict import TensorDict
 from tdinterop._torch_private import default_collate_fn_map
@@ -61,6 +62,8 @@ def collate(samples: Any) -> Any:
 
 
 def _collate(samples: Any, missing: Missing) -> Any:
+    if type(samples) is dict and samples and is_collating_for_ray_data():
+        return from_columns(samples, missing)
     if isinstance(samples, Node) or is_mapping(samples):
         return to_container(samples)
     if _is_namedtuple(samples):

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from tdinterop._entries.objects import to_objects
 from tdinterop._errors import (
     add_key_path,
 )
+from tdinterop._join import Missing, lazy_stack
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH
 from tdinterop._tensordict import TensorDict
@@ -27,6 +29,18 @@ from tdinterop._tree.node import Node, shallow_copy
 def to_container(sample: Any) -> TensorCollection:
     """A dict as a container with no batch dims."""
     return sample if isinstance(sample, TensorCollection) else TensorDict(sample)
+
+
+def from_columns(columns: dict[str, Any], missing: Missing) -> TensorCollection:
+    """Ray Data's batch: an array for each key, of objects where the rows are uneven or null."""
+    batch = TensorDict(batch_size=[len(next(iter(columns.values())))])
+    for key, column in columns.items():
+        is_objects = isinstance(column, np.ndarray) and column.dtype == object
+        if is_objects and any(isinstance(row, (np.ndarray, dict)) for row in column):
+            batch.update(lazy_stack([TensorDict({key: row}) for row in column], missing=missing))
+        else:
+            batch[key] = column
+    return batch
 
 
 def as_nested_lists(samples: Sequence[Any], path: Path) -> Sequence[Any]:

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 
 from torch import Tensor
 
+from tdinterop._disguises.engines import is_read_by_ray_data
 from tdinterop._entries.base import nest
 from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping
@@ -19,6 +20,7 @@ from tdinterop._errors import (
     require_path,
 )
 from tdinterop._keys import Key, Path, to_key
+from tdinterop._packing.tasks import check_for_ray_data
 from tdinterop._plans.indexing import whole_region
 from tdinterop._plans.ops import CLONE
 from tdinterop._tree.describing import put_described
@@ -65,6 +67,8 @@ class MappingMethods(Node):
         self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
     ) -> list[tuple[Any, Any]]:
         """The keys, each with its entry as `get` gives it."""
+        if is_read_by_ray_data():
+            check_for_ray_data(self)
         entries = _listed(self, include_nested, leaves_only, sort).items()
         return [(key, entry if type(entry) is Tensor else view(entry)) for key, entry in entries]
 

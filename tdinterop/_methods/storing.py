@@ -9,7 +9,7 @@ from tdinterop._files.saving import FilePath, save_and_open
 from tdinterop._files.stores import Options, save_to
 from tdinterop._mmap import file_of
 from tdinterop._packing.consolidating import buffer_of, consolidate
-from tdinterop._packing.pickling import reduce_node
+from tdinterop._packing.tasks import reduce_for_anyone, size_of, token_of
 from tdinterop._tree.node import N, Node, find, tensors
 
 
@@ -29,7 +29,15 @@ class StoringMethods(Node):
         return buffer_of(self) is not None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return reduce_node(self, int(protocol))
+        return reduce_for_anyone(self, int(protocol))
+
+    # Dask asks `sys.getsizeof`, to decide where a task runs and what goes to disk.
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + size_of(self)
+
+    # Dask would hash the hidden dataclass field, which has no keys, specs or objects.
+    def __dask_tokenize__(self) -> str:
+        return token_of(self)
 
     def save(
         self, path: FilePath, *, allow_pickle: bool = False, storage_options: Options = None

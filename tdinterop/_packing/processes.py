@@ -38,7 +38,7 @@ _SHARED_FOLDER = "/dev/shm"
 _headroom = 1  # How many times a buffer's size must be free there.
 
 
-class _Sender(Packer):
+class Sender(Packer):
     """Leaves in place what the receiver can reach by itself: shared memory and mapped files."""
 
     def __init__(self) -> None:
@@ -98,24 +98,26 @@ def share(tensor: Tensor) -> None:
 def reduce_for_process(node: Node) -> tuple[Any, ...]:
     """The reducer for multiprocessing's queues, pipes and arguments."""
     if get_worker_info() is None:
-        return _receive, _message(node, _to_source)
+        return receive, message(node, _to_source)
     # A worker's queue pickles in a thread that drops what fails, and the loader then waits for
     # ever. So the batch is pickled here, where a failure can be sent in its place.
     try:
         try:
-            data = bytes(ForkingPickler.dumps(_message(node, _to_source)))
+            data = bytes(ForkingPickler.dumps(message(node, _to_source)))
         except (RuntimeError, OSError):  # torch's own reducers found no memory or descriptor.
-            data = pickle.dumps(_message(node, _to_bytes))
+            data = pickle.dumps(message(node, _to_bytes))
     except Exception:
         return _fail, (traceback.format_exc(),)
     return _receive_pickled, (data,)
 
 
-def _message(
-    node: Node, to_source: Callable[[list[Tensor]], tuple[Any, list[int]]]
+def message(
+    node: Node,
+    to_source: Callable[[list[Tensor]], tuple[Any, list[int]]],
+    sender: Sender | None = None,
 ) -> tuple[Any, ...]:
-    """The arguments of `_receive`."""
-    sender = _Sender()
+    """The arguments of `receive`."""
+    sender = sender or Sender()
     manifest = encode(node, sender)
     shipment = Shipment(sender.tensors)
     numbers: dict[int, int] = {}
@@ -183,10 +185,10 @@ def _fail(reason: str) -> NoReturn:
 
 
 def _receive_pickled(data: bytes) -> Node:
-    return _receive(*pickle.loads(data))
+    return receive(*pickle.loads(data))
 
 
-def _receive(
+def receive(
     manifest: Any, table: list[Any], sources: list[Any], shared: int, lends_device: bool
 ) -> Node:
     storages = [s.storage() if isinstance(s, MappedFile) else s for s in sources[:shared]]

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import operator
 import pickle
+import sys
 import tempfile
 from pathlib import Path
 
@@ -539,6 +540,13 @@ def conforming(s):
     assert list(filled.keys()) == list(td.keys())
     if s.kind not in ("whole", "unbatched"):
         assert not filled.valid(s.kind).any()
+
+
+@row("__sizeof__", "__dask_tokenize__")
+def for_dask(s):
+    td = s.make()
+    assert sys.getsizeof(td) > td.bytes()
+    assert td.__dask_tokenize__() == s.make().__dask_tokenize__() != td[:1].__dask_tokenize__()
 
 
 @row("from_pandas", "to_pandas", "__arrow_c_stream__")
