@@ -249,7 +249,7 @@ def attrs_of(field: pa.Field) -> dict[Any, Any]:
     metadata = field.metadata or {}
     ours = [name.encode() for name in meaning_of(field)]
     ours += [b"role"] * (metadata.get(b"role") in ROLES)
-    formats = (b"ARROW:", b"PARQUET:", b"_PL_")
+    formats = (b"ARROW:", b"PARQUET:", b"_PL_", b"tdinterop:")
     return to_attrs({k: v for k, v in metadata.items() if not (k in ours or k.startswith(formats))})
 
 

@@ -5,6 +5,7 @@ Pickled data sets hold these readers, so their classes and attributes keep their
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from torch import Tensor
 from tdinterop import Column, RaggedTensor, Spec, TensorCollection, TensorDict, cat
 from tdinterop.adapters._tables import INT64_DIGITS, Mask, converting
 from tdinterop.adapters.arrow import _arrays as arrays
+from tdinterop.adapters.arrow import _tensors as tensors
 from tdinterop.adapters.arrow._objects import check_objects, to_objects
 
 _NAT = Spec("duration", unit="s").null
@@ -196,6 +198,10 @@ def _is_usual(field: pa.Field) -> bool:
         # With no rows, a ragged tensor does not know its inner sizes.
         is_known = type(kind) is pa.FixedSizeListType or not inner.type.num_fields
         return is_known and inner.name == "item" and _is_usual(inner)
+    return _is_number(kind)
+
+
+def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
 
 
@@ -309,6 +315,12 @@ def plan_struct(field: pa.Field, plan: Planner) -> Fields:
 
 def plan_column(field: pa.Field) -> Reader | Fields:
     """The reader of any field."""
+    if (own := tensors.shape_of(field)) and _is_number(tensors.item_type(field)):
+        if None in own:
+            return tensors.Uneven(len(own), Spec(**described(field)))
+        numbers = Numbers(field, [math.prod(own)], Leaf())  # type: ignore[arg-type]
+        numbers.shape = own
+        return numbers
     if pa.types.is_struct(arrays.unwrap_type(field.type)):
         return plan_struct(field, plan_column)
     inner, sizes = field, []

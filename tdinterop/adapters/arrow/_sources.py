@@ -225,6 +225,7 @@ def _plan(schema: pa.Schema) -> Fields:
         # A join drops attrs that differ, and what is left of pandas' then takes their place.
         pandas = without_range(schema.metadata)
         source = {} if pandas is None else {"parquet": {"pandas": pandas}}
-        plan.spec = Spec(attrs=to_attrs(schema.metadata), source=source)
+        attrs = to_attrs({k: v for k, v in schema.metadata.items() if k != b"tdinterop:ray"})
+        plan.spec = Spec(attrs=attrs, source=source)
         plan.roles |= dict.fromkeys(index_columns(schema.metadata), "index")
     return plan

@@ -26,6 +26,7 @@ from tdinterop.adapters._tables import (
 )
 from tdinterop.adapters.arrow import _arrays as arrays
 from tdinterop.adapters.arrow._objects import from_objects, masked, repeated
+from tdinterop.adapters.arrow._tensors import follow, shape_of
 
 # For one level of lists: their lengths, and their size if it is a dim of the tensor.
 _Level = tuple[NDArray[Any], int | None]
@@ -87,7 +88,11 @@ def write_array(
         return _struct(TensorDict(entry), hint, shown)
     if entry.dtype is None:
         return _objects(entry, hint, in_chunks)
-    return _tensors(for_each_row(entry), hint)
+    entry = for_each_row(entry)
+    if hint is not None and shape_of(hint):
+        followed = follow(entry, hint)
+        return _tensors(entry, None) if followed is None else followed
+    return _tensors(entry, hint)
 
 
 def _fields(td: TensorDict, shown: Mask | None = None) -> list[tuple[pa.Field, pa.Array]]:
