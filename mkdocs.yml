@@ -65,6 +65,7 @@ nav:
       - adapters/arrow.md
       - adapters/pandera.md
       - adapters/xarray.md
+      - adapters/ray.md
       - adapters/jax.md
       - adapters/tensordict.md
   - Help:

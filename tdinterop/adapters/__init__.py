@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tdinterop.adapters import lightning as lightning
     from tdinterop.adapters import pandas as pandas
     from tdinterop.adapters import pandera as pandera
+    from tdinterop.adapters import ray as ray
     from tdinterop.adapters import tensordict as tensordict
     from tdinterop.adapters import torchvision as torchvision
     from tdinterop.adapters import transformers as transformers
@@ -27,6 +28,7 @@ _NAMES = (
     "lightning",
     "pandas",
     "pandera",
+    "ray",
     "tensordict",
     "torchvision",
     "transformers",

@@ -16,10 +16,12 @@ import tdinterop
 from tdinterop import RecordTensor, TensorDict, adapters
 from tdinterop.testing import assert_close
 
+NAMES = [name for name in adapters._NAMES if name != "ray"]  # It is not in the extra `all`.
+
 
 @pytest.fixture(autouse=True)
 def everything_imported():
-    for name in adapters._NAMES:
+    for name in NAMES:
         importlib.import_module(f"tdinterop.adapters.{name}")
 
 
@@ -36,7 +38,7 @@ def frame():
 
 
 def test_the_adapters_import_in_the_reverse_order_too():
-    code = "; ".join(f"import tdinterop.adapters.{name}" for name in reversed(adapters._NAMES))
+    code = "; ".join(f"import tdinterop.adapters.{name}" for name in reversed(NAMES))
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -17,7 +17,7 @@ MODULES = ["tdinterop"] + [
     f"{package.__name__}.{module.name}"
     for package in (tdinterop, tdinterop.adapters)
     for module in pkgutil.iter_modules(package.__path__)
-    if module.name[0] != "_" and module.name != "adapters"
+    if module.name[0] != "_" and module.name not in ("adapters", "ray")
 ]
 
 

@@ -36,7 +36,7 @@ LAYERS = [
     },
     {"adapters"},
     {"data"},
-    {"adapters.accelerate", "adapters.lightning", "adapters.transformers"},
+    {"adapters.accelerate", "adapters.lightning", "adapters.ray", "adapters.transformers"},
     {"__init__", "adapters.__init__", "compat"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -51,7 +51,7 @@ def part_of(file):
 
 
 def layer_of(parts):
-    """One module of the disguises needs the walks, and the walks need the others."""
+    """One module of the disguises needs the walks, and one adapter needs the data sets."""
     return ".".join(parts[:2]) if ".".join(parts[:2]) in LEVEL else parts[0]
 
 

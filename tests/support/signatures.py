@@ -30,6 +30,7 @@ def listing(part):
     """The listing of the "core" or of the "adapters"."""
     package = tdinterop if part == "core" else tdinterop.adapters
     names = [m.name for m in pkgutil.iter_modules(package.__path__) if m.name[0] != "_"]
+    names = [name for name in names if name != "ray"]  # Not in the release, nor in `all`.
     modules = [importlib.import_module(f"{package.__name__}.{name}") for name in names]
     return list_modules([tdinterop, *modules] if part == "core" else modules)
 

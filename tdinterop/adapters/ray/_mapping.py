@@ -1,0 +1,105 @@
+"""Functions and actors on containers."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+
+from tdinterop import TensorCollection
+from tdinterop.adapters.arrow._reading import template_of
+from tdinterop.adapters.ray._batches import check_dataset, read_block
+from tdinterop.adapters.ray._notes import Classes, labels_digest
+from tdinterop.adapters.ray._reading import Reader
+from tdinterop.adapters.ray._writing import Writer
+
+
+def map_batches(
+    ds: ray.data.Dataset,
+    fn: Callable[..., Any],
+    *,
+    like: TensorCollection | None = None,
+    **options: Any,
+) -> ray.data.Dataset:
+    """Ray's `map_batches`, for a function that takes a container and returns or yields some.
+
+    Args:
+        ds: Any Ray data set. Nothing runs until the result is read.
+        fn: It gets a copy of the rows, and may change it. A class is made once in each actor,
+            and its instance is called. It may be `async`.
+        like: A template to `conform` each batch to, before `fn` gets it.
+        options: For Ray, such as `batch_size`, `compute`, `num_gpus` and `fn_constructor_args`.
+
+    Examples:
+        >>> doubled = map_batches(ray.data.range(3), lambda td: td.set("twice", 2 * td["id"]))
+        >>> from_ray(doubled.sort("id"))["twice"]
+        tensor([0, 2, 4])
+    """
+    check_dataset(ds, "map_batches")
+    if not callable(fn):
+        raise TypeError(f"map_batches: expected a function or a class, got {type(fn).__name__}.")
+    if "batch_format" in options:
+        raise TypeError("map_batches: fn always gets a container. Leave out batch_format.")
+    step = _Step(template_of(like, "map_batches"))
+    wrapper: Any = _actor(fn, step) if inspect.isclass(fn) else _task(fn, step)
+    wrapper.__name__ = getattr(fn, "__name__", type(fn).__name__)  # For Ray's progress and logs.
+    return ds.map_batches(wrapper, batch_format="pyarrow", **options)
+
+
+class _Step:
+    """The conversions around one function."""
+
+    def __init__(self, like: TensorCollection | None) -> None:
+        self._like, self._classes = like, Classes()
+        keys = () if like is None else TensorCollection.keys(like, True, True)
+        specs = [TensorCollection.spec(like, key) for key in keys if like is not None]
+        self._fixed = {labels_digest(spec) for spec in specs if spec and spec.labels}
+
+    def read(self, table: pa.Table) -> tuple[TensorCollection, Writer]:
+        """The batch, and the writer for what is made of it."""
+        self._classes.arrive()
+        reader = Reader()
+        td = read_block(table, self._like, reader)
+        return td, Writer(reader.fixed | self._fixed, reader.dense)
+
+    def run(self, fn: Callable[..., Any], table: pa.Table, *args: Any, **options: Any) -> Any:
+        """The blocks that `fn` makes of one."""
+        td, writer = self.read(table)
+        result = fn(td, *args, **options)
+        for part in result if inspect.isgenerator(result) else [result]:
+            yield writer.block(part, "map_batches")
+
+
+def _task(fn: Callable[..., Any], step: _Step) -> Callable[..., Iterator[pa.Table]]:
+    def task(table: pa.Table, /, *args: Any, **options: Any) -> Iterator[pa.Table]:
+        yield from step.run(fn, table, *args, **options)
+
+    return task
+
+
+def _actor(cls: type, step: _Step) -> type:
+    class Actor:
+        def __init__(self, /, *args: Any, **options: Any) -> None:
+            self.fn = cls(*args, **options)
+
+        def __call__(self, table: pa.Table, /, *args: Any, **options: Any) -> Any:
+            yield from step.run(self.fn, table, *args, **options)
+
+    class AsyncActor(Actor):
+        async def __call__(
+            self, table: pa.Table, /, *args: Any, **options: Any
+        ) -> AsyncIterator[pa.Table]:
+            td, writer = step.read(table)
+            result = self.fn(td, *args, **options)
+            if inspect.isawaitable(result):
+                yield writer.block(await result, "map_batches")
+            else:
+                async for part in result:
+                    yield writer.block(part, "map_batches")
+
+    call = inspect.getattr_static(cls, "__call__", None)
+    is_async = inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call)
+    return AsyncActor if is_async else Actor

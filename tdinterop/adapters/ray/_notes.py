@@ -1,0 +1,141 @@
+"""What a block's metadata says beyond Arrow's types. It may reach Parquet, so it has no pickle."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ray.cloudpickle
+import torch
+
+from tdinterop import Spec, TensorClass, TensorCollection, TensorDict, load
+
+KEY = b"tdinterop:ray"
+Note: TypeAlias = dict[str, Any]
+_SENT: dict[str, bytes] = {}  # The classes that a driver has sent to this worker.
+
+
+class Unfit(Exception):
+    """Arrow's types and a note cannot hold an entry exactly."""
+
+
+@dataclass
+class Row:
+    """One row of such an entry, as a container with the one key "entry"."""
+
+    container: TensorCollection
+
+
+def note_in(metadata: Mapping[bytes, bytes] | None) -> Note:
+    """The note of a field or a schema; an empty one if it has none."""
+    return json.loads(metadata[KEY]) if metadata and KEY in metadata else {}
+
+
+def with_note(metadata: Mapping[bytes, bytes] | None, note: Note) -> dict[bytes, bytes] | None:
+    """Metadata with this note in the place of any older one."""
+    kept = {key: value for key, value in (metadata or {}).items() if key != KEY}
+    return (kept | {KEY: json.dumps(note).encode()} if note else kept) or None
+
+
+def to_bytes(td: TensorDict) -> bytes:
+    """A container's file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "note")
+        try:
+            td.save(path)
+        except TypeError as error:  # It would need a pickle.
+            raise Unfit from error
+        with open(path, "rb") as file:
+            return file.read()
+
+
+def from_bytes(data: bytes) -> TensorDict:
+    """The reverse of `to_bytes`."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "note")
+        with open(path, "wb") as file:
+            file.write(data)
+        return TensorDict(load(path)).clone()
+
+
+@functools.lru_cache(maxsize=1024)
+def spec_text(spec: Spec | None) -> str | None:
+    """A spec as text."""
+    if spec is None:
+        return None
+    holder = TensorDict(batch_size=[0])
+    if spec.logical is None:
+        holder.set_spec(spec)
+    else:
+        width = [len(spec.columns)] if spec.columns else [0] * len(spec.dims or ())
+        dtype = torch.uint32 if spec.logical == "prng_key" else torch.int64
+        try:
+            holder.set("entry", torch.empty(0, *width, dtype=dtype, device="cpu"), spec=spec)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise Unfit from error
+    return base64.b64encode(to_bytes(holder)).decode()
+
+
+@functools.lru_cache(maxsize=1024)
+def spec_from(text: str | None) -> Spec | None:
+    """The reverse of `spec_text`."""
+    if text is None:
+        return None
+    holder = from_bytes(base64.b64decode(text))
+    return holder.spec("entry" if "entry" in holder else None)
+
+
+@functools.lru_cache(maxsize=256)
+def labels_digest(spec: Spec) -> str:
+    """A short name for a categorical's labels in their order."""
+    return hashlib.sha256(repr(spec.labels).encode()).hexdigest()[:16]
+
+
+def name_of(cls: type) -> str:
+    """The name by which a block refers to a class."""
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _classes(base: type) -> Iterator[type]:
+    """Those that users have defined. Each has subclasses of the same name, for its ranks."""
+    for cls in base.__subclasses__():
+        if cls.__bases__[-1] is not base or name_of(cls) != name_of(base):
+            yield cls
+            yield from _classes(cls)
+
+
+def _defined() -> dict[str, type]:
+    return {name_of(cls): cls for base in (TensorClass, TensorDict) for cls in _classes(base)}
+
+
+def class_named(name: str) -> Any:
+    """The latest class of that name here or in the driver, or None. A name imports nothing."""
+    return _loaded(_SENT[name]) if name in _SENT else _defined().get(name)
+
+
+@functools.lru_cache(maxsize=256)
+def _loaded(data: bytes) -> type:
+    return ray.cloudpickle.loads(data)  # type: ignore[no-any-return]
+
+
+class Classes:
+    """The driver's container classes, which a block only names, on their way to a worker."""
+
+    def __init__(self) -> None:
+        self._pickles: dict[str, bytes] = {}
+        for name, cls in _defined().items():
+            try:
+                self._pickles[name] = ray.cloudpickle.dumps(cls)
+            except Exception:  # A class that this job may never use must not stop it.
+                continue
+
+    def arrive(self) -> None:
+        """Make them known in this process."""
+        _SENT.update(self._pickles)
