@@ -56,7 +56,15 @@ def from_tensordict(source: Any, *, into: Any = None) -> Any:
         into: The class of the result, such as a TensorClass. By default it is TensorDict.
 
     Raises:
-        KeyError: Only some members of a lazy stack have a key.
+        TypeError: If `source` is no container of tensordict's, or `into` no class of ours.
+        KeyError: If only some members of a lazy stack have a key, or a key is no field of `into`.
+
+    Examples:
+        >>> import tensordict
+        >>> theirs = tensordict.TensorDict(obs=torch.zeros(2, 3), batch_size=[2], names=["env"])
+        >>> ours = from_tensordict(theirs)
+        >>> ours.names, ours["obs"] is theirs["obs"]
+        (['env'], True)
     """
     if not _is_container(source):
         raise TypeError(
@@ -89,7 +97,14 @@ def to_tensordict(
         drop_nulls: Leave out masks, so that a null reads as the NaN, code or 0 in its slot.
 
     Raises:
-        ValueError: An entry has a spec or nulls, which tensordict cannot hold.
+        TypeError: If `td` is no container, or `into` no tensorclass.
+        ValueError: If an entry has a spec or nulls, which tensordict cannot hold.
+        KeyError: If a key is no field of `into`, or a field with no default is missing.
+
+    Examples:
+        >>> theirs = to_tensordict(TensorDict(ids=[[5, 6], [7]], batch_size=[2]))
+        >>> type(theirs).__name__, theirs[1]["ids"].tolist()
+        ('LazyStackedTensorDict', [7])
     """
     if not isinstance(td, TensorCollection):
         raise TypeError(f"to_tensordict: expected a tdinterop container, got {_name(type(td))}.")

@@ -31,9 +31,22 @@ _KEY_POINTS: Any = getattr(tv_tensors, "KeyPoints", ())  # New in torchvision 0.
 class PerSample(nn.Module):
     """Applies a v2 transform to each row of a batch, with random parameters of its own.
 
-    `image` is the key, or a list of keys, of plain tensors that hold images; they come back plain.
-    Without it the rows must hold an `Image` or a `Video`. Images come back dense if they are of one
-    size, and any entry whose rows differ comes back ragged.
+    Images come back dense if they are of one size, and any entry whose rows differ comes back
+    ragged.
+
+    Args:
+        transform: It gets each row as a container, and returns one.
+        image: The key, or a list of keys, of plain tensors that hold images; they come back plain.
+            Without it the rows must hold an `Image` or a `Video`.
+
+    Raises:
+        ValueError: If `ToPureTensor` is a step other than the last.
+
+    Examples:
+        >>> from torchvision.transforms import v2
+        >>> batch = collate([{"pixels": torch.rand(3, 8, width)} for width in (8, 12)])
+        >>> PerSample(v2.RandomCrop(4), image="pixels")(batch)["pixels"].shape
+        torch.Size([2, 3, 4, 4])
     """
 
     def __init__(
@@ -49,7 +62,17 @@ class PerSample(nn.Module):
         self.image = image
 
     def forward(self, batch: _C) -> _C:
-        """A container of the same class and batch size."""
+        """Transform the rows into a container of the same class and batch size.
+
+        See `PerSample` for an example.
+
+        Args:
+            batch: A container with any number of batch dims, or none.
+
+        Raises:
+            TypeError: If `batch` or the transform's result is no container, or a row has no image.
+            ValueError: If a plain image looks as if its channels came last.
+        """
         _check_container("PerSample", batch)
         rows = [self._transform_row(row) for row in TensorCollection.reshape(batch, -1)]
         if not rows:
@@ -171,9 +194,26 @@ def to_detection(
 ) -> tuple[list[Tensor], list[dict[str, Any]] | None]:
     """The `(images, targets)` for a detection model. With no boxes, `targets` is None.
 
-    The image and the boxes are found by type, else as "image" or "images" and "boxes"; the labels
-    as "labels" or "label", beside the boxes. The arguments name other keys. Boxes become XYXY
-    floats, and plain ones are taken to be XYXY. The targets carry the other entries along.
+    Boxes become XYXY floats, and plain ones are taken to be XYXY. The targets carry the other
+    entries along.
+
+    Args:
+        batch: A container with one batch dim.
+        image: The image's key. By default, the one `Image`, else "image" or "images".
+        boxes: The boxes' key. By default, the one `BoundingBoxes`, else "boxes".
+        labels: The classes' key. By default "labels" or "label", first beside the boxes.
+
+    Raises:
+        TypeError: If `batch` is no container.
+        KeyError: If the image, the boxes' labels or a named entry is missing.
+        ValueError: If there is not one batch dim, several entries could play one part, or the
+            boxes are rotated or do not match the image's size, the labels or the masks.
+
+    Examples:
+        >>> row = {"image": torch.rand(3, 8, 8), "boxes": torch.tensor([[1, 1, 4, 4]])}
+        >>> images, targets = to_detection(collate([row | {"labels": torch.tensor([2])}]))
+        >>> images[0].shape, targets
+        (torch.Size([3, 8, 8]), [{'boxes': tensor([[1., 1., 4., 4.]]), 'labels': tensor([2])}])
     """
     _check_container("to_detection", batch)
     if batch.batch_dims != 1:
@@ -274,7 +314,20 @@ def from_detection(
 ) -> TensorDict:
     """A detection model's predictions as a batch, in which every entry is ragged.
 
-    Given the `images` that the model saw, the boxes are `BoundingBoxes` on their canvases.
+    Args:
+        outputs: What the model returns in eval mode: a dict for each image.
+        images: Those that the model saw. With them, the boxes are `BoundingBoxes` on their
+            canvases, and else plain XYXY tensors.
+
+    Raises:
+        TypeError: If `outputs` is no list of dicts, as the losses of training mode are not.
+        ValueError: If there are more or fewer images than outputs.
+        KeyError: If the dicts differ in their keys.
+
+    Examples:
+        >>> outputs = [{"boxes": torch.ones(n, 4), "scores": torch.ones(n)} for n in (2, 0)]
+        >>> from_detection(outputs)["boxes"].lengths.tolist()
+        [2, 0]
     """
     if isinstance(outputs, Mapping) or not all(isinstance(row, Mapping) for row in outputs):
         raise TypeError(

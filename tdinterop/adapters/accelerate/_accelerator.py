@@ -28,10 +28,37 @@ _REDUCTIONS = {"sum": "sum", "mean": "mean", "max": "max", "none": "sum"}
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """An Accelerator that takes containers with every kind of entry, and gives containers back."""
+    """An Accelerator that takes containers with every kind of entry, and gives containers back.
+
+    It has the arguments of `accelerate.Accelerator`, to which it leaves all that holds no
+    container. It also prepares a `tdinterop.data.Loader`.
+
+    Examples:
+        >>> from tdinterop.data import Loader
+        >>> data = TensorDict(x=torch.ones(3), name=["a", "b", "c"], batch_size=[3])
+        >>> accelerator = Accelerator(cpu=True)
+        >>> loader = accelerator.prepare(Loader(data, batch_size=2))
+        >>> [accelerator.gather_for_metrics(batch)["name"] for batch in loader]
+        [['a', 'b'], ['c']]
+    """
 
     def gather(self, tensor: _T) -> _T:
-        """Every process's rows as one container, in the order of the processes."""
+        """Every process's rows as one detached container, in the order of the processes.
+
+        Processes may hold different numbers of rows, and rows of different shapes become ragged.
+        A container with no batch dims counts as one row.
+
+        Args:
+            tensor: A container, or a tuple, list or mapping with containers in it. Anything else
+                goes to Accelerate, but in a `Loader`'s loop tensors too may differ in length.
+
+        Raises:
+            RuntimeError: If the processes' containers cannot be joined, as when their keys differ.
+
+        Examples:
+            >>> Accelerator(cpu=True).gather(TensorDict(loss=torch.tensor(0.5)))["loss"].tolist()
+            [0.5]
+        """
         if has_container(tensor):
             return gather(self, tensor)
         # A Loader's batches differ in length between the processes, which Accelerate cannot take.
@@ -42,14 +69,45 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().gather(tensor)  # type: ignore[no-any-return]
 
     def gather_for_metrics(self, input_data: _T, use_gather_object: bool = False) -> _T:
-        """Like `gather`, less the rows that the running loader repeated to fill its last step."""
+        """Like `gather`, less the rows that the running loader repeated to fill its last step.
+
+        See `Accelerator` for an example.
+
+        Args:
+            input_data: A container with a row for each row of the batch, or a tuple, list or
+                mapping with such containers in it. Anything else goes to Accelerate.
+            use_gather_object: Have Accelerate gather it as Python objects. It has no effect when
+                `input_data` is itself a container.
+
+        Raises:
+            RuntimeError: If it cannot tell which rows are repeats, as after filtering the last
+                batch, or if the processes fall out of step with `even_batches=False`.
+        """
         whole = isinstance(input_data, TensorCollection)
         if whole or (not use_gather_object and has_container(input_data)):
             return gather_for_metrics(self, input_data)
         return super().gather_for_metrics(input_data, use_gather_object)  # type: ignore[no-any-return]
 
     def reduce(self, tensor: _T, reduction: str = "sum", scale: float = 1.0) -> _T:
-        """A copy with every number combined across the processes. Python objects stay local."""
+        """A copy with every number combined across the processes. Python objects stay local.
+
+        Args:
+            tensor: A container, or a tuple, list or mapping with containers in it. Anything else
+                goes to Accelerate.
+            reduction: "sum", "mean" or "max". "none" sums, as in Accelerate. Cast integers before
+                a mean.
+            scale: Accelerate's factor for XLA. It does not apply to containers.
+
+        Raises:
+            ValueError: If `reduction` is none of those.
+            RuntimeError: If the processes' containers differ in their keys, shapes or dtypes.
+
+        Examples:
+            >>> counts = TensorDict(right=torch.tensor(3), seen=torch.tensor(4))
+            >>> total = Accelerator(cpu=True).reduce(counts, "sum")
+            >>> (total["right"] / total["seen"]).item()
+            0.75
+        """
         stock = super().reduce
 
         def reduce(container: TensorCollection) -> TensorCollection:
@@ -65,7 +123,26 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def pad_across_processes(
         self, tensor: _T, dim: int = 0, pad_index: float = 0, pad_first: bool = False
     ) -> _T:
-        """Pad `dim` to its greatest size on any process. A batch dim gains blank rows."""
+        """Pad `dim` to its greatest size on any process. A batch dim gains blank rows.
+
+        Args:
+            tensor: A container, or a tuple, list or mapping with containers in it. Anything else
+                goes to Accelerate.
+            dim: A batch dim, or a dim to pad in each dense tensor that has it. A negative one
+                never means the first batch dim.
+            pad_index: The fill of tensors. Bools get False unless it is 1. New ragged rows are
+                empty, and new objects are None.
+            pad_first: Put the padding before the data.
+
+        Raises:
+            ValueError: If the dtype of an entry that needs padding cannot hold `pad_index`.
+
+        Examples:
+            >>> batch = TensorDict(ids=torch.tensor([[7, 8]]), batch_size=[1])
+            >>> padded = Accelerator(cpu=True).pad_across_processes(batch, dim=1, pad_index=-100)
+            >>> padded["ids"].tolist()  # No other process has longer rows.
+            [[7, 8]]
+        """
         stock = super().pad_across_processes
         return _each(
             tensor,
@@ -75,7 +152,22 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def split_between_processes(self, inputs: _T, apply_padding: bool = False) -> Iterator[_T]:
-        """This process's share of the rows. Padding repeats the last row."""
+        """A context that gives this process its share of the rows.
+
+        Args:
+            inputs: A container, or a dict with containers in it, each value of which is split.
+                Anything else goes to Accelerate, so a list of containers is split as a list.
+            apply_padding: Repeat the last row until all processes have as many.
+
+        Raises:
+            ValueError: If a container has no batch dims, or a dict's values differ in length.
+
+        Examples:
+            >>> prompts = TensorDict(text=["a", "b", "c"], batch_size=[3])
+            >>> with Accelerator(cpu=True).split_between_processes(prompts) as mine:
+            ...     print(mine["text"])  # All of them, since this process is alone.
+            ['a', 'b', 'c']
+        """
         if not (isinstance(inputs, Mapping) and has_container(inputs)):
             with super().split_between_processes(inputs, apply_padding) as share:
                 yield share
@@ -86,7 +178,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             yield inputs if self.num_processes == 1 else _take(inputs, rows)
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
-        """As Accelerate's, which passes over a `Loader` because it is no DataLoader."""
+        """Make models, optimizers, schedulers and loaders ready, as Accelerate does.
+
+        It also takes a `Loader`, which Accelerate would pass over because it is no DataLoader.
+        See `Accelerator` for an example.
+
+        Args:
+            *args: What to prepare. They come back in the same order.
+            device_placement: For each of them, whether it goes to the device. By default the
+                accelerator's own option decides.
+
+        Raises:
+            ValueError: If `prepare_data_loader` refuses a `Loader`, or `device_placement` has
+                another length than `args`.
+        """
         places = [None] * len(args) if device_placement is None else device_placement
         own = [
             self.prepare_data_loader(arg, place) if isinstance(arg, Loader) else arg
@@ -95,7 +200,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().prepare(*own, device_placement=device_placement)
 
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """As Accelerate's. Under mixed precision, outputs keep their names, specs and masks."""
+        """Make one model ready, as Accelerate does. `prepare` calls this.
+
+        Under mixed precision, outputs keep their names, specs and masks.
+        See `Accelerator` for an example.
+
+        Args:
+            model: The module.
+            *args: Accelerate's further arguments.
+            **kwargs: The same by name, such as `evaluation_mode`.
+        """
         prepared = super().prepare_model(model, *args, **kwargs)
         keep_containers(model)
         return prepared
@@ -106,7 +220,21 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         device_placement: bool | None = None,
         slice_fn_for_dispatch: Callable[..., Any] | None = None,
     ) -> Any:
-        """Accelerate's loader, or one that can dispatch containers too. `prepare` calls this."""
+        """Accelerate's loader, or one that can dispatch containers too. `prepare` calls this.
+
+        A `Loader` shards itself. It gets the device, and its position goes into `save_state`.
+        See `Accelerator` for an example.
+
+        Args:
+            data_loader: A DataLoader or a `Loader`.
+            device_placement: Whether batches go to the device. By default the accelerator's own
+                option decides.
+            slice_fn_for_dispatch: Accelerate's option, for cutting up a dispatched batch.
+
+        Raises:
+            ValueError: If a `Loader` meets `split_batches=True`, or has more ranks than the
+                data-parallel group.
+        """
         if isinstance(data_loader, PreparedLoader):
             return data_loader
         if isinstance(data_loader, Loader):
@@ -132,7 +260,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return prepared
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """A loader that goes on after `num_batches` steps of a prepared one."""
+        """A loader that goes on after `num_batches` steps of a prepared one.
+
+        Args:
+            dataloader: What `prepare` returned.
+            num_batches: The steps to leave out. For a `Loader` they count from the epoch's start,
+                so those that a loaded state has done are not skipped twice.
+
+        Examples:
+            >>> data = TensorDict(name=["a", "b", "c"], batch_size=[3])
+            >>> accelerator = Accelerator(cpu=True)
+            >>> loader = accelerator.prepare(torch.utils.data.DataLoader(data, batch_size=2))
+            >>> [batch["name"] for batch in accelerator.skip_first_batches(loader, 1)]
+            [['c']]
+        """
         if isinstance(dataloader, (Dispatcher, PreparedLoader)):
             return dataloader.resumed(num_batches)
         rest = super().skip_first_batches(dataloader, num_batches)

@@ -25,8 +25,19 @@ _GOING, _LAST, _DONE = range(3)
 def gather(accelerator: accelerate.Accelerator, batch: _T) -> _T:
     """Every process's rows as one detached container, in the order of the processes.
 
-    `batch` may also be a tuple, list or mapping with containers in it. A container with no batch
-    dims counts as one row. Anything else goes to `accelerator.gather`.
+    Args:
+        accelerator: Any Accelerator, such as a stock one that a library made.
+        batch: A container, or a tuple, list or mapping with containers in it. A container with no
+            batch dims counts as one row. Anything else goes to `accelerator.gather`.
+
+    Raises:
+        RuntimeError: If the processes' containers cannot be joined, as when their keys differ.
+
+    Examples:
+        >>> import accelerate
+        >>> batch = TensorDict(name=["a", "b"], batch_size=[2])
+        >>> gather(accelerate.Accelerator(cpu=True), batch)["name"]
+        ['a', 'b']
     """
     if not has_container(batch):
         return accelerator.gather(batch)  # type: ignore[no-any-return]
@@ -35,7 +46,25 @@ def gather(accelerator: accelerate.Accelerator, batch: _T) -> _T:
 
 
 def gather_for_metrics(accelerator: accelerate.Accelerator, batch: _T) -> _T:
-    """Like `gather`, less the rows that the running loader repeated to fill its last step."""
+    """Like `gather`, less the rows that the running loader repeated to fill its last step.
+
+    Args:
+        accelerator: Any Accelerator, such as a stock one that a library made.
+        batch: A container with a row for each row of the loader's batch, or a tuple, list or
+            mapping with such containers in it. Anything else goes to the accelerator's method.
+
+    Raises:
+        RuntimeError: If it cannot tell which rows are repeats, as after filtering the last batch,
+            or if the processes fall out of step with `even_batches=False`.
+
+    Examples:
+        >>> import accelerate
+        >>> stock = accelerate.Accelerator(cpu=True)
+        >>> data = TensorDict(name=["a", "b", "c"], batch_size=[3])
+        >>> loader = stock.prepare(torch.utils.data.DataLoader(data, batch_size=2))
+        >>> [gather_for_metrics(stock, batch)["name"] for batch in loader]
+        [['a', 'b'], ['c']]
+    """
     if not has_container(batch):
         return accelerator.gather_for_metrics(batch)  # type: ignore[no-any-return]
     parts, layout = flatten(batch)

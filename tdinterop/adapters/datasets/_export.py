@@ -20,7 +20,20 @@ from tdinterop.adapters.datasets._json import write_json
 
 
 def to_dataset(td: TensorCollection) -> datasets.Dataset:
-    """A Dataset in memory that holds a copy of the container. Its batch dims are flattened."""
+    """A Dataset in memory that holds a copy of the container. Its batch dims are flattened.
+
+    Args:
+        td: Any container. An entry that came from a Dataset gets its feature back if that still
+            fits, and a categorical with string labels becomes a `ClassLabel`.
+
+    Raises:
+        TypeError: If `td` is no container, or Datasets has no feature for an entry.
+        ValueError: If it has no entries, or has objects that Arrow cannot hold.
+
+    Examples:
+        >>> to_dataset(TensorDict(ids=[[5, 6], [7]], text=["a b", "c"], batch_size=[2]))[1]
+        {'ids': [7], 'text': 'c'}
+    """
     rows = flat_rows(td, "to_dataset")
     if not rows.keys():
         raise ValueError("to_dataset: a Dataset needs a column, but the container has no entries.")

@@ -43,7 +43,15 @@ def from_dataset(
         columns: The columns to read, in this order. By default, all that its format shows.
         like: A template to `conform` the rows to, such as `train[:0]`.
 
+    Raises:
+        TypeError: If `ds` is anything else, such as a DatasetDict, or a stream's types change.
+        KeyError: If `columns` names one that `ds` lacks, or the keys are not those of `like`.
+        ValueError: If `ds` has a transform, which would not run, or an image or a class label
+            does not fit its feature.
+        RuntimeError: If a dtype of `like` cannot hold a column's values.
+
     Examples:
+        >>> import datasets
         >>> from_dataset(datasets.Dataset.from_dict({"n": [1, 2]}))["n"]
         tensor([1, 2])
     """
@@ -65,7 +73,14 @@ def wrap_dataset(
         into: A TensorClass for the rows and batches.
         like: A template to `conform` the rows to, such as `train[:0]`. It applies before `into`.
 
+    Raises:
+        TypeError: If `ds` is anything else, such as a DatasetDict, or `into` is no TensorClass.
+        KeyError: If `columns` names one that `ds` lacks.
+        ValueError: If `ds` has a transform, which would not run. The errors of `from_dataset`
+            about the rows come when those are converted.
+
     Examples:
+        >>> import datasets
         >>> wrap_dataset(datasets.Dataset.from_dict({"n": [1, 2, 3]}))[[2, 0]]["n"]
         tensor([3, 1])
     """

@@ -47,6 +47,12 @@ def to_jax(
         TypeError: An entry holds strings, other objects or ragged rows, or a class is unknown.
         ValueError: An entry has nulls or a value that JAX cannot hold, or cannot be sharded so.
         KeyError: The keys are not those of the structure.
+
+    Examples:
+        >>> td = TensorDict(x=torch.arange(3), env={"done": torch.zeros(3)}, batch_size=[3])
+        >>> tree = to_jax(td[1:])
+        >>> tree["x"], tree["env"]["done"].shape
+        (Array([1, 2], dtype=int32), (2,))
     """
     if not isinstance(td, TensorCollection):
         raise TypeError(f"expected a container, got {type(td).__name__}. Use TensorDict(...).")

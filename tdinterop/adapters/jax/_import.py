@@ -40,6 +40,12 @@ def from_jax(
         RuntimeError: An array does not start with the batch size.
         TypeError: A leaf is a string or another object, or has a dtype that torch lacks.
         KeyError: `unbatched` has a key that the tree lacks.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> td = from_jax({"x": jnp.arange(3), "wind": jnp.ones(2)}, unbatched=["wind"])
+        >>> td[1:]["x"].tolist(), td[1:]["wind"].tolist()
+        ([1, 2], [1.0, 1.0])
     """
     reader = Reader(batch_dims, unbatched, copy)
     td = reader.container(tree)

@@ -50,6 +50,19 @@ def wrap_jax(
             batch size and dim names of the first argument that is a container with batch dims.
         unbatched: Keys in the results that are for the whole batch. So is an array with the key
             and the shape of an argument's entry that has no rows, and a 0-d one.
+
+    Raises:
+        TypeError: In a call, as from `to_jax` for the arguments and `from_jax` for the result.
+        ValueError: In a call, if an argument has nulls or a value that JAX cannot hold.
+        RuntimeError: In a call, if an array of a resulting container lacks the batch size.
+        KeyError: In a call, if `unbatched` has a key that the result lacks.
+
+    Examples:
+        >>> energy = wrap_jax(lambda state: (state["v"] ** 2).sum())
+        >>> v = torch.tensor([1.0, 3.0], requires_grad=True)
+        >>> energy(TensorDict(v=v, batch_size=[2])).backward()
+        >>> v.grad.tolist()
+        [2.0, 6.0]
     """
     inner = jax.jit(fn) if jit else fn
     keys = unbatched if isinstance(unbatched, str) else tuple(unbatched)

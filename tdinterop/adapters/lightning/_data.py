@@ -77,6 +77,10 @@ class DataModule(LightningDataModule, pytorch_lightning.LightningDataModule):  #
         **loader_options: They go to every DataLoader, except `shuffle` (True by default),
             `drop_last`, `sampler` and `batch_sampler`, which are for training.
 
+    Raises:
+        ValueError: If a split is a container with no batch dims, or a list whose items could be
+            rows or datasets.
+
     Examples:
         >>> rows = TensorDict(x=torch.ones(5), batch_size=[5])
         >>> data = DataModule(rows, val=rows, batch_size=2, val_batch_size=4)

@@ -61,6 +61,19 @@ class BatchHooks(_Base):
 
     Write `class Model(BatchHooks, LightningModule)`, with that class from `lightning.pytorch` or
     from `pytorch_lightning`. The model and its data module remain free to override any batch hook.
+
+    Raises:
+        TypeError: If a subclass has the LightningModules of both packages among its bases.
+
+    Examples:
+        >>> import lightning
+        >>> class Model(BatchHooks, lightning.LightningModule):
+        ...     def validation_step(self, batch):
+        ...         self.log_dict(TensorDict(val={"words": batch["ids"].lengths.float().mean()}))
+        >>> rows = TensorDict(ids=[[1], [2], [3, 4, 5, 6]], batch_size=[3])
+        >>> trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+        >>> trainer.validate(Model(), DataModule(val=rows, batch_size=2), verbose=False)
+        [{'val/words': 2.0}]
     """
 
     transfer_batch_to_device = _Transfer()
@@ -102,27 +115,53 @@ class BatchHooks(_Base):
         return for_loggers(super().hparams_initial)
 
     def on_after_setup(self, fabric: Fabric, module: torch.nn.Module) -> None:
-        """Fabric calls this when it has set the module up."""
+        """Have Fabric's casts reach every kind of entry. Fabric calls this from its `setup`.
+
+        See `BatchHooks` for an example.
+
+        Args:
+            fabric: The Fabric, stock or not, that has set the module up.
+            module: The wrapper that it made. It is not used.
+        """
         fabric.strategy.precision = with_container_casts(fabric.strategy.precision)
 
     # The Tuner's trials run with a list of callbacks of their own.
     def on_train_start(self) -> None:
-        """Follow the batches of this loop."""
+        """Follow the batches of the training loop, also in the Tuner's trials.
+
+        See `BatchHooks` for an example.
+        """
         self._watch_trial()
         super().on_train_start()
 
     def on_validation_start(self) -> None:
-        """Follow the batches of this loop."""
+        """Follow the batches of the validation loop, also in the Tuner's trials.
+
+        See `BatchHooks` for an example.
+        """
         self._watch_trial()
         super().on_validation_start()
 
     def on_test_start(self) -> None:
-        """Follow the batches of this loop."""
+        """Follow the batches of the test loop, also in the Tuner's trials.
+
+        See `BatchHooks` for an example.
+        """
         self._watch_trial()
         super().on_test_start()
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        """As Lightning's, with the length of the current container for `batch_size`."""
+        """Log a value as Lightning does, weighted by the length of the step's container.
+
+        Containers of different lengths in one batch give a warning, and the first one counts.
+        See `BatchHooks` for an example.
+
+        Args:
+            name: The metric's name.
+            value: One number, or a torchmetrics metric.
+            *args: The further arguments of `LightningModule.log`.
+            **options: The same by name, such as `on_epoch`. `batch_size` gives another weight.
+        """
         current = self._current_batch()
         if current is not None:
             options.update(zip(_LOG_OPTIONS, args, strict=False))
@@ -130,11 +169,36 @@ class BatchHooks(_Base):
         super().log(name, value, *args, **options)
 
     def log_dict(self, dictionary: Any, *args: Any, **options: Any) -> None:
-        """As Lightning's. It also takes a container, whose nested keys are joined by a slash."""
+        """Log several values, as `log` does each.
+
+        See `BatchHooks` for an example.
+
+        Args:
+            dictionary: What Lightning takes, a container, or a dict with containers in it. Nested
+                keys are joined by a slash, and a null is logged as NaN.
+            *args: The further arguments of `LightningModule.log_dict`.
+            **options: The same by name, such as `on_epoch`.
+
+        Raises:
+            ValueError: If an entry is not one number, or two would get the same name.
+        """
         super().log_dict(to_metrics(dictionary), *args, **options)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """As Lightning's. A container comes back with a first batch dim for the ranks."""
+        """Gather from all ranks. A container comes back with a first batch dim for the ranks.
+
+        As with a tensor, one device adds no dim. `reshape(-1)` gives rows in both cases.
+        See `BatchHooks` for an example.
+
+        Args:
+            data: A container, what Lightning takes, or a collection of both.
+            group: The process group. By default, all ranks.
+            sync_grads: Let gradients pass back to dense and ragged floats.
+
+        Raises:
+            RuntimeError: On every rank, if their batch sizes or unbatched tensors differ.
+                `tdinterop.distributed.all_gather` joins any numbers of rows.
+        """
         stock = functools.partial(super().all_gather, group=group, sync_grads=sync_grads)
         return _collectives.all_gather(data, stock, self.trainer.strategy, group, sync_grads)
 

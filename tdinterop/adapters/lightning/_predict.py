@@ -29,9 +29,32 @@ def predict(
 ) -> Any:
     """Run `trainer.predict`, and return one container on the CPU, on every rank.
 
-    It has each row of the dataset once, in the dataset's order. `predict_step` returns a container
-    or a dict, with a row for each row of its batch. `dataloaders` may be a data module; several
-    loaders give a list of containers. `options`, such as `ckpt_path`, go to `trainer.predict`.
+    It has each row of the dataset once, in the dataset's order. Entries whose width differs
+    between batches are ragged.
+
+    Args:
+        trainer: A Trainer of `lightning.pytorch` or of `pytorch_lightning`.
+        model: A module whose `predict_step` returns a container or a dict, with a row for each row
+            of its batch, in the same order. By default, the one that the trainer ran last.
+        dataloaders: A DataLoader, a `Loader` or a data module. Several loaders give a list of
+            containers.
+        **options: They go to `trainer.predict`, as `ckpt_path` does.
+
+    Raises:
+        TypeError: If `dataloaders` is a container, or `predict_step` returns no mapping.
+        ValueError: If no batch ran, a step returned a container with other rows than its batch,
+            or the loader misses rows or does not tell which ones a batch holds.
+
+    Examples:
+        >>> import lightning
+        >>> class Model(lightning.LightningModule):
+        ...     def predict_step(self, batch):
+        ...         return {"name": batch["name"], "score": batch["x"] * 2}
+        >>> rows = TensorDict(x=[1, 2, 3], name=["a", "b", "c"], batch_size=[3])
+        >>> trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+        >>> out = predict(trainer, Model(), DataModule(predict=rows, batch_size=2))
+        >>> out["name"], out["score"].tolist()
+        (['a', 'b', 'c'], [2, 4, 6])
     """
     if isinstance(dataloaders, TensorCollection):
         raise TypeError(

@@ -29,6 +29,18 @@ def to_pandas(td: TensorCollection) -> Any:
 
     Several batch dims are flattened, nested keys are joined by dots, and an entry with further
     dims gives an array in each cell.
+
+    Args:
+        td: A container on any device. Its specs give back the dtypes, the labels and the index.
+
+    Raises:
+        TypeError: If `td` is no container, or has dates in a calendar that pandas lacks.
+
+    Examples:
+        >>> to_pandas(TensorDict(name=["Ada", "Bo"], egg={"count": [2, 1]}, batch_size=[2]))
+          name  egg.count
+        0  Ada          2
+        1   Bo          1
     """
     if not isinstance(td, TensorCollection):
         raise TypeError(f"expected a container, got {type(td).__name__}. Use TensorDict(...).")

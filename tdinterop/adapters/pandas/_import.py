@@ -71,7 +71,16 @@ def from_pandas(
             groups, and the index is left out if it has none or `index` is false.
         copy: If false, numbers share the frame's memory where they can.
 
+    Raises:
+        TypeError: If a column has a dtype that cannot be kept, or that a group cannot hold.
+        KeyError: If `columns` or `groups` names a column that `df` lacks, or the keys are not
+            those of `like`.
+        ValueError: If a column has a label that `like` or `categories` lacks, if both of those
+            are given, or if groups overlap or would round an integer.
+        RuntimeError: If a dtype of `like` cannot hold a column's values.
+
     Examples:
+        >>> import pandas as pd
         >>> train = from_pandas(pd.DataFrame({"pet": pd.Categorical(["cat", "dog"])}))
         >>> from_pandas(pd.DataFrame({"pet": ["dog"]}), like=train[:0])["pet"]
         tensor([1])

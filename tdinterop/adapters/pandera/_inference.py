@@ -17,6 +17,17 @@ def infer_schema(td: TensorCollection) -> TensorDictSchema:
 
     It holds each entry's dtype and shape, whether it has nulls, the range of its numbers and
     its labels. The sizes of batch dims and the lengths of ragged rows are left open.
+
+    Args:
+        td: Rows that are known to be good, such as the training data.
+
+    Raises:
+        TypeError: If `td` is no container.
+
+    Examples:
+        >>> schema = infer_schema(TensorDict(age=[20, 60], batch_size=[2]))
+        >>> invalid_rows(TensorDict(age=[35, 200], batch_size=[2]), schema).tolist()
+        [False, True]
     """
     keys = {
         target.key: Tensor(

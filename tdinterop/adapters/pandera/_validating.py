@@ -54,8 +54,23 @@ def validate(
         inplace: Coerce and return `td` itself, and not a clone. A failure changes nothing.
         strict: Refuse keys that the schema lacks, or drop them with "filter". The default is
             the model's `Config.strict`, or the schema's `metadata["strict"]`.
-        head: Like `tail`, `sample` and `random_state`, accepted and unused, as by Pandera's own
-            back end for tensors. Every row is checked.
+        head: Accepted and unused, as by Pandera's own back end for tensors. Every row is checked.
+        tail: Unused too.
+        sample: Unused too.
+        random_state: Unused too.
+
+    Raises:
+        pandera.errors.SchemaError: At the first failure.
+        pandera.errors.SchemaErrors: With `lazy`, after all failures.
+        pandera.errors.SchemaInitError: If a model uses what containers don't support.
+        TypeError: If `td` is no container, or `schema` is no schema or model.
+
+    Examples:
+        >>> import pandera.tensordict as pa
+        >>> schema = pa.TensorDictSchema({"age": pa.Tensor(torch.float32)}, coerce=True)
+        >>> td = TensorDict(age=[20, 60], note=["a", "b"], batch_size=[2])
+        >>> validate(td, schema, strict="filter").to_dict()
+        {'age': tensor([20., 60.])}
     """
     if _is_for_frames(schema):
         from tdinterop.adapters.pandera._frames import validate_frame
@@ -76,8 +91,23 @@ def validate(
 def invalid_rows(td: TensorCollection, schema: Schema | FrameSchema) -> torch.Tensor:
     """A bool tensor of the batch's shape that is true on the rows that fail.
 
-    A failure that is not of certain rows, such as a missing key, raises SchemaErrors. This is a
-    question about the data, so it is answered even while validation is turned off.
+    This is a question about the data, so it is answered even while validation is turned off.
+
+    Args:
+        td: A container of either form.
+        schema: A schema or a model, as for `validate`.
+
+    Raises:
+        pandera.errors.SchemaErrors: If a failure is not of certain rows, as a missing key is not.
+        TypeError: If `td` is no container, or `schema` is no schema or model.
+
+    Examples:
+        >>> import pandera.tensordict as pa
+        >>> from pandera import Check
+        >>> schema = pa.TensorDictSchema({"age": pa.Tensor(checks=Check.ge(0))})
+        >>> td = TensorDict(age=[20, -1], name=["Ada", "Bo"], batch_size=[2])
+        >>> td[invalid_rows(td, schema)]["name"]
+        ['Bo']
     """
     if _is_for_frames(schema):
         from tdinterop.adapters.pandera._frames import invalid_frame_rows
@@ -97,6 +127,23 @@ class Validated:
 
     It checks the first batch and then one in `every`, counting in each worker apart. Every
     batch is coerced and filtered, so that they all have the same keys and dtypes.
+
+    Args:
+        schema: A TensorDictSchema or a TensorDictModel class.
+        collate_fn: It makes a container of the samples.
+        every: How many batches there are to each check.
+
+    Raises:
+        TypeError: If `schema` is anything else, such as a schema for DataFrames.
+        ValueError: If `every` is no whole number from 1.
+        pandera.errors.SchemaError: In a call, at a batch's first failure. One from a DataLoader's
+            worker has only its text.
+
+    Examples:
+        >>> import pandera.tensordict as pa
+        >>> schema = pa.TensorDictSchema({"age": pa.Tensor(torch.float32)}, coerce=True)
+        >>> Validated(schema)([{"age": 20}, {"age": 60}])["age"]
+        tensor([20., 60.])
     """
 
     def __init__(

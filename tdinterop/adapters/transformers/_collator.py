@@ -49,9 +49,17 @@ class DataCollator:
         per_token: Entries that have one item a token, or a mapping from those to their fills.
         per_row: Entries that do not, whatever their lengths.
 
+    Raises:
+        TypeError: If `tokenizer` is neither a tokenizer nor a processor that has one.
+        ValueError: If an option is out of range, or an entry is in `per_token` and `per_row`. In
+            a call, if it must pad and the tokenizer has no padding token.
+        RuntimeError: In a call, if a row is over `max_length`, or the labels or another entry do
+            not fit the tokens.
+
     Examples:
+        >>> from transformers import ByT5Tokenizer
         >>> rows = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
-        >>> batch = DataCollator(tokenizer, padding_free=True)(rows)
+        >>> batch = DataCollator(ByT5Tokenizer(), padding_free=True)(rows)
         >>> batch["position_ids"].tolist(), batch["labels"].tolist()
         ([[0, 1, 2, 0, 1]], [[-100, 6, 7, -100, 9]])
     """

@@ -33,9 +33,21 @@ _CACHES = {"past_key_values", "cache", "cache_params", "mems", "past_buckets_sta
 def tokenize(
     tokenizer: PreTrainedTokenizerBase, texts: str | Iterable[Any], **options: Any
 ) -> TensorDict:
-    """Call the tokenizer with `options`. Its rows are ragged unless `padding` is asked for.
+    """Tokenize texts into a container, whose rows are ragged unless `padding` is asked for.
 
-    One string gives a sample with no batch dims, unless the tokenizer makes rows of it.
+    Args:
+        tokenizer: Any tokenizer of Transformers.
+        texts: One text for each row. One string gives a sample with no batch dims, unless the
+            tokenizer makes rows of it, as with `return_overflowing_tokens`.
+        **options: They go to the tokenizer, as `truncation` and `text_target` do.
+
+    Raises:
+        RuntimeError: If an entry of the tokenizer's result has another number of rows.
+
+    Examples:
+        >>> from transformers import ByT5Tokenizer
+        >>> tokenize(ByT5Tokenizer(), ["a", "abc"])["input_ids"].tolist()
+        [[100, 1], [100, 101, 102, 1]]
     """
     padded = options.get("padding", False) not in (False, None, "do_not_pad")
     if not isinstance(texts, str):
@@ -73,7 +85,10 @@ def from_encoding(
         audios_per_row: The same for audio clips.
 
     Raises:
-        RuntimeError: If it cannot tell which row an image, a video or a clip belongs to.
+        TypeError: If `encoding` is no mapping or is a container, or `processor` is no processor.
+        ValueError: If the encoding has no entries, or a count does not suit it.
+        RuntimeError: If it cannot tell which row an image, a video or a clip belongs to, or an
+            entry has another number of rows.
 
     Examples:
         >>> encoding = {"input_ids": [[9, 9, 1], [2]], "pixel_values": torch.ones(2, 3, 8, 8)}
@@ -202,7 +217,22 @@ def from_output(output: Mapping[str, Any], *, exclude: Sequence[str] = ()) -> Te
     """A `ModelOutput` with one batch dim. Its tensors are shared, and keep their gradients.
 
     `loss` and other scalars are unbatched. A tuple by layer becomes a nested container with the
-    keys "0", "1" and so on. Caches are left out, and so are the fields in `exclude`.
+    keys "0", "1" and so on. Caches are left out.
+
+    Args:
+        output: What a model or its `generate` returned, as a mapping.
+        exclude: More fields to leave out, such as "router_logits".
+
+    Raises:
+        TypeError: If `output` is a tuple or a tensor, or a field holds other objects.
+        RuntimeError: If the fields differ in their numbers of rows.
+
+    Examples:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_embd=4, n_layer=1, n_head=1))
+        >>> output = from_output(model(torch.tensor([[1, 2, 3], [4, 5, 6]])))
+        >>> list(output.keys()), output[0]["last_hidden_state"].shape
+        (['last_hidden_state'], torch.Size([3, 4]))
     """
     if not isinstance(output, Mapping) or isinstance(output, TensorCollection):
         raise TypeError(

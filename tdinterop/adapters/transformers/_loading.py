@@ -44,7 +44,10 @@ class Loading(_Base):
     _keeps_length = False  # Whether the library's samplers would see a column of lengths.
 
     def get_train_dataloader(self) -> Any:
-        """As in the Trainer, but a collator that makes containers sees every column."""
+        """The loader of `train_dataset`. A collator that makes containers sees every column.
+
+        A `Loader` keeps its own batch size and order. See `Trainer` for an example.
+        """
         if isinstance(self.train_dataset, Loader):
             can_skip = hasattr(transformers.Trainer, "get_resumed_dataloader")
             return self._from_loader(
@@ -54,7 +57,14 @@ class Loading(_Base):
             return super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """As in the Trainer, but a collator that makes containers sees every column."""
+        """The loader for `evaluate`. A collator that makes containers sees every column.
+
+        See `Trainer` for an example.
+
+        Args:
+            eval_dataset: A container, a `Loader`, a dataset, or a key of the trainer's own dict
+                of them. By default, the trainer's own.
+        """
         own: Any = self.eval_dataset
         dataset = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         dataset = own if dataset is None else dataset
@@ -66,7 +76,13 @@ class Loading(_Base):
             return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """As `get_eval_dataloader`, but rows are never grouped by length."""
+        """The loader for `predict`: as `get_eval_dataloader`, but never grouped by length.
+
+        See `Trainer` for an example.
+
+        Args:
+            test_dataset: A container, a `Loader` or a dataset.
+        """
         if isinstance(test_dataset, Loader):
             return self._for_evaluation(test_dataset)
         in_order = self._options(

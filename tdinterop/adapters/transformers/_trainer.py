@@ -30,6 +30,15 @@ class TrainerMixin(Loading):
     `forward` gets the entries that it names, or the batch itself, and may return a container.
     The other trainer's `compute_loss` and `prediction_step` get a dict of all entries. TRL's
     trainers, which prepare a Dataset themselves, get one in place of a container.
+    See `Trainer` for an example.
+
+    Args:
+        *args: The other trainer's arguments.
+        **kwargs: The same by name. A data set may be a container, a wrapped Dataset or, except
+            for TRL, a `Loader`.
+
+    Raises:
+        RuntimeError: If the model is in `nn.DataParallel`, or one process sees several GPUs.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -69,30 +78,74 @@ class TrainerMixin(Loading):
             )
 
     def create_accelerator_and_postprocess(self) -> None:
-        """As in the Trainer, but its accelerator can dispatch and gather every kind of entry."""
+        """Build the accelerator, as one that can dispatch and gather every kind of entry.
+
+        The constructor calls this. See `Trainer` for an example.
+        """
         super().create_accelerator_and_postprocess()
         # The Trainer takes no class to build. The subclass adds methods, and no state.
         if type(self.accelerator) is accelerate.Accelerator:
             self.accelerator.__class__ = Accelerator
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """As in the Trainer, also for a stream of containers."""
+        """The rest of an interrupted epoch, also for a stream of containers.
+
+        See `Trainer` for an example.
+
+        Args:
+            dataloader: The training loader.
+            num_batches: The batches of this epoch that are done.
+        """
         return self.accelerator.skip_first_batches(dataloader, num_batches)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """As in the Trainer."""
+        """The loss and the metrics of a data set, with each row counted once.
+
+        See `Trainer` for an example.
+
+        Args:
+            eval_dataset: A container, a `Loader`, a dataset, or a dict of them. By default, the
+                trainer's own.
+            *args: The Trainer's further arguments.
+            **kwargs: The same by name, such as `ignore_keys` and `metric_key_prefix`.
+
+        Raises:
+            ValueError: If `forward` takes none of the entries, or would lose an entry's nulls.
+        """
         data = as_dataset(eval_dataset) if self._needs_datasets() else eval_dataset
         return super().evaluate(data, *args, **kwargs)
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """As in the Trainer, but the rows are in the data's order, also with `group_by_length`."""
+        """Predictions, labels and metrics, in the data's order, also with `group_by_length`.
+
+        Container outputs come as one container on the CPU, and others as NumPy arrays.
+        See `Trainer` for an example.
+
+        Args:
+            test_dataset: A container, a `Loader` or a dataset.
+            *args: The Trainer's further arguments.
+            **kwargs: The same by name, such as `ignore_keys` and `metric_key_prefix`.
+
+        Raises:
+            ValueError: If `forward` takes none of the entries, or would lose an entry's nulls.
+            RuntimeError: If an output has other rows than its batch, or is unbatched and differs
+                between batches. Name it in `ignore_keys`.
+        """
         data = as_dataset(test_dataset) if self._needs_datasets() else test_dataset
         return super().predict(data, *args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | int | None]:
-        """As in the Trainer, which would not count ragged labels."""
+        """The batches of one update and the count of their labels, which may be ragged.
+
+        See `Trainer` for an example.
+
+        Args:
+            epoch_iterator: The rest of the epoch's batches.
+            num_batches: How many to take, which is the number of accumulation steps.
+            device: Where the count goes.
+        """
         batches = list(itertools.islice(epoch_iterator, num_batches))
         dense = [_with_dense_labels(batch) for batch in batches]
         samples, count = super().get_batch_samples(iter(dense), num_batches, device)
@@ -100,7 +153,16 @@ class TrainerMixin(Loading):
         return [originals.get(id(sample), sample) for sample in samples], count
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """As in the Trainer. Every kind of entry moves to the device."""
+        """Run one batch forward and backward. Every kind of entry moves to the device.
+
+        See `Trainer` for an example.
+
+        Args:
+            model: The model, as it was wrapped for training.
+            inputs: A container, or a batch for the library's own path.
+            *args: The Trainer's further arguments.
+            **kwargs: The same by name, such as `num_items_in_batch`.
+        """
         if isinstance(inputs, TensorCollection):
             inputs = self._training_batch = inputs.to(self.args.device)
         try:
@@ -115,7 +177,20 @@ class TrainerMixin(Loading):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """The loss of a batch. An override gets the container with all its entries."""
+        """The loss of a batch. An override gets the container with all its entries.
+
+        See `Trainer` for an example.
+
+        Args:
+            model: The model. If it returns a container, the mean of its `loss` is taken.
+            inputs: A container, or a batch for the library's own path.
+            return_outputs: Return the model's outputs too, after the loss.
+            num_items_in_batch: The count of labels in all batches of this update.
+
+        Raises:
+            ValueError: If `forward` takes none of the entries, or would lose an entry's nulls.
+            RuntimeError: If the batch is packed, and the model ignores its boundaries.
+        """
         if not isinstance(inputs, TensorCollection):
             return super().compute_loss(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
@@ -179,7 +254,13 @@ class TrainerMixin(Loading):
             yield others | keywords, returned
 
     def floating_point_ops(self, inputs: Any) -> int:
-        """As in the Trainer, also when the main input is ragged."""
+        """The Trainer's estimate of a step's operations, also when the main input is ragged.
+
+        See `Trainer` for an example.
+
+        Args:
+            inputs: The step's batch.
+        """
         main = getattr(self.model, "main_input_name", "input_ids")
         if isinstance(inputs, TensorCollection):
             column, inputs = find_column(inputs, main), {}
@@ -197,7 +278,23 @@ class TrainerMixin(Loading):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> transformers.trainer_utils.EvalLoopOutput:
-        """As in the Trainer. Containers are gathered as containers, with each row once."""
+        """The loop of `evaluate` and `predict`. It gathers containers, with each row once.
+
+        See `Trainer` for an example.
+
+        Args:
+            dataloader: What `get_eval_dataloader` or `get_test_dataloader` gave.
+            description: The run's name in the log: "Evaluation" or "Prediction".
+            prediction_loss_only: Keep no predictions or labels. By default the training
+                arguments decide.
+            ignore_keys: Outputs to leave out of the predictions.
+            metric_key_prefix: What the metrics' names start with.
+
+        Raises:
+            ValueError: If a `Loader` reorders the rows and `eval_do_concat_batches` is False.
+            RuntimeError: If the processes' last batches cannot be gathered, as may happen with
+                `even_batches=False`.
+        """
         keep_all = not self.args.batch_eval_metrics or description == "Prediction"
         loader = dataloader.loader if isinstance(dataloader, TrainerLoader) else None
         places = None if loader is None else gathered_order(loader)
@@ -224,7 +321,22 @@ class TrainerMixin(Loading):
         ignore_keys: list[str] | None = None,
         **options: Any,
     ) -> tuple[Any, Any, Any]:
-        """The loss, predictions and labels of a batch. A container output stays a container."""
+        """The loss, predictions and labels of a batch. A container output stays a container.
+
+        See `Trainer` for an example.
+
+        Args:
+            model: The model, as it was wrapped for evaluation.
+            inputs: A container, or a batch for the library's own path.
+            prediction_loss_only: Give None for the predictions and the labels.
+            ignore_keys: Outputs to leave out. By default, those that the model's config names.
+            **options: For a `Seq2SeqTrainer`, the options of `generate`.
+
+        Raises:
+            ValueError: If `forward` takes none of the entries, or it or the metrics would lose an
+                entry's nulls.
+            RuntimeError: If the model returns another number of rows than the batch has.
+        """
         if not isinstance(inputs, TensorCollection):
             return super().prediction_step(
                 model, inputs, prediction_loss_only, ignore_keys=ignore_keys, **options
@@ -339,11 +451,56 @@ class TrainerMixin(Loading):
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """`transformers.Trainer`, for containers with any kind of entry."""
+    """`transformers.Trainer`, for containers with any kind of entry.
+
+    `forward` gets the entries that it names, or the batch itself, and may return a container.
+    With a tokenizer as `processing_class`, batches are padded by `DataCollator`.
+
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        **kwargs: The same by name. A data set may be a container, a wrapped Dataset or a `Loader`.
+
+    Raises:
+        RuntimeError: If the model is in `nn.DataParallel`, or one process sees several GPUs.
+
+    Examples:
+        >>> from transformers import TrainingArguments
+        >>> class Model(torch.nn.Linear):
+        ...     def forward(self, batch):
+        ...         return batch.select("name").set("loss", super().forward(batch["x"]).square())
+        >>> data = TensorDict(x=torch.ones(3, 2), name=["a", "b", "c"], batch_size=[3])
+        >>> arguments = TrainingArguments("out", use_cpu=True, report_to=[], disable_tqdm=True)
+        >>> trainer = Trainer(Model(2, 1), arguments, train_dataset=data)
+        >>> _ = trainer.train()
+        {'train_runtime': ...}
+        >>> trainer.predict(data).predictions["name"]
+        ['a', 'b', 'c']
+    """
 
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
-    """`transformers.Seq2SeqTrainer`, for containers with any kind of entry."""
+    """`transformers.Seq2SeqTrainer`, for containers with any kind of entry.
+
+    It works as `Trainer` does, and `generate` too gets the entries that it names.
+
+    Args:
+        *args: The arguments of `transformers.Seq2SeqTrainer`.
+        **kwargs: The same by name. A data set may be a container, a wrapped Dataset or a `Loader`.
+
+    Raises:
+        RuntimeError: If the model is in `nn.DataParallel`, or one process sees several GPUs.
+
+    Examples:
+        >>> import transformers as hf
+        >>> tokenizer = hf.ByT5Tokenizer()
+        >>> config = hf.T5Config(vocab_size=384, d_model=8, num_layers=1, decoder_start_token_id=0)
+        >>> model = hf.T5ForConditionalGeneration(config)
+        >>> arguments = hf.Seq2SeqTrainingArguments("out", use_cpu=True, report_to=[])
+        >>> trainer = Seq2SeqTrainer(model, arguments, processing_class=tokenizer)
+        >>> data = tokenize(tokenizer, ["one", "three"], text_target=["un", "trois"])
+        >>> trainer.predict(data).label_ids.tolist()
+        [[120, 113, 1, -100, -100, -100], [119, 117, 114, 108, 118, 1]]
+    """
 
 
 def _with_dense_labels(batch: Any) -> Any:

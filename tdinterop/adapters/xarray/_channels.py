@@ -43,6 +43,19 @@ class Channels:
 
     Attributes:
         labels: A name for each channel, such as "t2m" or "z[level=500]".
+
+    Raises:
+        KeyError: If `td` lacks a variable.
+        TypeError: If one holds times, labels, objects or ragged rows.
+        ValueError: If one has no names for its dims, or lacks a dim in `keep`.
+
+    Examples:
+        >>> import xarray as xr
+        >>> z = (("time", "level", "x"), torch.zeros(4, 2, 3).numpy())
+        >>> td = from_xarray(xr.Dataset({"z": z}, {"level": [850, 500]}), "time")
+        >>> channels = Channels(td, ["z"], keep="x")
+        >>> channels.labels, channels.stack(td).shape
+        (['z[level=850]', 'z[level=500]'], torch.Size([4, 2, 3]))
     """
 
     def __init__(
@@ -88,7 +101,18 @@ class Channels:
         return _Variable(key, spec, column.dtype, not column.follows_rows, levels, grid)
 
     def stack(self, td: TensorCollection) -> Tensor:
-        """A new tensor in the variables' common dtype. A static one is repeated for every row."""
+        """A new tensor in the variables' common dtype. A static one is repeated for every row.
+
+        See `Channels` for an example.
+
+        Args:
+            td: A container with these variables, and any batch size.
+
+        Raises:
+            KeyError: If it lacks a variable.
+            ValueError: If one has other dims, sizes, levels or units, or its grid is flipped or
+                rolled; or if its integers have nulls, or do not fit the common dtype.
+        """
         td = _plain(td)
         keys = [variable.key for variable in self._variables]
         require(keys, td.keys(include_nested=True, leaves_only=True), "variable")
@@ -153,6 +177,17 @@ class Channels:
         Args:
             tensor: What `stack` gives, or a prediction of that shape.
             like: A container with the same rows, for its coordinates, names and attributes.
+
+        Raises:
+            ValueError: If the tensor has another shape, or `like` other levels or units.
+
+        Examples:
+            >>> import xarray as xr
+            >>> t2m = (("time", "x"), torch.zeros(4, 3).numpy(), {"units": "K"})
+            >>> td = from_xarray(xr.Dataset({"t2m": t2m}), "time")
+            >>> predicted = Channels(td, "t2m", keep="x").unstack(torch.ones(4, 1, 3), like=td)
+            >>> to_xarray(predicted)["t2m"].dims, to_xarray(predicted)["t2m"].units
+            (('time', 'x'), 'K')
         """
         shape = (len(self.labels), *self._grid)
         rank = max(tensor.ndim - len(shape), 0)

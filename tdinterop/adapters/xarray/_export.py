@@ -40,6 +40,20 @@ def to_xarray(
             keys of any others are joined by dots.
         like: A container or xarray object with the same rows. It lends its coordinates, and the
             dims and attributes of the variables that `td` has too.
+
+    Raises:
+        TypeError: If `td` is no container, or has a ragged entry.
+        ValueError: If `like` has dims in another order or other coordinates, if two entries would
+            get one name, or if ints or bools of several dims have nulls.
+        RuntimeError: If `like` has another number of rows.
+
+    Examples:
+        >>> import xarray as xr
+        >>> data = xr.Dataset({"t2m": ("time", [1.0, 2.0], {"units": "K"})}, {"time": [6, 12]})
+        >>> predicted = TensorDict(t2m=[3.0, 4.0], batch_size=[2], names=["time"])
+        >>> t2m = to_xarray(predicted, like=data)["t2m"]
+        >>> t2m.sel(time=12).item(), t2m.units
+        (4.0, 'K')
     """
     if not isinstance(td, TensorCollection):
         raise TypeError(f"expected a container, got {type(td).__name__}. Use TensorDict(...).")

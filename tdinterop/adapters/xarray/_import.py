@@ -33,6 +33,19 @@ def from_xarray(
             result is one sample, and `collate` stacks all of it.
         variables: The data variables to take, with their coordinates; for a tree, their paths.
         copy: If False, tensors share memory with `data` where they can, and write through to it.
+
+    Raises:
+        TypeError: If `data` is anything else, or has a dtype, an array or an index that a
+            container cannot hold.
+        ValueError: If a batch dim is unknown, or differs in size between a tree's groups.
+        KeyError: If a variable is unknown.
+
+    Examples:
+        >>> import xarray as xr
+        >>> data = xr.Dataset({"t2m": (("x", "time"), [[1, 2, 3], [4, 5, 6]], {"units": "K"})})
+        >>> td = from_xarray(data, "time")
+        >>> td.names, td[0]["t2m"].tolist(), td.spec("t2m").dims
+        (['time'], [1, 4], ('x',))
     """
     if not isinstance(data, (xr.Dataset, xr.DataArray, xr.DataTree)):
         raise TypeError(f"expected a Dataset, DataArray or DataTree, got {type(data).__name__}.")

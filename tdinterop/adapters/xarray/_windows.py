@@ -39,6 +39,18 @@ class Windows(Dataset[TensorDict]):
 
     Attributes:
         starts: Each window's first position along `dim`.
+
+    Raises:
+        TypeError: If `data` is anything else, or gaps are sought along a dim of strings.
+        ValueError: If `dim` is unknown or an option is out of range; if its values do not
+            increase, unless gaps are allowed; or at a gap, with "raise".
+
+    Examples:
+        >>> import xarray as xr
+        >>> data = xr.Dataset({"t2m": ("time", [5, 6, 7, 8])})
+        >>> window = Windows(data, inputs=2, targets=1)[1]
+        >>> window["inputs", "t2m"].tolist(), window["targets", "t2m"].tolist()
+        ([6, 7], [8])
     """
 
     def __init__(
