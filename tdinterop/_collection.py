@@ -62,7 +62,17 @@ class TensorCollection(
     ConvertingMethods,
     FrameworkMethods,
 ):
-    """Entries that share their leading dims: a TensorDict or a TensorClass."""
+    """Entries that share their leading dims: a TensorDict or a TensorClass.
+
+    It has the methods of both. Use it in annotations and `isinstance`, or to call a method that a
+    field hides.
+
+    Examples:
+        >>> class Normal(TensorClass):
+        ...     mean: torch.Tensor
+        >>> TensorCollection.mean(Normal(mean=[1.0, 3.0], batch_size=[2])).mean
+        tensor(2.)
+    """
 
     __slots__ = ()
 
@@ -74,18 +84,47 @@ class TensorCollection(
             torch.serialization.add_safe_globals([cls])
 
     def to_tensordict(self) -> tdinterop.TensorDict:
-        """A TensorDict around the same entries. Nested TensorClasses keep their class."""
+        """A TensorDict around the same entries. Nested TensorClasses keep their class.
+
+        Examples:
+            >>> class Pet(TensorClass):
+            ...     age: torch.Tensor
+            >>> td = Pet(age=[3, 9], batch_size=[2]).to_tensordict()
+            >>> list(td.set("name", ["Rex", "Tom"]).keys())
+            ['age', 'name']
+        """
         plain: Any = self._plain
         return plain(self)  # type: ignore[no-any-return]
 
     @classmethod
     def load_memmap(cls, path: FilePath, *, mode: str = "c", allow_pickle: bool = False) -> Self:
-        """`tdinterop.load` into this class."""
+        """Another name for `load`. See `load` for an example, and for its errors.
+
+        Args:
+            path: A file that `save` or `memmap` wrote.
+            mode: "c" keeps writes in this process, "r+" writes them to the file, "r" refuses them.
+            allow_pickle: Whether the file may run any code.
+        """
         return load(path, into=cls, mode=mode, allow_pickle=allow_pickle)
 
     @classmethod
     def load(cls, path: FilePath, *, mode: str = "c", allow_pickle: bool = False) -> Self:
-        """`tdinterop.load` into this class."""
+        """Open a saved container as this class. `tdinterop.load` has more options.
+
+        Args:
+            path: A file that `save` or `memmap` wrote.
+            mode: "c" keeps writes in this process, "r+" writes them to the file, "r" refuses them.
+            allow_pickle: Whether the file may run any code.
+
+        Raises:
+            ValueError: If the file is damaged, or from a later release.
+            TypeError: If it lacks a field of this class that has no default.
+
+        Examples:
+            >>> _ = TensorDict(name=["Rex", "Tom"], batch_size=[2]).save("pets.safetensors")
+            >>> TensorDict.load("pets.safetensors")[1]["name"]
+            'Tom'
+        """
         return load(path, into=cls, mode=mode, allow_pickle=allow_pickle)
 
     @classmethod
@@ -99,7 +138,24 @@ class TensorCollection(
         device: Device | None = None,
         names: Sequence[str | None] | None = None,
     ) -> Self:
-        """Make a container from nested mappings, with a batch size that is given or found."""
+        """Make a container from nested mappings, with a batch size that is given or found.
+
+        Args:
+            source: The entries. Nested mappings become nested containers.
+            batch_size: The dims that every entry starts with.
+            auto_batch_size: Instead, take all the leading dims that the entries share.
+            batch_dims: Take at most this many of them.
+            device: If given, every tensor is kept on it.
+            names: A name or None for each batch dim.
+
+        Raises:
+            ValueError: If a batch size is both given and to be found.
+            RuntimeError: If an entry does not start with the given one.
+
+        Examples:
+            >>> TensorDict.from_dict({"x": torch.ones(2, 3), "id": ["a", "b"]}, batch_dims=1).shape
+            torch.Size([2])
+        """
         if not auto_batch_size and batch_dims is None:
             return cls._root(source, batch_size=batch_size, device=device, names=names)  # type: ignore[no-any-return]
         if batch_size is not None:
@@ -125,7 +181,15 @@ def settings(
 
 
 def is_tensor_collection(value: object) -> TypeGuard[TensorCollection]:
-    """Whether `value` is a TensorDict or a TensorClass, or one of their classes."""
+    """Whether `value` is a TensorDict or a TensorClass, or one of their classes.
+
+    Args:
+        value: Anything.
+
+    Examples:
+        >>> is_tensor_collection(TensorDict()), is_tensor_collection({})
+        (True, False)
+    """
     return issubclass(value if isinstance(value, type) else type(value), TensorCollection)
 
 
@@ -175,6 +239,17 @@ def load(
         mode: "c" keeps writes in this process, "r+" writes them to the file, and "r" refuses them.
         allow_pickle: Whether the file may run any code.
         storage_options: For fsspec's file system, such as credentials.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If it is damaged, from a later release, or needs `allow_pickle`.
+        KeyError: If it lacks one of `keys`.
+
+    Examples:
+        >>> pets = TensorDict(age=[3, 9], name=["Rex", "Tom"], batch_size=[2])
+        >>> _ = pets.save("pets.safetensors")
+        >>> load("pets.safetensors", keys=["name"]).decode()
+        [{'name': 'Rex'}, {'name': 'Tom'}]
     """
     if into is not None and not (isinstance(into, type) and issubclass(into, TensorCollection)):
         raise EntryTypeError(f"expected a container class as into, got {into!r:.60}.")

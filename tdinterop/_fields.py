@@ -57,6 +57,13 @@ class Field:
         is_whole = batched and self._keeps_value and isinstance(value, list)
         return NonTensorData(value) if is_whole else value
 
+    def parameter(self, kind: Any) -> inspect.Parameter:
+        """The field as an argument of its class."""
+        default, factory = self.options.default, self.options.default_factory
+        if default is dataclasses.MISSING:
+            default = inspect.Parameter.empty if factory is dataclasses.MISSING else ...
+        return inspect.Parameter(self.name, kind, default=default, annotation=self.annotation)
+
     def prepare(self, value: Any, batch: Size) -> Any:
         """Read a value as the annotation asks."""
         if value is None:

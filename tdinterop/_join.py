@@ -80,6 +80,11 @@ def cat(
         for part in nodes:
             if isinstance(part, RaggedTensor):
                 return cat_ragged(part, nodes, dim)
+    if any(isinstance(part, dict) for part in nodes):
+        raise EntryTypeError(
+            "expected containers, got a dict, which does not say where its rows are. Write "
+            "cat([TensorDict.from_dict(part, batch_dims=1) for part in parts])."
+        )
     sizes = [node._batch_size for node in _check(nodes)]
     op = plan_cat(sizes, find_dim(dim, len(sizes[0]), nodes[0]._names), lazy=uneven == "ragged")
     op.missing = takes_nulls(missing)

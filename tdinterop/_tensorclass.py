@@ -28,6 +28,14 @@ _RESERVED = frozenset(
     {"batch_size", "batch_dims", "shape", "ndim", "names", "device", "to", "pin_memory"}
     | {"keys", "values", "items", "get", "pop", "update", "copy"}
 )
+_SETTINGS = [
+    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    for name, annotation in (
+        ("batch_size", SizeLike | None),
+        ("device", Device | None),
+        ("names", Sequence[str | None] | None),
+    )
+]
 
 
 class _TensorClassType(ABCMeta):
@@ -43,6 +51,10 @@ class _TensorClassType(ABCMeta):
             frame = inspect.currentframe()
             _define(cls, frame.f_back.f_locals if frame and frame.f_back else {})
         return cls
+
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        return inspect.Signature([*cls._parameters(), *_SETTINGS])
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if name == "__dataclass_params__":
@@ -103,6 +115,18 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
 
     `__post_init__` runs when you construct one from keywords or a plain mapping. It does not
     run for a container that is converted, nor for the results of methods.
+
+    Raises:
+        TypeError: If a field with no default is missing, or has a name that every batch needs.
+        RuntimeError: If a value does not start with the batch size.
+
+    Examples:
+        >>> class Pet(TensorClass):
+        ...     age: torch.Tensor
+        ...     name: list[str]
+        >>> pets = Pet(age=torch.tensor([3, 9]), name=["Rex", "Tom"], batch_size=[2])
+        >>> pets[pets.age > 5].name
+        ['Tom']
     """
 
     _fields_by_name: ClassVar[dict[str, Field]]
@@ -153,8 +177,27 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
 
     @classmethod
     def from_tensordict(cls, source: TensorCollection) -> Self:
-        """An instance around the entries of a container. Missing fields get their defaults."""
+        """An instance around the entries of a container. Missing fields get their defaults.
+
+        Args:
+            source: A container whose keys are fields. Its tensors are shared.
+
+        Raises:
+            TypeError: If a field with no default is missing.
+            KeyError: If a key is no field.
+
+        Examples:
+            >>> class Pet(TensorClass):
+            ...     age: torch.Tensor
+            >>> Pet.from_tensordict(TensorDict(age=[3, 9], batch_size=[2])).age
+            tensor([3, 9])
+        """
         return cls._root(source if isinstance(source, Node) else TensorDict(source))  # type: ignore[no-any-return]
+
+    @classmethod
+    def _parameters(cls) -> list[inspect.Parameter]:
+        fields = cls._fields_by_name.values()
+        return [f.parameter(inspect.Parameter.KEYWORD_ONLY) for f in fields if f.options.init]
 
     @classmethod
     def _complete(cls, values: dict[Any, Any], batched: bool) -> dict[Any, Any]:

@@ -72,12 +72,25 @@ def _convert(value: Any, batch: Size) -> Any:
 
 def check_no_rows(value: object, batch: Size) -> None:
     """Refuse to keep a value as one object for the whole batch, if it seems to have its rows."""
+    if batch and _count_graphs(value) == batch[0]:
+        raise BatchError(
+            f"got a {type(value).__name__} of {batch[0]} graphs, which would not follow the rows. "
+            "Pass a list with one graph a row, such as to_data_list() gives, and batch them in "
+            "the step. To keep it whole, wrap it in NonTensorData."
+        )
     if batch and not isinstance(value, (str, bytes, Entry)) and _looks_like_rows(value, batch[0]):
         raise BatchError(
             f"got a {type(value).__name__}, which would be one object for the whole batch and not "
             "follow the rows. Pass a list for one item a row, or a dict for parts that have rows, "
             "or wrap it in NonTensorData."
         )
+
+
+def _count_graphs(value: Any) -> object:
+    """How many graphs a batch of PyTorch Geometric or DGL has; None for any other value."""
+    if hasattr(type(value), "num_graphs"):
+        return value.num_graphs
+    return value.batch_size if hasattr(type(value), "batch_num_nodes") else None
 
 
 def _looks_like_rows(value: object, rows: int) -> bool:

@@ -115,6 +115,23 @@ def encoded(
     ).gathered()
 
 
+def for_spec(entry: Described, batch: Size, spec: Spec, device: torch.device) -> Described:
+    """Objects that were given with a spec. A categorical with no labels takes theirs, sorted."""
+    objects = objects_of(entry, batch)
+    items = [item for row in objects for item in (row if type(row) is list else [row])]
+    present = [item for item in items if item is not None and item == item]
+    if any(isinstance(item, (int, float, np.number)) for item in present):
+        raise BatchError(
+            f"expected int64 for a {spec.logical}, got numbers among objects, which could be the "
+            "values or the stored integers. Pass spec.encode(values), or a tensor and valid=."
+        )
+    if spec.logical == "categorical" and not spec.labels:
+        if spec.ordered or not all(isinstance(item, str) for item in present):
+            raise BatchError("only unordered strings give a spec its labels. Pass labels=.")
+        spec = spec.replace(labels=sorted(set(map(str, present))))
+    return encoded(entry, batch, spec, device)
+
+
 def _steps(spec: Spec, items: list[Any]) -> Tensor:
     bare = spec.replace(source={}, attrs={}, dtype=None)  # An error shows the spec.
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from tdinterop._keys import Key, to_path
 from tdinterop._plans.indexing import Index, plan_index, plan_region
 from tdinterop._plans.shapes import plan_unbind
 from tdinterop._tree.insert import put
-from tdinterop._tree.node import Node, find, item
+from tdinterop._tree.node import Node, find, item, leaves
 from tdinterop._tree.repeats import write_again
 from tdinterop._tree.rows import map_rows, split_rows
 from tdinterop._tree.write import write
@@ -22,7 +22,14 @@ from tdinterop._tree.write import write
 _ROWS_AT_ONCE = 256  # Unbinding is faster than indexing, and in blocks it needs little memory.
 
 
-class IndexMethods(Node):
+if TYPE_CHECKING:
+    # A DataLoader takes any container. At run time that base would give each one a `__dict__`.
+    _Dataset = torch.utils.data.Dataset[Any]
+else:
+    _Dataset = object
+
+
+class IndexMethods(Node, _Dataset):
     """A key gives an entry; any other index gives rows."""
 
     __slots__ = ()
@@ -47,6 +54,10 @@ class IndexMethods(Node):
             write(self, plan_region(self._batch_size, index), value, create=True)
         else:
             put(self, path, value)
+
+    def _ipython_key_completions_(self) -> list[Key]:
+        nested = [path for path, _ in leaves(self) if len(path) > 1]
+        return [*self._entries, *nested]
 
     def __len__(self) -> int:
         return _length(self)

@@ -159,6 +159,20 @@ class TensorClass(Habits, _tensorclass.TensorClass, metaclass=_Type):
                 put(self, (name,), value)
 
     @classmethod
+    def _parameters(cls) -> list[inspect.Parameter]:
+        if cls._root._has_own_init:
+            own = list(inspect.signature(cls.__init__).parameters.values())[1:]
+            return [p for p in own if p.kind is not p.VAR_KEYWORD and p.name not in _SETTINGS]
+        first = {
+            f.name: f.parameter(inspect.Parameter.POSITIONAL_OR_KEYWORD) for f in _positional(cls)
+        }
+        # A signature cannot show a required argument after an optional one.
+        required = [p.default is p.empty for p in first.values()]
+        if required != sorted(required, reverse=True):
+            first = {}
+        return [*first.values(), *(p for p in super()._parameters() if p.name not in first)]
+
+    @classmethod
     def from_tensordict(cls, tensordict: Any, non_tensordict: Any = None) -> Self:
         """An instance around the entries of a container, and the objects of a mapping."""
         source = TensorDict(tensordict)

@@ -1,12 +1,21 @@
 """What a new user gets wrong. Each error has the fix."""
 
+import datetime as dt
+from decimal import Decimal
+
 import pytest
 import torch
 
 import tdinterop
 from tdinterop import Spec, TensorDict
 
+
+class Graphs:
+    num_graphs = property(lambda self: 4)
+
+
 X = torch.ones(4, 3)
+PETS = Spec("categorical", labels=["dog", "cat"])
 MISTAKES = [
     (lambda td: TensorDict(x=X)[0], "batch_size"),
     (lambda td: len(TensorDict(x=X)), "Set a batch_size"),
@@ -22,6 +31,16 @@ MISTAKES = [
     (lambda td: torch.relu(td), "apply"),
     (lambda td: td["ids"].shape, "padded"),
     (lambda td: torch.nn.Embedding(9, 2)(td["ids"]), "Collator"),
+    (lambda td: tdinterop.cat([td.to_dict(), td.to_dict()]), r"from_dict\(part, batch_dims=1\)"),
+    (lambda td: TensorDict(source=list("abcd"), x=X, batch_size=[4]), r'\{"source": '),
+    (lambda td: TensorDict(source=X.numpy(), batch_size=[4]), r'\{"source": '),
+    (lambda td: TensorDict(device=list("abcd"), batch_size=[4]), r'\{"device": '),
+    (lambda td: TensorDict(lock=[1, 0, 1, 1], batch_size=[4]), r'\{"lock": '),
+    (lambda td: TensorDict(names=list("abcd"), batch_size=[4]), r'\{"names": '),
+    (lambda td: td.set("graphs", Graphs()), "one graph a row"),
+    (lambda td: td.set("pet", [0, None, 1, 1], spec=PETS), "encode"),
+    (lambda td: td.set("pet", ["cat"] * 3 + ["fox"], spec=PETS), "labels.*fox"),
+    (lambda td: td.set("size", list("smlm"), spec=Spec("categorical", ordered=True)), "labels="),
     (lambda td: tdinterop.from_pandas, "tdinterop.adapters.pandas"),
     (lambda td: tdinterop.wrap_dataset, "tdinterop.adapters.datasets"),
 ]
@@ -30,8 +49,37 @@ MISTAKES = [
 @pytest.mark.parametrize(("mistake", "fix"), MISTAKES)
 def test_the_error_has_the_fix(mistake, fix):
     td = TensorDict(x=X, ids=[[1], [2, 3], [4], [5]], batch_size=[4])
-    with pytest.raises((TypeError, RuntimeError, IndexError, AttributeError), match=fix):
+    with pytest.raises(
+        (TypeError, RuntimeError, IndexError, AttributeError, ValueError), match=fix
+    ):
         mistake(td)
+
+
+def test_the_fix_for_a_cat_of_dicts_joins_their_rows():
+    parts = [{"x": torch.ones(n, 2), "id": list("abc"[:n])} for n in (2, 3)]
+    joined = tdinterop.cat([TensorDict.from_dict(part, batch_dims=1) for part in parts])
+    assert (joined["x"].shape, joined["id"]) == ((5, 2), list("ababc"))
+
+
+@pytest.mark.parametrize(
+    ("values", "spec", "stored"),
+    [
+        (["dog", None, "cat"], Spec("categorical"), [1, -1, 0]),
+        (["dog", None, "cat"], PETS, [0, -1, 1]),
+        ([["dog", "cat"], [], ["cat"]], Spec("categorical"), [[1, 0], [], [0]]),
+        ([dt.date(1970, 1, 2)] * 3, Spec("datetime", unit="D"), [1, 1, 1]),
+        ([Decimal("1.5"), None, Decimal(2)], Spec("decimal", scale=1), [15, 0, 20]),
+    ],
+)
+def test_values_that_come_with_a_spec_are_encoded(values, spec, stored):
+    td = TensorDict(batch_size=[3]).set("value", values, spec=spec)
+    assert (td["value"].tolist(), td.decode("value")) == (stored, values)
+
+
+def test_a_mask_and_nan_are_nulls_among_encoded_values():
+    td = TensorDict(batch_size=[3])
+    td.set("pet", ["dog", float("nan"), "cat"], spec=PETS, valid=[True, True, False])
+    assert td.decode("pet") == ["dog", None, None]
 
 
 @pytest.mark.parametrize(
