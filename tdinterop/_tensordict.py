@@ -96,11 +96,7 @@ class TensorDict(TensorCollection):
         elif source is not None and not isinstance(source, (dict, Node)):
             source = adopt(source)
         batch, names, self._device = settings(source, batch_size, names, device)
-        if (
-            batch
-            and isinstance(names, (list, tuple, np.ndarray))
-            and len(batch) != len(names) == batch[0]
-        ):
+        if batch and isinstance(names, list) and len(batch) != len(names) == batch[0]:
             raise ArgumentError(
                 f"expected {len(batch)} names, one a batch dim, got one a row. An entry called "
                 '"names" goes in TensorDict({"names": ...}).'

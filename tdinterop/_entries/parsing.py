@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -113,6 +113,12 @@ def encoded(
     return Described(
         data, spec, rows, None if valid is None else data._with_values(valid)
     ).gathered()
+
+
+def needs_encoding(spec: object, entry: Described) -> TypeGuard[Spec]:
+    """Whether labels, times or decimals were given as Python objects, one a row."""
+    takes_values = isinstance(spec, Spec) and spec.logical not in (None, "period", "prng_key")
+    return takes_values and isinstance(entry.data, NonTensorStack)
 
 
 def for_spec(entry: Described, batch: Size, spec: Spec, device: torch.device) -> Described:

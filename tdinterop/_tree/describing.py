@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Size, Tensor
@@ -14,8 +14,8 @@ from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described, as_described, describe
 from tdinterop._entries.flattening import shape_of, values_of
 from tdinterop._entries.nulls import has_null
-from tdinterop._entries.objects import NonTensorData, NonTensorStack
-from tdinterop._entries.parsing import for_spec
+from tdinterop._entries.objects import NonTensorData
+from tdinterop._entries.parsing import for_spec, needs_encoding
 from tdinterop._entries.spec import Spec, check_meaning
 from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import BatchError, EntryTypeError, add_key_path
@@ -62,7 +62,7 @@ def put_described(node: Node, path: Path, value: Any, spec: Spec | None, valid: 
             entry._spec, entry._valid = _own_spec(spec), _own_mask(entry, valid)
         else:
             own = as_described(entry)  # A Column brings a spec and masks of its own.
-            if _needs_encoding(spec, own):
+            if needs_encoding(spec, own):
                 own = for_spec(own, parent._batch_size, spec, home_of(parent))
                 spec = own.spec
             masks = _to_masks(parent, own.with_own_masks(), valid)
@@ -73,12 +73,6 @@ def put_described(node: Node, path: Path, value: Any, spec: Spec | None, valid: 
         add_key_path(error, *path)
         raise
     put(node, path, entry)
-
-
-def _needs_encoding(spec: object, entry: Described) -> TypeGuard[Spec]:
-    """Whether labels, times or decimals were given as Python objects, one a row."""
-    takes_values = isinstance(spec, Spec) and spec.logical not in (None, "period", "prng_key")
-    return takes_values and isinstance(entry.data, NonTensorStack)
 
 
 def _needs_no_check(node: Node, path: Path, value: object, spec: Spec | None) -> bool:
