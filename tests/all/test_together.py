@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from manual import ROOT, run_page
 from torch.utils.data import DataLoader
 
 import tdinterop
@@ -98,3 +99,7 @@ def test_tensordicts_container_goes_to_pandas_and_back():
     assert_close(
         TensorDict(adapters.pandas.from_pandas(df).select("x").to_dict(), [3]), td.select("x")
     )
+
+
+def test_the_training_guide_runs(tmp_path):
+    assert run_page(ROOT / "docs/guides/training.md", tmp_path) == []

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from manual import ROOT
+from manual import ROOT, run_page
 from torch.autograd import gradcheck, gradgradcheck
 
 from tdinterop import TensorDict, UnbatchedTensor
@@ -185,3 +185,7 @@ def test_a_result_has_rows_if_its_own_argument_had_even_when_sizes_coincide():
     state, params = wrap_jax(lambda *trees: trees)(state, params)
     assert state.flip(0)["body", "mass"].tolist() == [2, 1, 0]
     assert state.flip(0)["mass"].tolist() == params.flip(0)["gain"].tolist() == [0, 1, 2]
+
+
+def test_the_simulator_guide_runs(tmp_path):
+    assert run_page(ROOT / "docs/guides/simulator.md", tmp_path) == []

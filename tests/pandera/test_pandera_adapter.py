@@ -398,3 +398,7 @@ def test_a_bound_for_zoned_times_has_a_zone_or_is_numpys_and_in_utc():
         validate(td, schema_of(x=pa.Tensor(checks=[Check.ge("1970-01-01")])))
     with pytest.raises(SchemaError, match="no finer than nanoseconds"):
         validate(td, schema_of(x=pa.Tensor(checks=[Check.ge(np.datetime64(1, "ps"))])))
+
+
+def test_the_tables_guide_runs(tmp_path):
+    assert manual.run_page(manual.ROOT / "docs/guides/tables.md", tmp_path) == []

@@ -247,3 +247,7 @@ class TestPadding:
 
 def test_the_manual(tmp_path):
     assert run_page(ROOT / "docs" / "fine-tuning.md", tmp_path) == []
+
+
+def test_the_chat_guide_runs(tmp_path):
+    assert run_page(ROOT / "docs/guides/chat.md", tmp_path) == []

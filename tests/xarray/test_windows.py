@@ -12,7 +12,7 @@ import pytest
 import torch
 import xarray as xr
 import zarr
-from manual import ROOT
+from manual import ROOT, run_page
 from torch.utils.data import DataLoader
 
 import tdinterop
@@ -178,3 +178,7 @@ def test_the_forecaster_learns_and_writes_the_right_times_and_units(tmp_path, mo
             abs(d[name].data - truth[name].data).mean() for d in (forecast, last)
         )
         assert error < standing_still / 3
+
+
+def test_the_weather_guide_runs(tmp_path):
+    assert run_page(ROOT / "docs/guides/weather.md", tmp_path) == []
