@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
+import nbformat
 from mkdocs.structure.files import File
+from nbconvert import MarkdownExporter
 
 ROOT = Path(__file__).parents[1]
 
@@ -11,13 +13,29 @@ ROOT = Path(__file__).parents[1]
 def on_files(files, config):
     """Add what lies outside docs/."""
     home = (ROOT / "README.md").read_text().replace("](docs/", "](")
-    files.append(File.generated(config, "index.md", content=home))
-    for path in [*ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/*.ipynb")]:
-        name = path.relative_to(ROOT).as_posix()
-        files.append(File.generated(config, name, abs_src_path=str(path)))
+    pages = {"index.md": home, "notebooks/index.md": (ROOT / "notebooks/README.md").read_text()}
+    pages |= {f"examples/{p.name}": p.read_bytes() for p in ROOT.glob("examples/*.py")}
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        pages |= render(path)
+    for name, content in pages.items():
+        files.append(File.generated(config, name, content=content))
     return files
 
 
-def on_page_markdown(markdown, **context):
-    """On the site those folders are one level nearer."""
-    return re.sub(r"\]\(\.\./((?:\.\./)*(?:examples|notebooks)/)", r"](\1", markdown)
+def render(path):
+    """A notebook's page and its pictures, from the stored outputs."""
+    resources = {"unique_key": path.stem}
+    text, made = MarkdownExporter().from_notebook_node(nbformat.read(path, 4), resources)
+    text = text.replace("<div>", '<div class="output">')  # pandas' tables
+    pictures = {f"notebooks/{name}": data for name, data in made["outputs"].items()}
+    return {f"notebooks/{path.stem}.md": text, **pictures}
+
+
+def on_page_markdown(markdown, page, **context):
+    """On the site those folders are one level nearer, and notebooks are pages."""
+    if not page.file.src_uri.startswith("notebooks/"):
+        markdown = re.sub(r"\]\(\.\./((?:\.\./)*(?:examples|notebooks)/)", r"](\1", markdown)
+    markdown = markdown.replace("](../docs/", "](../").replace(
+        "notebooks/README.md", "notebooks/index.md"
+    )
+    return re.sub(r"(\]\([\w./]+)\.ipynb\)", r"\1.md)", markdown)

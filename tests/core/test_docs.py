@@ -9,6 +9,7 @@ import tdinterop
 # The pages in docs/adapters run in their own library's environment.
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES.remove(ROOT / "docs" / "fine-tuning.md")  # And so does this one.
+PAGES += [ROOT / "docs" / "guides" / f"{n}.md" for n in ("replay-buffer", "big-data", "moving")]
 MARKS = {"models.md": needs_compiler}
 
 
@@ -22,7 +23,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path):
 
 def test_the_reference_has_every_public_name():
     text = "".join(page.read_text() for page in (ROOT / "docs" / "reference").iterdir())
-    names = [*tdinterop.__all__, *(f"adapters.{name}" for name in tdinterop.adapters._NAMES)]
+    names = [*tdinterop.__all__, "compat", "data", "nn"]
+    names += [*(f"adapters.{name}" for name in tdinterop.adapters._NAMES)]
     absent = {name for name in names if f"::: tdinterop.{name}\n" not in text}
     assert absent == {
         "adapters",
