@@ -14,8 +14,9 @@ import torchmetrics
 from processes import Processes
 from torch import nn
 
-from tdinterop import TensorDict, cat
+from tdinterop import Spec, TensorDict, cat
 from tdinterop.adapters.lightning import BatchHooks, DataModule, Metric, predict
+from tdinterop.data import Loader
 from tdinterop.testing import assert_close
 
 pytestmark = [
@@ -235,3 +236,18 @@ def test_the_command_line(package, cls, tmp_path, monkeypatch):
     cli = importlib.import_module(f"{package.__name__}.cli").LightningCLI(cls, DataModule)
     assert cli.trainer.global_step == 3
     assert [batch["name"] for batch in cli.model.seen] == [list("3401"), ["2"]]
+
+
+def test_other_splits_get_the_codes_of_the_training_labels(tmp_path):
+    train, val = (
+        TensorDict(batch_size=[3]).set("y", labels, spec=Spec("categorical"))
+        for labels in (["a", "b", "c"], ["b", "d", "c"])
+    )
+    paths = [tmp_path / "train.safetensors", tmp_path / "val.safetensors"]
+    train.save(paths[0])
+    val.save(paths[1])
+    for splits in ((train, val), paths, (train, paths[1])):
+        (batch,) = DataModule(*splits, batch_size=3).val_dataloader()
+        assert (batch["y"].tolist(), batch.decode("y")) == ([1, 3, 2], ["b", "d", "c"])
+    with pytest.warns(UserWarning, match="other codes"):
+        DataModule(train, Loader(val, 3)).val_dataloader()

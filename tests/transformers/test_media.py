@@ -248,3 +248,26 @@ def test_clips_follow_their_audio_tokens():
         return_tensors="pt",
     )
     assert_as_the_processor_made_it(DataCollator(processor)(data.flip(0)), expected)
+
+
+@pytest.mark.parametrize("collator", [None, True])
+def test_the_trainer_learns_packs_of_images_but_not_their_placeholders(collator, tmp_path):
+    vision = Vision("llava")
+    model, processor = vision.model, vision.processor
+    alone = [vision.encode([row]) for row in range(4)]
+    logits = torch.cat([model(**row).logits[0, :-1] for row in alone])
+    ids = torch.cat([row["input_ids"][0, 1:] for row in alone])
+    is_text = ids != processor.image_token_id
+    expected = torch.nn.functional.cross_entropy(logits[is_text], ids[is_text]).item()
+    collator = collator and DataCollator(processor, padding_free=True)
+    trainer = Trainer(model, tiny.arguments(tmp_path), collator, processing_class=processor)
+    packs = pack(vision.data(), 64)
+    assert trainer.evaluate(packs)["eval_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_pixels_that_have_lost_their_spec_are_refused():
+    vision = Vision("llava")
+    data = vision.data()
+    data["pixel_values"] = data["pixel_values"].clone()
+    with pytest.raises(RuntimeError, match=r"'pixel_values'.*from_encoding"):
+        DataCollator(vision.processor)(data)

@@ -1,6 +1,7 @@
 """Entries with one item a token, and packs, against each row alone in a real model."""
 
 import pickle
+import warnings
 
 import pytest
 import tiny_models as tiny
@@ -9,7 +10,7 @@ import transformers
 from manual import ROOT, run_page
 from torch import Tensor
 
-from tdinterop import RaggedTensor, TensorClass, TensorDict, pack, unpack
+from tdinterop import Collator, RaggedTensor, Spec, TensorClass, TensorDict, pack, unpack
 from tdinterop.adapters.transformers import DataCollator, Trainer, tokenize
 
 TEXTS = ["a b c d e", "f", "g h a", "b b", "c d e f", "h g f e d c b"]
@@ -251,3 +252,65 @@ def test_the_manual(tmp_path):
 
 def test_the_chat_guide_runs(tmp_path):
     assert run_page(ROOT / "docs/guides/chat.md", tmp_path) == []
+
+
+def own_collator(rows):
+    return {"input_ids": torch.stack([row["input_ids"] for row in rows])}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda tokenizer: transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        lambda tokenizer: transformers.DataCollatorWithFlattening(),
+        lambda tokenizer: Collator(pad={"input_ids": 0, "attention_mask": 0, "labels": -100}),
+        lambda tokenizer: own_collator,
+    ],
+)
+def test_a_collator_that_would_lose_the_boundaries_is_refused(data, tokenizer, make, tmp_path):
+    trainer = Trainer(tiny.language_model(), tiny.arguments(tmp_path), make(tokenizer))
+    with pytest.raises(RuntimeError, match=r"packs.*DataCollator\(tokenizer\)"):
+        trainer.evaluate(pack(data, 8))
+
+
+def test_narrow_labels_are_widened_for_the_boundaries(tokenizer):
+    ids = [torch.tensor([4, 5]), torch.tensor([6, 7])]
+    rows = TensorDict(input_ids=ids, labels=[row.byte() for row in ids], batch_size=[2])
+    batch = DataCollator(tokenizer, padding_free=True)(rows)
+    assert batch["labels"].tolist() == [[-100, 5, -100, 7]]
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_labels_that_overrule_a_mask_warn(data, tokenizer, padding_free):
+    data["assistant_masks"] = (data["input_ids"].positions() > 1).long()
+    with pytest.warns(UserWarning, match="'assistant_masks' is 0"):
+        DataCollator(tokenizer, padding_free=padding_free)(data)
+    data["labels"] = data["labels"].masked_fill(data["assistant_masks"] == 0, -100)
+    with warnings.catch_warnings(action="error"):
+        DataCollator(tokenizer, padding_free=padding_free)(data)
+
+
+def test_a_stock_loop_leaves_a_null_class_out_of_the_loss(data, tokenizer):
+    data.set("labels", [1, 0, 1, 1, 0, 1], valid=[True, False, True, True, True, True])
+    batch = DataCollator(tokenizer)(data[:3])
+    assert ({**batch}["labels"].tolist(), batch.decode("labels")) == ([1, -100, 1], [1, None, 1])
+    assert data["labels"][1] == 0
+
+
+def test_metrics_get_the_inputs_of_flat_batches(data, tokenizer, tmp_path):
+    trainer = Trainer(
+        tiny.language_model(),
+        tiny.arguments(tmp_path, include_for_metrics=["inputs"], per_device_eval_batch_size=2),
+        DataCollator(tokenizer, padding_free=True),
+        compute_metrics=lambda given: {"tokens": given.inputs["input_ids"].numel()},
+    )
+    assert trainer.evaluate(data)["eval_tokens"] == data["input_ids"].numel()
+
+
+def test_a_split_with_other_codes_warns(data, tokenizer, tmp_path):
+    train = data.copy().set("kind", list("ababab"), spec=Spec("categorical"))
+    val = data.copy().set("kind", list("bbbbbb"), spec=Spec("categorical"))
+    model, arguments = tiny.language_model(), tiny.arguments(tmp_path)
+    trainer = Trainer(model, arguments, train_dataset=train, processing_class=tokenizer)
+    with pytest.warns(UserWarning, match=r"\['kind'\] have other codes"):
+        trainer.get_eval_dataloader(val)

@@ -9,7 +9,7 @@ import trl
 from datasets import Dataset
 from manual import ROOT, run_page
 
-from tdinterop import TensorDict
+from tdinterop import TensorDict, pack
 from tdinterop.adapters.datasets import wrap_dataset
 from tdinterop.adapters.transformers import DataCollator, TrainerMixin, tokenize
 
@@ -117,3 +117,28 @@ def test_dpo(tmp_path):
 
 def test_the_manual(tmp_path):
     assert run_page(ROOT / "docs/adapters/trl.md", tmp_path) == []
+
+
+@pytest.mark.parametrize("options", [{"packing": True}, {"max_length": 4}])
+def test_packs_are_not_packed_or_cut_again(options, tmp_path):
+    packs = pack(tokenize(make_tokenizer(), TEXTS).select("input_ids"), 8)
+    with pytest.raises(ValueError, match="packing=False, and a max_length of 8"):
+        losses(SFTTrainer, packs, tmp_path, **options)
+
+
+def test_encoded_images_are_not_dropped(tmp_path):
+    rows = tokenize(make_tokenizer(), TEXTS).set("pixel_values", torch.ones(6, 3, 2, 2))
+    with pytest.raises(ValueError, match="would drop entry 'pixel_values'"):
+        losses(SFTTrainer, rows, tmp_path)
+
+
+def test_a_model_that_ignores_trls_boundaries_is_refused(tmp_path):
+    config = transformers.BloomConfig(vocab_size=len(WORDS), hidden_size=8, n_head=2, n_layer=1)
+    trainer = SFTTrainer(
+        transformers.BloomForCausalLM(config),
+        trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, max_steps=1, report_to=[]),
+        train_dataset=pack(tokenize(make_tokenizer(), TEXTS).select("input_ids"), 8),
+        processing_class=make_tokenizer(),
+    )
+    with pytest.raises(RuntimeError, match="ignores the boundaries"):
+        trainer.train()

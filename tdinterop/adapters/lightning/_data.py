@@ -21,6 +21,7 @@ from torch.utils.data import (
 )
 
 from tdinterop import TensorCollection, collate
+from tdinterop.adapters._splits import categoricals, warn_of_other_codes, with_codes_of
 from tdinterop.adapters.lightning._hooks import BatchHooks, watch
 from tdinterop.adapters.lightning._packages import for_loggers, package_of
 from tdinterop.data import Loader, open_dataset
@@ -62,7 +63,8 @@ class DataModule(LightningDataModule, pytorch_lightning.LightningDataModule):  #
     """Loaders over containers, files, or datasets of containers or dicts.
 
     The named arguments are attributes, read whenever loaders are made. It suits the Trainers of
-    both `lightning.pytorch` and `pytorch_lightning`.
+    both `lightning.pytorch` and `pytorch_lightning`. In containers and files, the labels of the
+    other splits get the codes that they have in `train`.
 
     Args:
         train: The rows, a path, glob or URL for `open_dataset`, or a `Loader`. A dict of these
@@ -149,10 +151,12 @@ class DataModule(LightningDataModule, pytorch_lightning.LightningDataModule):  #
         return self._loader(split, data)
 
     def _loader(self, split: str, data: Any) -> Any:
+        if split != "train":
+            data = self._with_training_codes(data)
+        elif _names_files(data):  # Opened only now, since `prepare_data` may have written them.
+            data = open_dataset(data)
         if isinstance(data, Loader):
             return data
-        if _names_files(data):  # Opened only now, since `prepare_data` may have written them.
-            data = open_dataset(data)
         options: dict[str, Any] = {"num_workers": self.num_workers} | self.loader_options
         is_stream, size = isinstance(data, IterableDataset), self.batch_size
         if split != "train" and self.val_batch_size is not None:
@@ -166,6 +170,21 @@ class DataModule(LightningDataModule, pytorch_lightning.LightningDataModule):  #
         if options.get("batch_sampler") is None:
             options["batch_size"] = size
         return DataLoader(data, collate_fn=self.collate_fn, **options)
+
+    def _with_training_codes(self, source: Any) -> Any:
+        """A split in which each label has the code that the model has learnt."""
+        data = open_dataset(source) if _names_files(source) else source
+        if not categoricals(data):
+            return data
+        train = open_dataset(self.train) if _names_files(self.train) else self.train
+        if (template := with_codes_of(data, train)) is None:
+            return data
+        if isinstance(data, TensorCollection):
+            return TensorCollection.conform(data, template)
+        if _names_files(source):
+            return open_dataset(source, like=template)
+        warn_of_other_codes("DataModule", data, train)
+        return data
 
     def _can_unpad(self, data: Any) -> bool:
         trainer = self.trainer

@@ -12,6 +12,10 @@ from tdinterop import TensorDict
 from tdinterop.adapters.transformers._packed import Sequences
 
 _PART = 4
+NEEDS_OUR_COLLATOR = (
+    "Trainer: these rows are packs, and this collator does not tell the model where their parts "
+    "end, so they would attend to each other. Pass data_collator=DataCollator(tokenizer)."
+)
 
 
 def check_boundaries(model: nn.Module, keywords: Callable[[TensorDict], dict[str, Any]]) -> None:

@@ -12,7 +12,7 @@ from transformers.utils.generic import TransformersKwargs
 from tdinterop import RaggedTensor, TensorCollection
 
 # What models of Transformers read from their **kwargs, as with packed sequences.
-IMPLICIT = {*TransformersKwargs.__annotations__, "shift_labels"}
+IMPLICIT = {*TransformersKwargs.__annotations__, "shift_labels", "use_cache"}
 LABELS = {"labels", "label", "label_ids"}
 
 
@@ -59,7 +59,8 @@ def bare(batch: TensorCollection, key: str) -> Any:
     if loses_nulls(batch, key):
         raise ValueError(
             f"Trainer: entry {key!r} has nulls, which a bare tensor cannot show. Drop those rows, "
-            f"or fill them: fill_nulls({{{key!r}: -100}}) leaves class labels out of the loss. "
+            "by td[td.valid(key)] or a Dataset's filter(), or use fill_nulls(). To leave class "
+            "labels out of the loss, write td[key] = td[key].long().where(td.valid(key), -100). "
             "A forward that takes the batch can read valid() itself."
         )
     return batch[key]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Literal
@@ -20,9 +21,17 @@ from tdinterop import (
     collate,
     find_per_token,
 )
-from tdinterop.adapters.transformers._media import GRIDS, MAIN, find_media, join_media, modality_of
+from tdinterop.adapters.transformers._media import (
+    GRIDS,
+    MAIN,
+    check_joinable,
+    find_media,
+    join_media,
+    modality_of,
+    placeholders,
+)
 from tdinterop.adapters.transformers._packed import IGNORED as IGNORED
-from tdinterop.adapters.transformers._packed import Sequences, has_restarts, other_rows
+from tdinterop.adapters.transformers._packed import LOSS_MASKS, Sequences, has_restarts, other_rows
 
 # Sequences that have lengths of their own.
 _NOT_PER_TOKEN = ("decoder_input_ids", "decoder_attention_mask", "overflowing_tokens")
@@ -114,11 +123,16 @@ class DataCollator:
         main, target = self.tokenizer.model_input_names[0], label_key(batch)
         if self.processor is not None and main not in batch and not self.padding_free:
             return self._pad_signals(batch, target)
+        if self.processor is not None:
+            check_joinable(batch)
         lengths = self._checked_lengths(batch, main)
         is_packed = self.padding_free or "seq_lengths" in batch or has_restarts(batch, lengths)
+        is_first = not self._seen
         keys = self._find_per_token(batch, main, lengths, is_packed=is_packed)
         for key in (target, "shift_labels"):
             _ignore_nulls(batch, key)
+        if is_first:
+            _warn_of_unused_masks(batch)
         if is_packed:
             return self._finish_packs(batch, main, keys, lengths)
         if "attention_mask" in self.tokenizer.model_input_names and "attention_mask" not in batch:
@@ -232,7 +246,7 @@ class DataCollator:
             keys = [*keys, "labels"]
         sequences = Sequences(packs, main, keys, lengths)
         if "labels" not in names and (self.padding_free or "seq_lengths" in names):
-            sequences.add_labels()
+            sequences.add_labels(placeholders(self.processor))
         media, rows, tables = _all_media(packs), None, {}
         if media or (self.padding_free and names - {*keys, "seq_lengths"}):
             rows = other_rows(packs, keys)
@@ -351,16 +365,36 @@ def _collate(samples: Any) -> TensorCollection:
 
 
 def _ignore_nulls(batch: TensorCollection, key: str | None) -> None:
-    """A null among a sequence of labels holds 0, which a model would learn."""
+    """A null among integer labels holds 0, which a model would learn."""
     if key is None or key not in batch or not TensorCollection.has_nulls(batch, key):
-        return
-    if _lengths(batch, key) is None:
         return
     column = TensorCollection.column(batch, key)
     values = column.values
-    if values is not None and not values.is_floating_point():
+    if values is None or values.is_floating_point():
+        return
+    if _lengths(batch, key) is not None:
         filled = values.long().masked_fill(~column.valid_items, IGNORED)
         batch[key] = Column(column.data).replace(filled).data
+    elif column.spec is None or column.spec.logical is None:
+        # It stays a null, which our Trainers refuse. A stock loop reads the bare tensor.
+        batch[key] = column.replace(values.to(torch.int64, copy=True))
+        batch[key].masked_fill_(~column.valid_rows, IGNORED)
+
+
+def _warn_of_unused_masks(batch: TensorCollection) -> None:
+    """Labels that are given are taken as they are, whatever a mask beside them says."""
+    for key in LOSS_MASKS:
+        if key in batch and _same(_lengths(batch, key), _lengths(batch, "labels")):
+            mask, labels = (TensorCollection.column(batch, k).values for k in (key, "labels"))
+            assert mask is not None
+            assert labels is not None
+            is_cheap = labels.is_cpu and labels.shape == mask.shape
+            if is_cheap and (labels.long()[mask == 0] != IGNORED).any():
+                warnings.warn(
+                    f"DataCollator: 'labels' has tokens where {key!r} is 0, and they will be "
+                    f"learnt. Write -100 there, or drop {key!r} if you mean that.",
+                    stacklevel=3,
+                )
 
 
 def _all_media(batch: TensorCollection) -> list[str]:

@@ -121,7 +121,9 @@ class Evaluation(contextlib.ExitStack):
         values = {"predictions": predictions, "label_ids": labels}
         carried = {key: value for key, value in values.items() if not is_plain(value)}
         if self._with_inputs and self._metrics is not None and not loss_only:
-            carried["inputs"] = batch
+            # What a collator made for packs is about one batch, and cannot be joined.
+            made = [f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for side in "qk"]
+            carried["inputs"] = TensorCollection.exclude(batch, *made)
         if carried:
             stand_in = torch.zeros(len(batch), device=trainer.args.device)
             self._keep(TensorDict(carried, [len(batch)]), stand_in)

@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from tdinterop import Collator, collate
+from tdinterop.adapters._splits import warn_of_other_codes
 from tdinterop.adapters.transformers._calls import IMPLICIT, LABELS, Call
 from tdinterop.adapters.transformers._collating import DefaultCollator, NamedEntries
 from tdinterop.adapters.transformers._collator import DataCollator
@@ -124,6 +125,8 @@ class Loading(_Base):
 
     @contextlib.contextmanager
     def _collating(self, data: Any, batch_size: int | None) -> Iterator[None]:
+        if data is not self.train_dataset:
+            warn_of_other_codes("Trainer", data, self.train_dataset)
         collator: Any = self.data_collator
         names = self._declared_columns()
         names = None if names is None else names | LABELS

@@ -142,6 +142,12 @@ def _checked(given: Any, rows: int, items: int, option: str) -> Tensor:
     return counts.long()
 
 
+def placeholders(processor: Any) -> list[int]:
+    """The ids of the tokens that stand for images, videos and audio."""
+    found = (_placeholder(processor, modality) for modality in MAIN)
+    return [token for token in found if token is not None]
+
+
 def _placeholder(processor: Any, modality: str) -> int | None:
     token: int | None = getattr(processor, f"{modality}_token_id", None)
     text = getattr(processor, f"{modality}_token", None)
@@ -203,6 +209,18 @@ def find_media(batch: TensorCollection) -> list[str]:
         if has_grid or (spec is not None and spec.source.get("transformers", {}).get("joined")):
             found.append(key)
     return found
+
+
+def check_joinable(batch: TensorCollection) -> None:
+    """Refuse uneven pixels that have lost the spec by which `find_media` knows them."""
+    for key in (*MAIN["image"], *MAIN["video"]):
+        is_uneven = isinstance(batch.get(key), RaggedTensor) and "seq_lengths" not in batch
+        if is_uneven and key not in find_media(batch):
+            raise RuntimeError(
+                f"DataCollator: entry {key!r} has uneven rows, and nothing says how its processor "
+                "joins them. Make the rows with from_encoding(), and keep them with save() or "
+                "write_dataset(): a Hugging Face Dataset forgets that."
+            )
 
 
 def join_media(rows: TensorCollection, keys: list[str]) -> dict[str, Tensor | None]:

@@ -21,7 +21,18 @@ from tdinterop import (
 )
 
 IGNORED = -100
+LOSS_MASKS = ("assistant_masks", "completion_mask")
 Array: TypeAlias = "np.ndarray[Any, Any]"
+
+
+def is_packed(rows: object) -> bool:
+    """Whether this is a container of packs, or one of its rows."""
+    if not isinstance(rows, TensorCollection) or not (
+        "seq_lengths" in rows and "input_ids" in rows
+    ):
+        return False
+    parts = rows.get("seq_lengths")
+    return isinstance(parts, (Tensor, RaggedTensor)) and parts.ndim > rows.ndim
 
 
 def has_restarts(batch: TensorCollection, lengths: Tensor) -> bool:
@@ -63,7 +74,10 @@ class Sequences:
         for key in keys:
             column = batch.column(key)
             data = column.data
-            items = self._items[key] = data.values() if column.is_ragged else data.flatten(0, 1)
+            items = data.values() if column.is_ragged else data.flatten(0, 1)
+            if key in ("labels", "shift_labels") and not items.is_floating_point():
+                items = items.long()  # Not every integer holds -100.
+            self._items[key] = items
             if column.has_nulls or column.spec is not None:
                 valid = column.valid_items.view(items.shape) if column.has_nulls else None
                 self._described[key] = column.spec, valid
@@ -97,10 +111,12 @@ class Sequences:
             for key, (spec, valid) in self._described.items()
         }
 
-    def add_labels(self) -> None:
-        """The tokens, less those that a chat template or a prompt leaves out of the loss."""
+    def add_labels(self, placeholders: list[int]) -> None:
+        """The tokens, less a prompt's, and less those that stand for images, videos or audio."""
         labels = self._items[self._main].long()
-        for key in ("assistant_masks", "completion_mask"):
+        for token in placeholders:
+            labels = labels.masked_fill(labels == token, IGNORED)
+        for key in LOSS_MASKS:
             if key in self._items:
                 labels = labels.masked_fill(self._items[key] == 0, IGNORED)
         self._items["labels"] = labels

@@ -14,6 +14,8 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from tdinterop import Column, TensorCollection, TensorDict, collate
 from tdinterop.adapters.transformers._calls import Call
+from tdinterop.adapters.transformers._media import MAIN
+from tdinterop.adapters.transformers._packed import is_packed
 
 _SAMPLE = 64  # The first rows, which say whether a column of lists is even.
 _BLOCK = 4096
@@ -46,6 +48,26 @@ def as_dataset(data: Any) -> Any:
     from tdinterop.adapters.datasets._wrappers import unwrap
 
     return unwrap(data)
+
+
+def check_for_trl(data: Any, arguments: Any) -> None:
+    """Refuse a container of which TRL's own preparation would lose a part."""
+    for split in data.values() if isinstance(data, dict) else [data]:
+        if not isinstance(split, TensorCollection):
+            continue
+        if media := [key for names in MAIN.values() for key in names if key in split]:
+            raise ValueError(
+                f"TrainerMixin: TRL would drop entry {media[0]!r}, since it encodes images itself. "
+                "Train these rows with the adapter's Trainer, or give TRL a Dataset of images."
+            )
+        if is_packed(split) and len(split):
+            longest = int(TensorCollection.column(split, "input_ids").sizes.max())
+            limit = getattr(arguments, "max_length", None) or longest
+            if getattr(arguments, "packing", False) or limit < longest:
+                raise ValueError(
+                    "TrainerMixin: these rows are packs, whose boundaries TRL would lose if it "
+                    f"packed or cut them. Set packing=False, and a max_length of {longest} or more."
+                )
 
 
 class StockTypes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,14 +15,19 @@ from torch import Tensor, nn
 
 from tdinterop import TensorCollection
 from tdinterop.adapters.accelerate import Accelerator
-from tdinterop.adapters.transformers._boundaries import check_boundaries
+from tdinterop.adapters.transformers._boundaries import NEEDS_OUR_COLLATOR, check_boundaries
 from tdinterop.adapters.transformers._calls import LABELS, Call, all_entries, bare, loses_nulls
-from tdinterop.adapters.transformers._collating import DefaultCollator, collate_with_labels
+from tdinterop.adapters.transformers._collating import (
+    DefaultCollator,
+    collate_for_processor,
+    collate_with_labels,
+)
 from tdinterop.adapters.transformers._collator import IGNORED, DataCollator, find_column, label_key
 from tdinterop.adapters.transformers._evaluation import Evaluation, is_plain, to_predictions
 from tdinterop.adapters.transformers._from_loader import TrainerLoader, gathered_order
 from tdinterop.adapters.transformers._loading import Loading
-from tdinterop.adapters.transformers._sources import as_dataset
+from tdinterop.adapters.transformers._packed import is_packed
+from tdinterop.adapters.transformers._sources import as_dataset, check_for_trl
 
 
 class TrainerMixin(Loading):
@@ -44,15 +50,24 @@ class TrainerMixin(Loading):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._training_batch: TensorCollection | None = None
         self._keeps_apart = False
+        splits = [*args, *(v for k, v in kwargs.items() if k.endswith("_dataset"))]
         if self._needs_datasets():
             args = tuple(map(as_dataset, args))
             kwargs |= {k: as_dataset(v) for k, v in kwargs.items() if k.endswith("_dataset")}
         super().__init__(*args, **kwargs)
         self._refuse_data_parallel()
-        collator = self.data_collator
+        for split in splits if self._needs_datasets() else ():
+            check_for_trl(split, self.args)
+        collator, processor = self.data_collator, self.processing_class
         given = any(value is collator for value in (*args, *kwargs.values()))
         if not given and collator is transformers.default_data_collator:
-            self.data_collator = DefaultCollator(collator, collate_with_labels)
+            ours: Any = collate_with_labels
+            has_text = isinstance(
+                getattr(processor, "tokenizer", None), transformers.PreTrainedTokenizerBase
+            )
+            if isinstance(processor, transformers.ProcessorMixin) and has_text and self._is_known():
+                ours = functools.partial(collate_for_processor, DataCollator(processor))
+            self.data_collator = DefaultCollator(collator, ours)
         elif not given and type(collator) is transformers.DataCollatorWithPadding:
             is_text = isinstance(collator.tokenizer, transformers.PreTrainedTokenizerBase)
             ours = DataCollator(collator.tokenizer) if is_text else collate_with_labels
@@ -60,6 +75,16 @@ class TrainerMixin(Loading):
 
     def _needs_datasets(self) -> bool:
         return any(cls.__module__.startswith("trl.") for cls in type(self).__mro__)
+
+    def _for_trainer(self, data: Any) -> Any:
+        if not self._needs_datasets():
+            return data
+        check_for_trl(data, self.args)
+        return as_dataset(data)
+
+    def _is_known(self) -> bool:
+        """Whether the model is a library's. One of the user's own may read a batch in any way."""
+        return type(self.model).__module__.startswith(("transformers", "peft."))
 
     def _is_overridden(self, name: str) -> bool:
         """Whether the wrapped trainer has a method of its own, written for dicts."""
@@ -112,8 +137,7 @@ class TrainerMixin(Loading):
         Raises:
             ValueError: If `forward` takes none of the entries, or would lose an entry's nulls.
         """
-        data = as_dataset(eval_dataset) if self._needs_datasets() else eval_dataset
-        return super().evaluate(data, *args, **kwargs)
+        return super().evaluate(self._for_trainer(eval_dataset), *args, **kwargs)
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """Predictions, labels and metrics, in the data's order, also with `group_by_length`.
@@ -131,8 +155,7 @@ class TrainerMixin(Loading):
             RuntimeError: If an output has other rows than its batch, or is unbatched and differs
                 between batches. Name it in `ignore_keys`.
         """
-        data = as_dataset(test_dataset) if self._needs_datasets() else test_dataset
-        return super().predict(data, *args, **kwargs)
+        return super().predict(self._for_trainer(test_dataset), *args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -192,6 +215,8 @@ class TrainerMixin(Loading):
             RuntimeError: If the batch is packed, and the model ignores its boundaries.
         """
         if not isinstance(inputs, TensorCollection):
+            if self._needs_datasets() and not self._keeps_apart and _has_boundaries(inputs):
+                self._try_boundaries()
             return super().compute_loss(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
@@ -208,14 +233,17 @@ class TrainerMixin(Loading):
 
     def _check_packed(self, batch: TensorCollection) -> None:
         """At the first packed batch, try whether the model reads its boundaries."""
-        if self._keeps_apart or "cu_seq_lens_q" not in batch:
-            return
+        if "cu_seq_lens_q" in batch:
+            if not self._keeps_apart:
+                self._try_boundaries()
+        elif is_packed(batch) and "position_ids" not in batch and self._is_known():
+            raise RuntimeError(NEEDS_OUR_COLLATOR)
+
+    def _try_boundaries(self) -> None:
         model: Any = self.model
-        # A model of the user's own may need more than tokens.
-        is_known = type(model).__module__.startswith(("transformers", "peft."))
         # A sharded model runs only through its wrapper, and on all ranks at once.
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if is_known and not is_sharded and model.main_input_name == "input_ids":
+        if self._is_known() and not is_sharded and model.main_input_name == "input_ids":
             check_boundaries(model, self._keywords)
         self._keeps_apart = True
 
@@ -501,6 +529,12 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
         >>> trainer.predict(data).label_ids.tolist()
         [[120, 113, 1, -100, -100, -100], [119, 117, 114, 108, 118, 1]]
     """
+
+
+def _has_boundaries(inputs: Any) -> bool:
+    """Whether a batch of TRL's has a row of several sequences."""
+    positions = inputs.get("position_ids") if "attention_mask" not in inputs else None
+    return isinstance(positions, Tensor) and bool((positions[..., 1:] == 0).any())
 
 
 def _with_dense_labels(batch: Any) -> Any:
