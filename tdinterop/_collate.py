@@ -55,8 +55,22 @@ from tdinterop._tree.sizing import resized
 def collate(samples: Any) -> Any:
     """Stack samples into a batch, in which uneven entries are ragged. Use it as a `collate_fn`.
 
-    A sample is a container, a plain dict, or a tuple or namedtuple of such. A batch that is
-    finished already is passed through.
+    Whether an entry is ragged depends on the batch's rows. A `Collator` gives a key one kind in
+    every batch, and pads.
+
+    Args:
+        samples: Each is a container, a plain dict, or a tuple or namedtuple of such. A batch that
+            is finished already is passed through.
+
+    Raises:
+        KeyError: If the samples' keys differ.
+        RuntimeError: If the values under a key do not fit together, or there is no sample.
+
+    Examples:
+        >>> samples = [{"ids": [1, 2], "text": "a b"}, {"ids": [3], "text": "c"}]
+        >>> (batch,) = torch.utils.data.DataLoader(samples, batch_size=2, collate_fn=collate)
+        >>> batch["ids"].tolist(), batch["text"]
+        ([[1, 2], [3]], ['a b', 'c'])
     """
     return _collate(samples, "raise")
 
@@ -134,6 +148,12 @@ class Collator:
             does a key of `pad`, `ragged` or `dtypes` that no sample of a batch has.
         dtypes: The dtype of some keys. Python's numbers in dicts reach it directly, so Unix
             times and ids are not rounded to float32 on the way.
+
+    Raises:
+        ValueError: If the options contradict each other, such as a mask for a key not in `pad`.
+        TypeError: If an option is of the wrong type.
+        KeyError: When called, if the samples lack a declared key, or their keys differ.
+        RuntimeError: When called, if a row is too long, or the samples do not fit together.
 
     Examples:
         >>> clips = [{"mel": torch.ones(8, 2)}, {"mel": torch.ones(8, 3)}]

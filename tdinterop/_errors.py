@@ -99,7 +99,7 @@ def add_key_path(error: BaseException, *keys: str) -> None:
 
     Args:
         error: Any exception. If it has no plain message, it gets a note.
-        keys: They go in front of the keys that the error names already.
+        *keys: They go in front of the keys that the error names already.
 
     Examples:
         >>> error = ValueError("expected a date.")

@@ -24,12 +24,48 @@ Missing: TypeAlias = Literal["raise", "null"]
 def stack(
     containers: Iterable[N], dim: int = 0, *, out: N | None = None, missing: Missing = "raise"
 ) -> N:
-    """Join containers along a new batch dim. Their shapes must agree; `missing` is `cat`'s."""
+    """Join containers along a new batch dim, in a copy. Their own objects become a column.
+
+    Args:
+        containers: They must have one class, the same keys, and the same shapes. For uneven entries
+            use `lazy_stack`, and for plain dicts `collate`.
+        dim: Where the new dim goes among the batch dims.
+        out: A container of the result's batch size to write it into.
+        missing: With "null", a key that some containers lack, or hold None for, gives nulls.
+
+    Raises:
+        RuntimeError: If the sizes, kinds or specs do not fit together, or there is no container.
+        KeyError: If the keys differ.
+        TypeError: If they are not containers of one class.
+        IndexError: If `dim` is out of range.
+
+    Examples:
+        >>> samples = [TensorDict(name="a", age=30), TensorDict(name="b")]
+        >>> stack(samples, missing="null").decode()
+        [{'name': 'a', 'age': 30}, {'name': 'b', 'age': None}]
+    """
     return _into(out, _stack(containers, dim, missing, lazy=False))
 
 
 def lazy_stack(samples: Iterable[N], dim: int = 0, *, missing: Missing = "raise") -> N:
-    """Like `stack`, but uneven entries become ragged. The result is a copy of the samples."""
+    """Like `stack`, but uneven entries become ragged. The result is a copy of the samples.
+
+    Args:
+        samples: Containers with one class, the same keys, and one batch size. An entry may differ
+            in its sizes, but not in its number of dims.
+        dim: Where the new dim goes among the batch dims.
+        missing: With "null", a key that some samples lack, or hold None for, gives nulls.
+
+    Raises:
+        RuntimeError: If the batch sizes, kinds or specs do not fit together, or there is no sample.
+        KeyError: If the keys differ.
+        TypeError: If they are not containers of one class.
+        IndexError: If `dim` is out of range.
+
+    Examples:
+        >>> lazy_stack([TensorDict(ids=[1, 2]), TensorDict(ids=[3])])["ids"]
+        RaggedTensor(batch_size=[2], rows=i64[*])
+    """
     return _stack(samples, dim, missing, lazy=True)
 
 
@@ -65,8 +101,11 @@ def cat(
         missing: With "null", a key that some containers lack, or hold None for, gives nulls.
 
     Raises:
-        RuntimeError: If the sizes, kinds or specs do not fit together.
+        RuntimeError: If the sizes, kinds or specs do not fit together, or there is no container.
         KeyError: If the keys differ.
+        TypeError: If they are not containers of one class.
+        IndexError: If `dim` is out of range.
+        ValueError: If no batch dim has that name, or an option is none of its choices.
 
     Examples:
         >>> short, long = (TensorDict(ids=torch.ones(1, n), batch_size=[1]) for n in (2, 3))

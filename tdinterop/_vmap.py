@@ -38,9 +38,27 @@ def vmap(
 ) -> Callable[..., Any]:
     """`torch.vmap`, with the right batch sizes and names inside and outside the function.
 
-    A container takes one batch dim in `out_dims`, and one or its name in `in_dims`. Its
-    whole-batch entries pass through unmapped. Its strings and ragged rows cannot be read inside,
-    and come out with their rows if the function returns them.
+    A container's whole-batch entries pass through unmapped. Its strings and ragged rows cannot be
+    read inside, and come out with their rows if the function returns them.
+
+    Args:
+        func: Takes and returns tensors and containers, in any nesting. Keywords are not mapped.
+        in_dims: The dim to map, for all arguments or for each; None leaves one whole. A container
+            takes one batch dim, or its name.
+        out_dims: Where that dim goes in the results. A container takes one batch dim.
+        randomness: What random calls inside do: "error", "same" in every row, or "different".
+        chunk_size: Map so many rows at a time, to save memory. By default all go at once.
+
+    Raises:
+        ValueError: When called, if the dims do not match the arguments or results, or the mapped
+            sizes differ.
+        IndexError: When called, if a container's dim is out of range.
+        TypeError: When called, if `func` reads strings or ragged rows.
+
+    Examples:
+        >>> td = TensorDict(x=[[1, 2], [3, 4]], name=["a", "b"], batch_size=[2])
+        >>> vmap(lambda row: row.set("x", row["x"].dot(row["x"])))(td).decode()
+        [{'x': 5, 'name': 'a'}, {'x': 25, 'name': 'b'}]
     """
 
     @functools.wraps(func)

@@ -55,6 +55,8 @@ class Column:
 
     Raises:
         RuntimeError: If the parts do not fit each other.
+        ValueError: If both or neither of `values` and `objects` are given.
+        TypeError: If `values` is no tensor or array of numbers, or is a masked array.
 
     Examples:
         >>> valid = [True, False, True]
@@ -230,7 +232,15 @@ class Column:
         return nulls.valid_items(entry.data, entry.spec, entry.rows, entry.items)
 
     def rows(self) -> list[Tensor]:
-        """A view of each row's numbers, with its tensor subclass, as a flat list."""
+        """A view of each row's numbers, with its tensor subclass, as a flat list.
+
+        Raises:
+            TypeError: If the entry holds objects, or is for the whole batch.
+
+        Examples:
+            >>> TensorDict(ids=[[1, 2], [3]], batch_size=[2]).column("ids").rows()
+            [tensor([1, 2]), tensor([3])]
+        """
         data = self._entry.data
         if isinstance(data, RaggedTensor):
             return data._rows()
@@ -240,7 +250,13 @@ class Column:
         return [with_subclass(row, subclass_of(data)) for row in block.unbind()]
 
     def tolist(self) -> Any:
-        """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls."""
+        """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls.
+
+        Examples:
+            >>> pets = Spec("categorical", labels=["cat", "dog"])
+            >>> Column(torch.tensor([1, -1, 0]), spec=pets).tolist()
+            ['dog', None, 'cat']
+        """
         entry, spec = self._entry, self.spec
         if self.dtype is None:
             values = entry._item()
@@ -259,6 +275,10 @@ class Column:
         Args:
             values: As many numbers as before, flat or in the entry's own shape.
             spec: The new spec, or None for none.
+
+        Raises:
+            RuntimeError: If the count of numbers differs, or they do not fit the spec.
+            TypeError: If numbers are given for a column of objects.
 
         Examples:
             >>> age = Column(torch.tensor([30, 0]), valid_rows=[True, False])
@@ -281,6 +301,10 @@ class Column:
 
         Args:
             values: Strings, labels, times, decimals or numbers. Nulls among them match nothing.
+
+        Raises:
+            TypeError: If `values` is one string, or a value is of a type that no row could equal.
+            RuntimeError: If a label is unknown.
 
         Examples:
             >>> Column(objects=["train", "test", None]).isin(["train", "dev"])

@@ -55,6 +55,17 @@ class NonTensorStack(_Objects, Wrapper):
 
     It is an index tensor over a pool of objects, so it follows the rows by the same functions
     as tensors do. The objects themselves are never copied.
+
+    In a container, a list of strings becomes one by itself. Use it for a list that would be read
+    otherwise, such as one of numbers.
+
+    Args:
+        *objects: One for each row. `from_list` takes a list, and gives several dims.
+
+    Examples:
+        >>> td = TensorDict(id=NonTensorStack(1001, 1002), batch_size=[2])
+        >>> td.flip(0)["id"]
+        [1002, 1001]
     """
 
     __slots__ = ("_arena", "_seen")
@@ -71,7 +82,20 @@ class NonTensorStack(_Objects, Wrapper):
 
     @staticmethod
     def from_list(objects: Sequence[Any], batch_size: SizeLike | None = None) -> NonTensorStack:
-        """Make a column from a list, or from nested lists whose lengths are `batch_size`."""
+        """Make a column from a list, or from nested lists whose lengths are `batch_size`.
+
+        Args:
+            objects: One for each row. They are not copied.
+            batch_size: By default there is one dim, and an inner list is one row's object.
+
+        Raises:
+            RuntimeError: If the lists' lengths are not `batch_size`.
+
+        Examples:
+            >>> tags = [["a", "b"], ["c", "d"]]
+            >>> NonTensorStack.from_list(tags)[1], NonTensorStack.from_list(tags, [2, 2])[1, 0]
+            (['c', 'd'], 'c')
+        """
         batch = Size([len(objects)]) if batch_size is None else to_size(batch_size)
         return NonTensorStack._of(_unwrapped(unnest(list(objects), batch)), batch)
 
@@ -81,7 +105,12 @@ class NonTensorStack(_Objects, Wrapper):
         return self._seen[2].shape
 
     def tolist(self) -> Any:
-        """The objects, as a list with one level for each dim."""
+        """The objects, as a list with one level for each dim.
+
+        Examples:
+            >>> NonTensorStack("a", "b", "c")[[2, 0]].tolist()
+            ['c', 'a']
+        """
         return nest(self._flat(), self.batch_size)
 
     def __len__(self) -> int:
@@ -290,7 +319,17 @@ class NonTensorStack(_Objects, Wrapper):
 
 
 class NonTensorData(_Objects):
-    """One Python object for the whole batch, such as a file name or a configuration."""
+    """One Python object for the whole batch, such as a file name or a configuration.
+
+    Args:
+        data: Any object. It is kept as it is, also a list or a number.
+        batch_size: Not needed, since a container gives it its own.
+
+    Examples:
+        >>> td = TensorDict(classes=NonTensorData(["cat", "dog"]), batch_size=[2])
+        >>> td[1:]["classes"]
+        ['cat', 'dog']
+    """
 
     __slots__ = ("_batch_size", "_box")
     _name = "object"

@@ -63,6 +63,17 @@ class Spec:
         source: Whatever else an adapter needs to give it back, under the adapter's name. Under
             "storage" is a dict about how it was stored, of which a join keeps what all agree on.
             Under "items", a dict has the "dtype" of the numbers in a column of nested lists.
+
+    Raises:
+        ValueError: If a logical type, role or unit is unknown, a decimal has no scale, or the
+            labels repeat or belong to no categorical.
+        TypeError: If `zone` is no string, or `scale` no whole number.
+
+    Examples:
+        >>> pets = Spec("categorical", labels=["cat", "dog"])
+        >>> td = TensorDict(batch_size=[2]).set("pet", pets.encode(["dog", None]), spec=pets)
+        >>> td["pet"], td.flip(0).decode("pet")
+        (tensor([ 1, -1]), [None, 'dog'])
     """
 
     logical: str | None = None
@@ -133,6 +144,7 @@ class Spec:
 
         Raises:
             RuntimeError: If a label is unknown, or a value would be rounded or does not fit.
+            TypeError: If a value cannot be read as one of the logical type.
 
         Examples:
             >>> Spec("datetime", unit="D").encode(["1970-01-03", None]).tolist()
@@ -165,6 +177,9 @@ class Spec:
         Args:
             value: One value, as `encode` takes them.
 
+        Raises:
+            TypeError: If the value cannot be read as one of the logical type.
+
         Examples:
             >>> Spec("datetime", unit="D").position("1970-01-02T12:00")
             Fraction(3, 2)
@@ -177,6 +192,9 @@ class Spec:
         Args:
             numbers: Stored integers in one dim.
 
+        Raises:
+            RuntimeError: If a code has no label.
+
         Examples:
             >>> Spec("categorical", labels=["cat", "dog"]).decode([1, -1])
             ['dog', None]
@@ -186,7 +204,19 @@ class Spec:
         return list(map(known.__getitem__, listed))
 
     def replace(self, **changes: Any) -> Spec:
-        """A spec with some fields changed."""
+        """A spec with some fields changed.
+
+        Args:
+            **changes: New values, under the constructor's keywords.
+
+        Raises:
+            TypeError: If there is no such field.
+            ValueError: If the constructor would refuse the result.
+
+        Examples:
+            >>> Spec("datetime", unit="s").replace(zone="UTC")
+            Spec(logical='datetime', unit='s', zone='UTC')
+        """
         return dataclasses.replace(self, **changes)
 
     def __eq__(self, other: object) -> bool:

@@ -26,6 +26,19 @@ class UnbatchedTensor(Entry):
     """One tensor for the whole batch, such as class weights or a static mask.
 
     Batch operations pass it on untouched. Moves, casts, maths and autograd reach its data.
+
+    Args:
+        data: A tensor of any shape. It is not copied.
+        batch_size: Not needed, since a container gives it its own.
+
+    Raises:
+        TypeError: If `data` is no tensor.
+
+    Examples:
+        >>> td = TensorDict(x=[1, 2], weights=UnbatchedTensor(torch.arange(3)), batch_size=[2])
+        >>> doubled = td[:1] * 2
+        >>> doubled["x"], doubled["weights"]
+        (tensor([2]), tensor([0, 2, 4]))
     """
 
     __slots__ = ("_batch_size", "_borrowed", "_data")
@@ -81,31 +94,79 @@ class UnbatchedTensor(Entry):
         return self._data.grad
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        """Call `backward` on the data."""
+        """Call `backward` on the data.
+
+        Args:
+            *args: Those of `Tensor.backward`, such as the gradient.
+            **kwargs: Likewise, such as `retain_graph`.
+
+        Raises:
+            RuntimeError: If the data does not require grad, or has several numbers and no gradient.
+
+        Examples:
+            >>> w = torch.tensor(3.0, requires_grad=True)
+            >>> UnbatchedTensor(w * w).backward()
+            >>> w.grad.item()
+            6.0
+        """
         self._data.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def data_ptr(self) -> int:
-        """The address of the data."""
+        """The address of the data.
+
+        Examples:
+            >>> td = TensorDict(w=UnbatchedTensor(torch.ones(3)), batch_size=[2])
+            >>> td[[1]].get("w").data_ptr() == td.get("w").data_ptr()
+            True
+        """
         return self._data.data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The data's storage."""
+        """The data's storage.
+
+        Examples:
+            >>> UnbatchedTensor(torch.ones(3)).untyped_storage().nbytes()
+            12
+        """
         return self._data.untyped_storage()
 
     def to(self, *args: Any, **kwargs: Any) -> UnbatchedTensor:
-        """Move or cast the data, as `Tensor.to` does."""
+        """Move or cast the data, as `Tensor.to` does.
+
+        Args:
+            *args: A device, a dtype, or a tensor to take both from.
+            **kwargs: The keywords of `Tensor.to`, such as `non_blocking`.
+
+        Examples:
+            >>> UnbatchedTensor(torch.ones(3)).to(torch.int64)
+            UnbatchedTensor(tensor([1, 1, 1]), batch_size=[])
+        """
         return self._like(keep_subclass(self._data.to(*args, **kwargs), self._data))
 
     def float(self) -> UnbatchedTensor:
-        """Cast the data to float32."""
+        """Cast the data to float32. See `to` for an example."""
         return self.to(torch.float32)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The detached data, under the key `data`."""
+        """The detached data, under the key `data`. See `load_state_dict` for an example."""
         return {"data": self._data.detach()}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Copy in the data from `state_dict()`."""
+        """Copy in the data from `state_dict()`.
+
+        Args:
+            state_dict: A tensor of the data's shape, under the key `data`.
+
+        Raises:
+            KeyError: If it has any other key, or none.
+            RuntimeError: If the tensor does not fit the data's shape or dtype.
+
+        Examples:
+            >>> weights = UnbatchedTensor(torch.zeros(2))
+            >>> weights.load_state_dict(UnbatchedTensor(torch.ones(2)).state_dict())
+            >>> weights.data.tolist()
+            [1.0, 1.0]
+        """
         if list(state_dict) != ["data"]:
             raise EntryKeyError(f"expected only the key 'data', got {list(state_dict)}.")
         writes = Writes()

@@ -98,8 +98,28 @@ def save_batches(
     """Save containers, joined along their first dim, as one file that may be larger than memory.
 
     An entry whose rows differ in shape between batches becomes ragged. Types are united as by
-    `cat`, whose `missing` this takes too. The file is replaced only at the end, and needs as much
-    free space again until then. With `progress`, the count of rows goes to stderr.
+    `cat`.
+
+    Args:
+        batches: Containers of one class. They are read once, so a generator will do.
+        path: A local path. The file is replaced only at the end, and needs as much free space again
+            until then.
+        progress: Whether the count of rows goes to stderr.
+        allow_pickle: Whether objects that need pickle may be stored.
+        missing: With "null", a key that some batches lack, or hold None for, gives nulls.
+
+    Raises:
+        KeyError: If the batches' keys differ.
+        RuntimeError: If they do not fit together, or there is no batch.
+        TypeError: If a batch is no container, or an entry cannot be stored, or only by pickle.
+        ValueError: If `path` is a URL.
+        OSError: If the file cannot be written.
+
+    Examples:
+        >>> batches = (TensorDict(ids=torch.ones(2, n), batch_size=[2]) for n in (3, 5))
+        >>> save_batches(batches, "rows.safetensors", progress=False)
+        >>> load("rows.safetensors")["ids"].lengths
+        tensor([3, 3, 5, 5])
     """
     if isinstance(batches, Node):
         raise EntryTypeError("expected batches, got one container. Use its save() method.")

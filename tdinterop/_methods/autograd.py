@@ -39,7 +39,20 @@ class AutogradMethods(Node):
         return map_values(self, ValueOp(lambda tensor: tensor.data, view=True))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Set whether the float and complex tensors require grad."""
+        """Set whether the float and complex tensors require grad.
+
+        Args:
+            requires_grad: Only leaves of the autograd graph can be given False.
+
+        Raises:
+            RuntimeError: If it is False, and a tensor is no leaf.
+
+        Examples:
+            >>> td = TensorDict(x=[1.0, 2.0], ids=[3, 4], batch_size=[2]).requires_grad_()
+            >>> td["x"].square().sum().backward()
+            >>> td.grad.decode()
+            [{'x': 2.0}, {'x': 4.0}]
+        """
 
         def check(tensor: Tensor) -> Tensor:
             if not requires_grad and not tensor.is_leaf:
@@ -53,7 +66,17 @@ class AutogradMethods(Node):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> Self:
-        """Drop the gradients, or fill them with zeros."""
+        """Drop the gradients, or fill them with zeros.
+
+        Args:
+            set_to_none: If false, the gradients stay, and are filled.
+
+        Examples:
+            >>> td = TensorDict(x=torch.ones(2)).requires_grad_()
+            >>> td["x"].sum().backward()
+            >>> td.zero_grad(set_to_none=False)["x"].grad.tolist(), td.zero_grad().grad
+            ([0.0, 0.0], None)
+        """
         for tensor in _own(self):
             grad = _grad(tensor)
             if set_to_none:

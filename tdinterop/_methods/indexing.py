@@ -76,7 +76,23 @@ class IndexMethods(Node, _Dataset):
         drop_last: bool = False,
         generator: torch.Generator | None = None,
     ) -> Iterator[Self]:
-        """Batches of `size` rows along the first batch dim: views, or copies if shuffled."""
+        """One epoch of batches along the first batch dim: views, or copies if shuffled.
+
+        Args:
+            size: The number of rows in a batch.
+            shuffle: Whether the rows come in a random order.
+            drop_last: Leave out a last batch that is smaller.
+            generator: Draws the order. By default that is torch's global one.
+
+        Raises:
+            ValueError: If `size` is not positive.
+            TypeError: If there are no batch dims.
+
+        Examples:
+            >>> td = TensorDict(name=list("abcde"), batch_size=[5])
+            >>> [batch["name"] for batch in td.minibatches(2)]
+            [['a', 'b'], ['c', 'd'], ['e']]
+        """
         if size <= 0:
             raise ArgumentError(f"the size of a batch must be positive, got {size}.")
         rows = _length(self)

@@ -48,8 +48,21 @@ class ModuleMethods(Node):
     ) -> Any:
         """A module's own parameters and buffers, not copies, nested as its submodules are.
 
-        A tied weight is one tensor under each of its keys, or with `remove_duplicate` under the
-        first only. With `as_module` the result is a `tdinterop.nn.TensorDictParams`.
+        Args:
+            module: Any `torch.nn.Module`.
+            lock: Whether the result is locked.
+            remove_duplicate: Keep a tied weight under its first key only. By default it is one
+                tensor under each of its keys.
+            as_module: Give a `tdinterop.nn.TensorDictParams` instead of a TensorDict.
+
+        Raises:
+            TypeError: If `module` is no module.
+            RuntimeError: If a lazy module is not initialised yet.
+
+        Examples:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+            >>> TensorDict.from_module(model)["0", "weight"] is model[0].weight
+            True
         """
         node = _nested(_tensors(module, remove_duplicate), NO_BATCH, lock)
         return ModuleMethods._to_params(node) if as_module else node
@@ -64,7 +77,20 @@ class ModuleMethods(Node):
     ) -> Any:
         """Copies of the tensors of like modules, stacked into a batch of new parameters.
 
-        The keywords are those of `from_module`.
+        Args:
+            *modules: One for each row, such as the members of an ensemble.
+            lock: Whether the result is locked.
+            remove_duplicate: Keep a tied weight under its first key only.
+            as_module: Give a `tdinterop.nn.TensorDictParams` instead of a TensorDict.
+
+        Raises:
+            KeyError: If the modules' tensors have different names.
+            RuntimeError: If they differ in shape or dtype, or there is no module.
+
+        Examples:
+            >>> params = TensorDict.from_modules(*[torch.nn.Linear(3, 2) for _ in range(4)])
+            >>> len(params), params["weight"].shape
+            (4, torch.Size([4, 2, 3]))
         """
         if not modules:
             raise BatchError("expected at least one module, got none.")
@@ -85,12 +111,24 @@ class ModuleMethods(Node):
     def to_module(self, module: Module, *, inplace: bool = False) -> Any:
         """Give a module these tensors, and return those that it had. `with` puts them back.
 
-        Keys may be nested or dotted, and the module keeps what is left out. Tied weights stay
-        tied. A tensor that autograd follows goes in as it is, so that gradients reach it; any
-        other takes a parameter's place as a parameter. An integer buffer stays one, rounded.
+        Keys may be nested or dotted, and the module keeps what is left out. Tied weights stay tied.
+        A tensor that autograd follows goes in as it is, so that gradients reach it; any other takes
+        a parameter's place as a parameter. An integer buffer stays one, rounded.
 
-        With `inplace` the values are copied into the module's own tensors, so that an optimizer
-        made earlier still works.
+        Args:
+            module: It is changed only if every entry fits.
+            inplace: Copy the values into the module's own tensors, so that an optimizer made
+                earlier still works.
+
+        Raises:
+            KeyError: If the module has no tensor under one of these keys.
+            RuntimeError: If a shape differs, or tied weights are given different values.
+
+        Examples:
+            >>> model = torch.nn.Linear(2, 1)
+            >>> with TensorDict(weight=torch.ones(1, 2), bias=torch.zeros(1)).to_module(model):
+            ...     model(torch.tensor([3.0, 4.0])).item()
+            7.0
         """
         changes = _plan(self, module)
         if inplace:

@@ -36,10 +36,26 @@ class PlacementMethods(Node):
         non_blocking: bool = False,
         floats_only: bool = False,
     ) -> Self:
-        """Move to a device, cast to a dtype, or both. `floats_only` spares ids and masks.
+        """Move to a device, cast to a dtype, or both. If anything changes, every entry is a copy.
 
-        The copies are queued together and waited for once. `non_blocking` skips that wait,
-        except on the way to the CPU, whose result is ordinary memory and always safe to read.
+        Args:
+            *args: A device, a dtype, or a tensor to take both from.
+            device: Tensors that are set in the result later are moved there too.
+            dtype: For every numeric entry other than codes and times.
+            non_blocking: The copies are queued together and waited for once. This skips that wait,
+                except on the way to the CPU, whose result is ordinary memory and always safe to
+                read.
+            floats_only: Cast only the floats, which spares ids and masks. Without it, a cast of
+                integers to half precision warns.
+
+        Raises:
+            TypeError: If one of `args` is none of these.
+
+        Examples:
+            >>> td = TensorDict(x=[0.5, 1.5], ids=[1001, 1002], batch_size=[2])
+            >>> low = td.to("cpu", torch.bfloat16, floats_only=True)
+            >>> low["x"].dtype, low["ids"].dtype
+            (torch.bfloat16, torch.int64)
         """
         for arg in args:
             if isinstance(arg, torch.dtype):
@@ -53,38 +69,70 @@ class PlacementMethods(Node):
         return _to(self, to_device(device), dtype, non_blocking, floats_only)
 
     def cpu(self) -> Self:
-        """Move to the CPU."""
+        """Move to the CPU. See `to` for an example."""
         return _to(self, torch.device("cpu"), None)
 
     def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
-        """Move to a CUDA device."""
+        """Move to a CUDA device. See `to` for an example.
+
+        Args:
+            device: An index or a device. By default it is the current one.
+            non_blocking: Don't wait for the copies to finish.
+        """
         return _to(self, to_device("cuda" if device is None else device), None, non_blocking)
 
     def float(self) -> Self:
-        """Cast every numeric entry to float32."""
+        """Cast every numeric entry to float32, ids and masks too. Codes and times stay as they are.
+
+        Examples:
+            >>> td = TensorDict(count=[1, 2], batch_size=[2])
+            >>> td = td.set("pet", [1, 0], spec=Spec("categorical", labels=["cat", "dog"])).float()
+            >>> td["count"].dtype, td["pet"].dtype
+            (torch.float32, torch.int64)
+        """
         return _to(self, None, torch.float32)
 
     def double(self) -> Self:
-        """Cast every numeric entry to float64."""
+        """Cast every numeric entry to float64. See `float` for an example."""
         return _to(self, None, torch.float64)
 
     def half(self) -> Self:
-        """Cast every numeric entry to float16."""
+        """Cast every numeric entry to float16. See `float` for an example."""
         return _to(self, None, torch.float16)
 
     def bfloat16(self) -> Self:
-        """Cast every numeric entry to bfloat16."""
+        """Cast every numeric entry to bfloat16. See `float` for an example."""
         return _to(self, None, torch.bfloat16)
 
     def pin_memory(self) -> Self:
-        """A copy in page-locked memory, packed so that few transfers take it to a device."""
+        """A copy in page-locked memory, packed so that few transfers take it to a device.
+
+        Raises:
+            RuntimeError: If there is no accelerator to pin memory for.
+
+        Examples:
+            >>> td = TensorDict(x=torch.ones(2, 3), name=["a", "b"], batch_size=[2])
+            >>> if torch.cuda.is_available():
+            ...     td = td.pin_memory().to("cuda", non_blocking=True)
+            >>> td["name"]
+            ['a', 'b']
+        """
         stored = tensors(self)
         if all(t.is_cpu and not t.requires_grad and is_packable(as_plain(t)) for t in stored):
             return pinned_copy(self)
         return map_values(self, ValueOp(Tensor.pin_memory, carry=Tensor.pin_memory))
 
     def share_memory_(self) -> Self:
-        """Move the tensors to shared memory, and lock, since new entries would not be shared."""
+        """Move the tensors to shared memory, and lock, since new entries would not be shared.
+
+        A process that is sent the container writes to the same memory. Writes that it would miss
+        are refused from now on: to Python objects, and to the shapes of ragged rows.
+
+        Examples:
+            >>> td = TensorDict(x=torch.zeros(2), batch_size=[2]).share_memory_()
+            >>> td.is_shared(), td.is_locked
+            (True, True)
+        """
         for tensor in tensors(self):
             share(tensor)
         mark_shared(self)
@@ -92,21 +140,51 @@ class PlacementMethods(Node):
         return self
 
     def contiguous(self) -> Self:
-        """This container if all its tensors are contiguous, else a copy in which they are."""
+        """This container if all its tensors are contiguous, else a copy in which they are.
+
+        Examples:
+            >>> td = TensorDict(x=torch.zeros(2, 3), batch_size=[2, 3])
+            >>> td.contiguous() is td, td.transpose(0, 1).contiguous()["x"].is_contiguous()
+            (True, True)
+        """
         if all(is_contiguous(entry) for _, entry in leaves(self)):
             return self
         return map_values(self, ValueOp(lambda t: t.clone(memory_format=torch.contiguous_format)))
 
     def clone(self, recurse: bool = True) -> Self:
-        """A copy of the tensors and columns, but not of the Python objects in them."""
+        """A copy of the tensors and columns, but not of the Python objects in them.
+
+        Args:
+            recurse: If false, the entries are shared, as by `copy`.
+
+        Examples:
+            >>> td = TensorDict(x=[1, 2], name=["a", "b"], batch_size=[2])
+            >>> other = td.clone()
+            >>> other[0] = {"x": 9, "name": "z"}
+            >>> td[0].decode()
+            {'x': 1, 'name': 'a'}
+        """
         return map_values(self, CLONE) if recurse else shallow_copy(self)
 
     def copy(self) -> Self:
-        """New, unlocked containers around the same entries."""
+        """New, unlocked containers around the same entries.
+
+        Examples:
+            >>> td = TensorDict(x=[1, 2], batch_size=[2])
+            >>> other = td.copy().set("y", [3, 4])
+            >>> "y" in td, other["x"] is td["x"]
+            (False, True)
+        """
         return shallow_copy(self)
 
     def detach(self) -> Self:
-        """The same data, cut off from the autograd graph."""
+        """The same data, cut off from the autograd graph.
+
+        Examples:
+            >>> td = TensorDict(x=torch.ones(2, requires_grad=True), batch_size=[2])
+            >>> td.detach().requires_grad, td.requires_grad
+            (False, True)
+        """
         return map_values(self, ValueOp(Tensor.detach, view=True))
 
 

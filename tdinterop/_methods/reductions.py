@@ -45,7 +45,25 @@ class ReductionMethods(Node):
         reduce: bool = False,
         skip_nulls: bool = False,
     ) -> Any:
-        """The sums; with `reduce`, one tensor for all the numbers there are."""
+        """The sums. Per-row objects, codes and times are left out, and whole-batch entries stay.
+
+        Args:
+            dim: Batch dims, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether those dims stay, with size 1.
+            reduce: Give one tensor for all the numbers there are.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name, or `reduce` comes with a dim.
+            RuntimeError: If it would combine ragged rows of different shapes, or `reduce` meets
+                nulls that are not skipped.
+
+        Examples:
+            >>> td = TensorDict(x=[[1, 2], [3, 4]], name=["a", "b"], batch_size=[2])
+            >>> td.sum(0).decode(), td.sum().decode()
+            ({'x': [4, 6]}, {'x': 10})
+        """
         if reduce:
             return _pooled(self, dim, keepdim, skip_nulls).sum()
         return _reduce(self, torch.sum, dim, keepdim, _Skip(0) if skip_nulls else None)
@@ -64,7 +82,25 @@ class ReductionMethods(Node):
         reduce: bool = False,
         skip_nulls: bool = False,
     ) -> Any:
-        """The means, which are floats; with `reduce`, one tensor for all the numbers there are."""
+        """The means, which are floats. Entries are left out as by `sum`.
+
+        Args:
+            dim: Batch dims, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether those dims stay, with size 1.
+            reduce: Give one tensor for all the numbers there are.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name, or `reduce` comes with a dim.
+            RuntimeError: If it would combine ragged rows of different shapes, or `reduce` meets
+                nulls that are not skipped.
+
+        Examples:
+            >>> td = TensorDict(batch_size=[3]).set("age", [20, 0, 30], valid=[True, False, True])
+            >>> td.mean(0).decode(), td.mean(0, skip_nulls=True).decode()
+            ({'age': None}, {'age': 25.0})
+        """
         if reduce:
             return to_floats(_pooled(self, dim, keepdim, skip_nulls)).mean()
         return _reduce(
@@ -74,7 +110,18 @@ class ReductionMethods(Node):
     def prod(
         self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Self:
-        """The products."""
+        """The products. See `sum` for an example.
+
+        Args:
+            dim: Batch dims, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether those dims stay, with size 1.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         return _reduce(self, _prod, dim, keepdim, _Skip(1) if skip_nulls else None)
 
     def std(
@@ -85,7 +132,19 @@ class ReductionMethods(Node):
         correction: float = 1,
         skip_nulls: bool = False,
     ) -> Self:
-        """The standard deviations."""
+        """The standard deviations. See `mean` for an example.
+
+        Args:
+            dim: Batch dims, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether those dims stay, with size 1.
+            correction: Taken from the count in the divisor: 1 for a sample, 0 for a population.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         skip = (
             _Skip(0, True, lambda t, v, d: _present_var(t, v, d, correction).sqrt())
             if skip_nulls
@@ -107,7 +166,19 @@ class ReductionMethods(Node):
         correction: float = 1,
         skip_nulls: bool = False,
     ) -> Self:
-        """The variances."""
+        """The variances. See `mean` for an example.
+
+        Args:
+            dim: Batch dims, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether those dims stay, with size 1.
+            correction: Taken from the count in the divisor: 1 for a sample, 0 for a population.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         skip = (
             _Skip(0, True, lambda t, v, d: _present_var(t, v, d, correction))
             if skip_nulls
@@ -124,13 +195,35 @@ class ReductionMethods(Node):
     def amax(
         self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Self:
-        """The greatest values."""
+        """The greatest values. See `sum` for an example.
+
+        Args:
+            dim: Batch dims, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether those dims stay, with size 1.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range, or has no rows.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         return _reduce(self, torch.amax, dim, keepdim, _extremes("amax") if skip_nulls else None)
 
     def amin(
         self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Self:
-        """The least values."""
+        """The least values. See `sum` for an example.
+
+        Args:
+            dim: Batch dims, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether those dims stay, with size 1.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range, or has no rows.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         return _reduce(self, torch.amin, dim, keepdim, _extremes("amin") if skip_nulls else None)
 
     @overload
@@ -142,7 +235,23 @@ class ReductionMethods(Node):
     def max(
         self, dim: Dim | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Any:
-        """The greatest values; along a dim, the named tuple `(values, indices)`."""
+        """The greatest values; along a dim, the named tuple `(values, indices)`.
+
+        Args:
+            dim: One batch dim, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether that dim stays, with size 1.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range, or has no rows.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+
+        Examples:
+            >>> values, indices = TensorDict(x=[1, 9, 5], y=[7, 2, 3], batch_size=[3]).max(0)
+            >>> values.decode(), indices.decode()
+            ({'x': 9, 'y': 7}, {'x': 1, 'y': 0})
+        """
         return _extreme(
             self,
             torch.max,
@@ -161,7 +270,20 @@ class ReductionMethods(Node):
     def min(
         self, dim: Dim | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Any:
-        """The least values; along a dim, the named tuple `(values, indices)`."""
+        """The least values; along a dim, the named tuple `(values, indices)`.
+
+        See `max` for an example.
+
+        Args:
+            dim: One batch dim, by number or by name. By default each whole entry is reduced.
+            keepdim: Whether that dim stays, with size 1.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range, or has no rows.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         return _extreme(
             self,
             torch.min,
@@ -178,7 +300,24 @@ class ReductionMethods(Node):
     def all(
         self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Any:
-        """Whether all values are true: along dims, or as one bool for every tensor there is."""
+        """Whether all values are true: along dims, or as one bool for every tensor there is.
+
+        Args:
+            dim: Batch dims, by number or by name. With none, the result is a Python bool.
+            keepdim: Whether those dims stay, with size 1.
+            skip_nulls: Leave out nulls and NaN.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+
+        Examples:
+            >>> td = TensorDict(x=[1, 2], name=["a", "b"], batch_size=[2])
+            >>> same = td == td.replace(name=["a", "z"])
+            >>> same.all(), same.all(0).decode()
+            (False, {'x': True, 'name': False})
+        """
         if dim is None:
             return all(_truths(fill_nulls(self, 1) if skip_nulls else self, torch.all))
         return _reduce(self, torch.all, dim, keepdim, _Skip(1) if skip_nulls else None)
@@ -190,7 +329,20 @@ class ReductionMethods(Node):
     def any(
         self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Any:
-        """Whether any value is true: along dims, or as one bool for every tensor there is."""
+        """Whether any value is true: along dims, or as one bool for every tensor there is.
+
+        See `all` for an example.
+
+        Args:
+            dim: Batch dims, by number or by name. With none, the result is a Python bool.
+            keepdim: Whether those dims stay, with size 1.
+            skip_nulls: Leave out nulls and NaN.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         if dim is None:
             return any(_truths(fill_nulls(self, 0) if skip_nulls else self, torch.any))
         return _reduce(self, torch.any, dim, keepdim, _Skip(0) if skip_nulls else None)
@@ -198,13 +350,40 @@ class ReductionMethods(Node):
     def logsumexp(
         self, dim: Dims | None = None, keepdim: bool = False, *, skip_nulls: bool = False
     ) -> Self:
-        """The logarithm of the sum of exponentials, by default over all batch dims."""
+        """The logarithm of the sum of exponentials, by default over all batch dims.
+
+        See `sum` for an example.
+
+        Args:
+            dim: Batch dims, by number or by name.
+            keepdim: Whether those dims stay, with size 1.
+            skip_nulls: Leave out nulls and NaN. By default one null makes its result null.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            ValueError: If no batch dim has a given name.
+            RuntimeError: If it would combine ragged rows of different shapes.
+        """
         dims = tuple(range(len(self._batch_size))) or None if dim is None else dim
         skip = _Skip(0, False, _present_logsumexp) if skip_nulls else None
         return _reduce(self, torch.logsumexp, dims, keepdim, skip)
 
     def softmax(self, dim: Dim, dtype: torch.dtype | None = None) -> Self:
-        """The softmax along a batch dim. The rows stay, so per-row objects stay too."""
+        """The softmax along a batch dim. The rows stay, so per-row objects stay too.
+
+        Args:
+            dim: By number or by name.
+            dtype: The floats in which it is computed and returned.
+
+        Raises:
+            IndexError: If `dim` is out of range.
+            ValueError: If no batch dim has that name.
+            RuntimeError: If ragged rows differ in shape.
+
+        Examples:
+            >>> TensorDict(score=[3.0, 3.0], name=["a", "b"], batch_size=[2]).softmax(0).decode()
+            [{'score': 0.5, 'name': 'a'}, {'score': 0.5, 'name': 'b'}]
+        """
         batch, rank = self._batch_size, len(self._batch_size)
         at = find_dim(dim, rank, self._names)
         op = ReduceOp(

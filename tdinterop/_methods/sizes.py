@@ -73,7 +73,7 @@ class SizeMethods(Node):
         return is_locked(self)
 
     def dim(self) -> int:
-        """The number of batch dims."""
+        """The number of batch dims. See `size` for an example."""
         return len(self._batch_size)
 
     @overload
@@ -81,27 +81,72 @@ class SizeMethods(Node):
     @overload
     def size(self, dim: Dim) -> int: ...
     def size(self, dim: Dim | None = None) -> Size | int:
-        """The batch size, or the size of one batch dim."""
+        """The batch size, or the size of one batch dim.
+
+        Args:
+            dim: By number or by name.
+
+        Raises:
+            IndexError: If `dim` is out of range.
+            ValueError: If no batch dim has that name.
+
+        Examples:
+            >>> td = TensorDict(x=torch.zeros(2, 5, 3), batch_size=[2, 5], names=["env", "time"])
+            >>> td.size(), td.size("time"), td.dim(), td.numel()
+            (torch.Size([2, 5]), 5, 2, 10)
+        """
         batch = self._batch_size
         return batch if dim is None else batch[find_dim(dim, len(batch), self._names)]
 
     def numel(self) -> int:
-        """The number of rows."""
+        """The number of rows. See `size` for an example."""
         return self._batch_size.numel()
 
     def bytes(self) -> int:
-        """The size of the tensor data that the entries show."""
+        """The size in bytes of the tensor data that the entries show.
+
+        Examples:
+            >>> td = TensorDict(x=torch.zeros(10, 3), batch_size=[10])
+            >>> td.bytes(), td[:2].bytes()
+            (120, 24)
+        """
         return sum(nbytes(entry) for _, entry in leaves(self))
 
     def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
-        """Take as the batch size the leading dims, at most `batch_dims`, that the entries share."""
+        """Take as the batch size the leading dims that the entries share.
+
+        Args:
+            batch_dims: The most dims to take. By default sizes that agree by chance count too.
+
+        Raises:
+            ValueError: If `batch_dims` is negative.
+            RuntimeError: If the container is locked.
+
+        Examples:
+            >>> td = TensorDict(x=torch.zeros(4, 3), y=torch.zeros(4, 3, 2))
+            >>> td.auto_batch_size_().batch_size, td.auto_batch_size_(1).batch_size
+            (torch.Size([4, 3]), torch.Size([4]))
+        """
         if batch_dims is not None and batch_dims < 0:
             raise ArgumentError(f"batch_dims cannot be negative, got {batch_dims}.")
         resize(self, longest_batch(self, batch_dims))
         return self
 
     def rename(self, *names: str | None, **mapping: str | None) -> Self:
-        """A shallow copy with new dim names, given in order or as `old="new"`; None drops all."""
+        """A shallow copy with new dim names. To rename a key, use `rename_key_`.
+
+        Args:
+            *names: A name or None for each batch dim. One None drops all.
+            **mapping: Instead, `old="new"` for some dims.
+
+        Raises:
+            ValueError: If both forms are given, an old name is unknown, or the new names repeat or
+                are not one for each dim.
+
+        Examples:
+            >>> TensorDict(batch_size=[2, 5], names=["env", "time"]).rename(time="step").names
+            ['env', 'step']
+        """
         rank = len(self._batch_size)
         if names and mapping:
             raise ArgumentError("give the names either in order or as old='new', not both.")
@@ -113,7 +158,19 @@ class SizeMethods(Node):
         return out
 
     def refine_names(self, *names: str | EllipsisType | None) -> Self:
-        """Name the dims that have no name, in place. `...` stands for dims left as they are."""
+        """Name the dims that have no name, in place.
+
+        Args:
+            *names: A name or None for each batch dim. `...` stands for dims left as they are.
+
+        Raises:
+            ValueError: If a dim has another name already, or there is not one for each dim.
+            RuntimeError: If the container is locked.
+
+        Examples:
+            >>> TensorDict(batch_size=[2, 3, 5]).refine_names(..., "time").names
+            [None, None, 'time']
+        """
         rank = len(self._batch_size)
         given: list[Any] = list(names)
         if ... in given:
@@ -126,13 +183,29 @@ class SizeMethods(Node):
         """Refuse to add, remove and replace entries. Values can still be written in place.
 
         `with td.lock_():` locks for the block alone.
+
+        Examples:
+            >>> td = TensorDict(obs={"x": [1, 2]}, batch_size=[2]).lock_()
+            >>> td["obs"].is_locked, td.set_(("obs", "x"), [8, 9])["obs", "x"]
+            (True, tensor([8, 9]))
         """
         self._undo = _lock if self._locked else _release
         self._locked = True
         return self
 
     def unlock_(self) -> Self:
-        """Unlock this container and those in it. `with td.unlock_():` does so for the block."""
+        """Unlock this container and those in it. `with td.unlock_():` does so for the block.
+
+        Raises:
+            RuntimeError: If a locked container holds this one.
+
+        Examples:
+            >>> td = TensorDict(x=[1, 2], batch_size=[2]).lock_()
+            >>> with td.unlock_():
+            ...     td["y"] = [3, 4]
+            >>> list(td.keys()), td.is_locked
+            (['x', 'y'], True)
+        """
         if any(map(is_locked, parents(self))):
             raise LockedError("a locked container holds this one. Unlock the outermost one.")
         inner = [entry for _, entry in walk(self) if isinstance(entry, Node) and entry._locked]

@@ -37,6 +37,10 @@ class SpecMethods(Node):
         Args:
             key: A leaf's key. A nested container has a column for each of its own leaves.
 
+        Raises:
+            KeyError: If the key is missing.
+            TypeError: If it is that of a nested container.
+
         Examples:
             >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
             >>> td.column("age").valid_rows
@@ -45,30 +49,93 @@ class SpecMethods(Node):
         return column_of(self, require_path(key))
 
     def spec(self, key: Key | None = None) -> Spec | None:
-        """An entry's spec, if it has one."""
+        """An entry's spec, or None if it has none.
+
+        Args:
+            key: The entry's. With none, this gives the container's own spec.
+
+        Raises:
+            KeyError: If the key is missing.
+
+        Examples:
+            >>> pets = Spec("categorical", labels=["cat", "dog"])
+            >>> TensorDict(batch_size=[2]).set("pet", [1, 0], spec=pets)[:1].spec("pet").labels
+            ('cat', 'dog')
+        """
         return spec_of(_find(self, key)[1])
 
     def set_spec(self, spec: Spec | None) -> Self:
-        """Give the container a spec of its own. An entry gets one by `set(key, value, spec=)`."""
+        """Give the container a spec of its own. An entry gets one by `set(key, value, spec=)`.
+
+        Args:
+            spec: One with no logical type, such as attributes of the whole table. None drops it.
+
+        Raises:
+            RuntimeError: If the spec has a logical type, or the container is locked.
+            TypeError: If it is no Spec.
+
+        Examples:
+            >>> td = TensorDict(x=[1, 2], batch_size=[2]).set_spec(Spec(attrs={"site": "north"}))
+            >>> td[:1].spec().attrs["site"]
+            'north'
+        """
         set_own_spec(self, spec)
         return self
 
     def valid(self, key: Key | None = None, *, per: Literal["row", "item"] | None = None) -> Any:
         """A new bool tensor that is false on nulls.
 
-        It has the batch's shape, or the entry's own if a dense entry was given such a mask. `per`
-        asks for one or the other; for a ragged entry, "item" gives a RaggedTensor.
+        Args:
+            key: The entry's. With none, it is about the container's own rows.
+            per: "row" asks for the batch's shape, and "item" for the entry's own, which for a
+                ragged entry is a RaggedTensor. By default it is the batch's, unless a dense entry
+                was given a mask of its own shape.
+
+        Raises:
+            KeyError: If the key is missing.
+            TypeError: If `per` is "item", and the entry has no numbers.
+            ValueError: If `per` is neither.
+
+        Examples:
+            >>> td = TensorDict(ids=[torch.tensor([1, 2]), None], batch_size=[2])
+            >>> td.valid("ids"), td.valid("ids", per="item").tolist()
+            (tensor([ True, False]), [[True, True], []])
         """
         if per not in (None, "row", "item"):
             raise ArgumentError(f"expected per='row' or 'item', got {per!r}.")
         return validity(self, () if key is None else require_path(key), per)
 
     def has_nulls(self, key: Key | None = None) -> bool:
-        """Whether `valid` is false anywhere. It costs nothing for an entry with no mask."""
+        """Whether an entry has any null. It costs nothing for an entry with no mask.
+
+        Args:
+            key: The entry's. With none, it is about the container's own rows, not its entries.
+
+        Raises:
+            KeyError: If the key is missing.
+
+        Examples:
+            >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
+            >>> td.has_nulls("age"), td[:1].has_nulls("age")
+            (True, False)
+        """
         return holds_nulls(_find(self, key)[1])
 
     def decode(self, key: Key | None = None) -> Any:
-        """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls."""
+        """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls.
+
+        Args:
+            key: The entry's. With none, there is a dict for each row.
+
+        Raises:
+            KeyError: If the key is missing.
+
+        Examples:
+            >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
+            >>> td = td.set("pet", [1, 0], spec=Spec("categorical", labels=["cat", "dog"]))
+            >>> td.decode("pet"), td[1].decode()
+            (['dog', 'cat'], {'age': None, 'pet': 'cat'})
+        """
         path, entry, batch = _find(self, key)
         try:
             return decoded(entry, batch)
@@ -87,6 +154,7 @@ class SpecMethods(Node):
         Raises:
             RuntimeError: If an entry's dtype cannot hold its value.
             KeyError: If a value's key is missing.
+            TypeError: If a label, a time or a string is given with no key.
 
         Examples:
             >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
@@ -116,6 +184,8 @@ class SpecMethods(Node):
         Raises:
             RuntimeError: If a value would change, other than by rounding a float.
             KeyError: If the keys differ.
+            TypeError: If the template is no container.
+            ValueError: If an option is none of its choices.
 
         Examples:
             >>> pets = Spec("categorical", labels=["cat", "dog"])
@@ -137,6 +207,19 @@ class SpecMethods(Node):
         """These entries with the specs that `other` has for their keys, and its coordinates.
 
         This is how predictions get their labels, units and index back.
+
+        Args:
+            other: A container of the same batch size, such as the model's input.
+
+        Raises:
+            RuntimeError: If the batch sizes differ, or an entry does not fit its spec.
+            TypeError: If `other` is no container.
+
+        Examples:
+            >>> pets = Spec("categorical", labels=["cat", "dog"])
+            >>> batch = TensorDict(batch_size=[2]).set("pet", [0, 0], spec=pets)
+            >>> TensorDict(pet=[1, 0], batch_size=[2]).like(batch).decode("pet")
+            ['dog', 'cat']
         """
         if not isinstance(other, Node):
             raise EntryTypeError(f"expected a container, got {type(other).__name__}.")

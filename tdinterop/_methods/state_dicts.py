@@ -42,9 +42,21 @@ class StateDictMethods(Node):
     __slots__ = ()
 
     def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
-        """The entries under flat keys such as `"a.b"`, detached unless `keep_vars`.
+        """The entries under flat keys such as `"a.b"`, for a checkpoint. Specs are left out.
 
         A mask of nulls is under its entry's key with `":valid_rows"` or `":valid_items"` added.
+
+        Args:
+            prefix: Goes in front of every key.
+            keep_vars: Leave the tensors in the autograd graph. By default they are detached.
+
+        Raises:
+            KeyError: If two entries would get the same flat key.
+
+        Examples:
+            >>> td = TensorDict(batch_size=[2]).set(("user", "age"), [30, 0], valid=[True, False])
+            >>> list(td.state_dict())
+            ['user.age', 'user.age:valid_rows']
         """
         node = self if keep_vars else map_values(self, ValueOp(torch.detach, view=True))
         entries = dict(leaves(node))
@@ -64,7 +76,22 @@ class StateDictMethods(Node):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Self:
-        """Copy in a `state_dict()`, or with `assign` take its values as the entries."""
+        """Copy in a `state_dict()`, with its nulls. The specs stay this container's.
+
+        Args:
+            state_dict: Values under flat keys.
+            strict: If false, only the keys that both have are loaded.
+            assign: Take its values as the entries, instead of copying into those here.
+
+        Raises:
+            KeyError: If `strict`, and the keys differ.
+            RuntimeError: If a value does not fit, or was saved with other labels or another unit.
+
+        Examples:
+            >>> stats = TensorDict(obs={"mean": torch.zeros(2)})
+            >>> stats.load_state_dict({"obs.mean": torch.ones(2)})["obs", "mean"].tolist()
+            [1.0, 1.0]
+        """
         names, mask_names = _flat_names(self), _mask_names(self)
         if strict and names.keys() != state_dict.keys() - mask_names.keys():
             raise KeysDifferError(

@@ -33,7 +33,22 @@ class StructureMethods(Node):
     __slots__ = ()
 
     def select(self, *keys: Key, inplace: bool = False, strict: bool = True) -> Self:
-        """Only the given entries. With `strict`, a missing key is an error."""
+        """Only the given entries, which are shared, and keep their order and specs.
+
+        Args:
+            *keys: Strings, or tuples of strings for nested entries.
+            inplace: Remove the others from this container, instead of making a new one.
+            strict: If false, a missing key is passed over.
+
+        Raises:
+            KeyError: If `strict`, and a key is missing.
+            RuntimeError: If `inplace`, and the container is locked.
+
+        Examples:
+            >>> td = TensorDict(obs={"x": [1], "y": [2]}, name=["a"], batch_size=[1])
+            >>> td.select(("obs", "x"), "name").decode()
+            [{'obs': {'x': 1}, 'name': 'a'}]
+        """
         wanted = _top_keys(self, keys)
         if wanted is not None and not inplace:
             return around(self, {k: entry for k, entry in self._entries.items() if k in wanted})
@@ -49,14 +64,43 @@ class StructureMethods(Node):
         return _without(self, dropped if chosen else [(key,) for key in self._entries], inplace)
 
     def exclude(self, *keys: Key, inplace: bool = False, strict: bool = False) -> Self:
-        """All but the given entries. With `strict`, a missing key is an error."""
+        """All but the given entries. The rest are shared, and keep their order and specs.
+
+        Args:
+            *keys: Strings, or tuples of strings for nested entries.
+            inplace: Remove them from this container, instead of making a new one.
+            strict: Make a missing key an error.
+
+        Raises:
+            KeyError: If `strict`, and a key is missing.
+            RuntimeError: If `inplace`, and the container is locked.
+
+        Examples:
+            >>> td = TensorDict(obs={"x": [1], "y": [2]}, name=["a"], batch_size=[1])
+            >>> td.exclude(("obs", "x"), "name").decode()
+            [{'obs': {'y': 2}}]
+        """
         unwanted = _top_keys(self, keys)
         if unwanted is not None and not inplace:
             return around(self, {k: e for k, e in self._entries.items() if k not in unwanted})
         return _without(self, _existing(self, keys, strict), inplace)
 
     def rename_key_(self, old_key: Key, new_key: Key, safe: bool = False) -> Self:
-        """Move an entry to another key. With `safe`, refuse a key that is taken."""
+        """Move an entry to another key, with its spec and its nulls.
+
+        Args:
+            old_key: A string, or a tuple of strings for a nested entry.
+            new_key: Likewise. Within one container, the entry keeps its place in the order.
+            safe: Refuse a key that is taken. By default that entry is replaced.
+
+        Raises:
+            KeyError: If the old key is missing, or `safe` and the new one is taken.
+            RuntimeError: If the container is locked.
+
+        Examples:
+            >>> TensorDict(x=[1, 2], batch_size=[2]).rename_key_("x", ("obs", "x")).to_dict()
+            {'obs': {'x': tensor([1, 2])}}
+        """
         source, target = require_path(old_key), require_path(new_key)
         parent = find(self, source[:-1])
         order = [target[-1] if key == source[-1] else key for key in _keys_beside(self, source)]
@@ -71,7 +115,23 @@ class StructureMethods(Node):
         return self
 
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
-        """Bring nested entries to the top, under joined keys such as `"a.b"`."""
+        """Bring nested entries to the top, under joined keys such as `"a.b"`.
+
+        A nested container's own spec is dropped. A TensorClass gives a TensorDict, unless the new
+        keys are its fields.
+
+        Args:
+            separator: Goes between the parts of a key.
+            inplace: Change this container, instead of making a new one.
+
+        Raises:
+            KeyError: If two entries would get the same key.
+            RuntimeError: If a nested container has null rows, or `inplace` meets a lock.
+
+        Examples:
+            >>> list(TensorDict(obs={"x": [1], "y": [2]}).flatten_keys("/").keys())
+            ['obs/x', 'obs/y']
+        """
         for path, entry in walk(self):
             if isinstance(entry, Node) and has_null(entry._valid):
                 raise BatchError(
@@ -81,7 +141,21 @@ class StructureMethods(Node):
         return _regrouped(self, moves, inplace)
 
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
-        """Nest the entries whose keys hold the separator."""
+        """Nest the entries whose keys hold the separator.
+
+        Args:
+            separator: Where to split a key.
+            inplace: Change this container, instead of making a new one.
+
+        Raises:
+            KeyError: If two entries would get the same key, or one would lie under a leaf.
+            ValueError: If the separator is empty.
+            RuntimeError: If `inplace`, and the container is locked.
+
+        Examples:
+            >>> TensorDict({"obs.x": [1], "obs.y": [2]}).unflatten_keys().decode()
+            {'obs': {'x': [1], 'y': [2]}}
+        """
         if not separator:
             raise ArgumentError("the separator cannot be empty.")
         entries = shallow_copy(self)._entries
@@ -89,7 +163,17 @@ class StructureMethods(Node):
         return _regrouped(self, moves, inplace)
 
     def empty(self, recurse: bool = False, *, batch_size: SizeLike | None = None) -> Self:
-        """A container like this with no entries; `recurse` keeps the nested containers."""
+        """A container with this one's class, batch size, names and device, and no entries.
+
+        Args:
+            recurse: Keep the nested containers, empty too.
+            batch_size: Another batch size, which has no names.
+
+        Examples:
+            >>> out = TensorDict(obs={"x": [1, 2]}, batch_size=[2]).empty(recurse=True)
+            >>> out.to_dict(), len(out)
+            ({'obs': {}}, 2)
+        """
         if batch_size is not None:
             out = self._make({}, to_size(batch_size), None, self._device)
         else:
@@ -102,7 +186,15 @@ class StructureMethods(Node):
         return out
 
     def to_dict(self) -> dict[str, Any]:
-        """Nested plain dicts. Entries keep their wrapper only where they would be misread."""
+        """Nested plain dicts. Entries keep their wrapper only where they would be misread.
+
+        The tensors are shared. Specs and masks are dropped, so a null int reads as 0; `decode`
+        keeps the nulls.
+
+        Examples:
+            >>> TensorDict(obs={"x": [1, 2]}, name=["a", "b"], batch_size=[2]).to_dict()
+            {'obs': {'x': tensor([1, 2])}, 'name': ['a', 'b']}
+        """
         out: dict[str, Any] = dict(self._entries)
         for key, entry in out.items():
             if type(entry) is not Tensor:

@@ -53,6 +53,9 @@ def pack(
 
     Raises:
         RuntimeError: If a row is too long or is padded, or an entry must be named.
+        KeyError: If a key is missing.
+        TypeError: If `td` is no container with one batch dim, or the tokens are no sequences.
+        ValueError: If `max_length` is not positive, or an option is none of its choices.
 
     Examples:
         >>> td = TensorDict(input_ids=[[1], [2, 3, 4], [5, 6]], text=list("abc"), batch_size=[3])
@@ -110,6 +113,11 @@ def unpack(packs: TensorCollection) -> Any:
 
     Returns:
         A row for each part. The rows may share memory with the packs.
+
+    Raises:
+        KeyError: If the tokens or "seq_lengths" are missing.
+        RuntimeError: If the lengths do not add up to a pack's tokens, or an entry has neither one
+            item a token nor one a part.
 
     Examples:
         >>> td = TensorDict(input_ids=[[1], [2, 3, 4], [5, 6]], text=list("abc"), batch_size=[3])

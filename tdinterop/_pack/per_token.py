@@ -44,6 +44,9 @@ def find_per_token(
 
     Raises:
         RuntimeError: If an entry must be named, or is named and has other lengths.
+        KeyError: If a key is missing.
+        TypeError: If `td` is no container with one batch dim, or the tokens are no sequences.
+        ValueError: If a key in `per_row` is also the tokens, or in `per_token`.
 
     Examples:
         >>> td = TensorDict(input_ids=[[5, 6], [7]], weight=[[1, 2], [3]], batch_size=[2])

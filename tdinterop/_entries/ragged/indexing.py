@@ -93,7 +93,8 @@ class RaggedIndexing(RaggedItems):
             length: How many items it has, likewise.
 
         Raises:
-            IndexError: If the run does not lie within its row.
+            IndexError: If `dim` is out of range, or the run does not lie within its row.
+            RuntimeError: If a batch dim is given tensors, or does not have those rows.
 
         Examples:
             >>> r = RaggedTensor.from_list([torch.tensor([1, 2, 3]), torch.tensor([4, 5])])

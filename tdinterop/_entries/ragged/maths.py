@@ -185,35 +185,40 @@ class RaggedMaths(RaggedItems):
         return elementwise(self, torch.bitwise_not, [self])
 
     def abs(self) -> Self:
-        """The absolute values."""
+        """The absolute values.
+
+        Examples:
+            >>> RaggedTensor.from_list([torch.tensor([-1, 2]), torch.tensor([-3])]).abs().tolist()
+            [[1, 2], [3]]
+        """
         return elementwise(self, torch.abs, [self])
 
     def exp(self) -> Self:
-        """The exponentials."""
+        """The exponentials. See `abs` for an example."""
         return elementwise(self, torch.exp, [self])
 
     def log(self) -> Self:
-        """The natural logarithms."""
+        """The natural logarithms. See `abs` for an example."""
         return elementwise(self, torch.log, [self])
 
     def sqrt(self) -> Self:
-        """The square roots."""
+        """The square roots. See `abs` for an example."""
         return elementwise(self, torch.sqrt, [self])
 
     def sigmoid(self) -> Self:
-        """The logistic function of the values."""
+        """The logistic function of the values. See `abs` for an example."""
         return elementwise(self, torch.sigmoid, [self])
 
     def tanh(self) -> Self:
-        """The hyperbolic tangents."""
+        """The hyperbolic tangents. See `abs` for an example."""
         return elementwise(self, torch.tanh, [self])
 
     def isnan(self) -> Self:
-        """Which values are NaN."""
+        """Which values are NaN. See `abs` for an example."""
         return elementwise(self, torch.isnan, [self])
 
     def isfinite(self) -> Self:
-        """Which values are neither infinite nor NaN."""
+        """Which values are neither infinite nor NaN. See `abs` for an example."""
         return elementwise(self, torch.isfinite, [self])
 
     def where(self, condition: Tensor | RaggedItems, other: Operand) -> Self:
@@ -222,6 +227,9 @@ class RaggedMaths(RaggedItems):
         Args:
             condition: Bools: ragged rows of the same lengths, or a tensor that broadcasts.
             other: A number, or an operand like the condition.
+
+        Raises:
+            RuntimeError: If an operand has other lengths, or does not broadcast.
 
         Examples:
             >>> r = RaggedTensor.from_list([torch.tensor([1, 5]), torch.tensor([7])])
@@ -237,6 +245,9 @@ class RaggedMaths(RaggedItems):
             mask: Bools: ragged rows of the same lengths, or a tensor that broadcasts.
             value: A number that the dtype can hold.
 
+        Raises:
+            RuntimeError: If the mask does not fit the rows, or the dtype cannot hold the value.
+
         Examples:
             >>> r = RaggedTensor.from_list([torch.tensor([1, 5]), torch.tensor([7])])
             >>> r.masked_fill(r == 5, -100).tolist()
@@ -251,6 +262,10 @@ class RaggedMaths(RaggedItems):
         Args:
             min: The lower bound: a number, ragged rows of the same lengths, or one value a row.
             max: The upper bound, likewise.
+
+        Raises:
+            ValueError: If neither is given.
+            RuntimeError: If a bound has other lengths, or does not broadcast.
 
         Examples:
             >>> r = RaggedTensor.from_list([torch.tensor([1, 5]), torch.tensor([7])])

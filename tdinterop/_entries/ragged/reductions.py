@@ -38,6 +38,10 @@ class RaggedReductions(RaggedItems):
                 is a tensor if no ragged dim is left. Batch dims alone need rows of one shape.
             keepdim: Whether those dims stay, with size 1.
 
+        Raises:
+            IndexError: If a dim is out of range.
+            RuntimeError: If batch dims alone are reduced, and the rows differ in shape.
+
         Examples:
             >>> RaggedTensor.from_values(torch.tensor([1, 2, 4]), torch.tensor([2, 0, 1])).sum(1)
             tensor([3, 0, 4])
@@ -45,35 +49,96 @@ class RaggedReductions(RaggedItems):
         return self._reduce_dims("sum", dim, keepdim)
 
     def mean(self, dim: Dims = None, keepdim: bool = False) -> Any:
-        """The means, which are floats, as `sum` takes dims. An empty row gives NaN."""
+        """The means of the real items, which are floats. An empty row gives NaN.
+
+        Args:
+            dim: One dim or several, counted as in the padded tensor; by default all.
+            keepdim: Whether those dims stay, with size 1.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            RuntimeError: If batch dims alone are reduced, and the rows differ in shape.
+
+        Examples:
+            >>> r = RaggedTensor.from_list([torch.tensor([1, 2]), torch.tensor([6])])
+            >>> r.mean(1).tolist(), r.mean().item()
+            ([1.5, 6.0], 3.0)
+        """
         return self._reduce_dims("mean", dim, keepdim)
 
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Any:
-        """The greatest items, over dims as for `sum`.
+        """The greatest items. An empty row gives minus infinity, or the least integer.
 
-        An empty row gives minus infinity, or the least integer.
+        See `sum` for an example.
+
+        Args:
+            dim: One dim or several, counted as in the padded tensor; by default all.
+            keepdim: Whether those dims stay, with size 1.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            RuntimeError: If batch dims alone are reduced, and the rows differ in shape.
         """
         return self._reduce_dims("amax", dim, keepdim)
 
     def amin(self, dim: Dims = None, keepdim: bool = False) -> Any:
-        """The least items, over dims as for `sum`.
+        """The least items. An empty row gives infinity, or the greatest integer.
 
-        An empty row gives infinity, or the greatest integer.
+        See `sum` for an example.
+
+        Args:
+            dim: One dim or several, counted as in the padded tensor; by default all.
+            keepdim: Whether those dims stay, with size 1.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            RuntimeError: If batch dims alone are reduced, and the rows differ in shape.
         """
         return self._reduce_dims("amin", dim, keepdim)
 
     def any(self, dim: Dims = None, keepdim: bool = False) -> Any:
-        """Whether any item is true, as `sum` takes dims. An empty row gives False."""
+        """Whether any item is true. An empty row gives False.
+
+        Args:
+            dim: One dim or several, counted as in the padded tensor; by default all.
+            keepdim: Whether those dims stay, with size 1.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            RuntimeError: If batch dims alone are reduced, and the rows differ in shape.
+
+        Examples:
+            >>> ids = RaggedTensor.from_list([torch.tensor([5, 0]), torch.tensor([7])])
+            >>> (ids == 0).any(1)
+            tensor([ True, False])
+        """
         return self._reduce_dims("any", dim, keepdim)
 
     def all(self, dim: Dims = None, keepdim: bool = False) -> Any:
-        """Whether all items are true, as `sum` takes dims. An empty row gives True."""
+        """Whether all items are true. An empty row gives True. See `any` for an example.
+
+        Args:
+            dim: One dim or several, counted as in the padded tensor; by default all.
+            keepdim: Whether those dims stay, with size 1.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            RuntimeError: If batch dims alone are reduced, and the rows differ in shape.
+        """
         return self._reduce_dims("all", dim, keepdim)
 
     def logsumexp(self, dim: Dims = None, keepdim: bool = False) -> Any:
-        """The logarithm of the sum of exponentials, over dims as for `sum`.
+        """The logarithm of the sum of exponentials. An empty row gives minus infinity.
 
-        An empty row gives minus infinity.
+        See `sum` for an example.
+
+        Args:
+            dim: One dim or several, counted as in the padded tensor; by default all.
+            keepdim: Whether those dims stay, with size 1.
+
+        Raises:
+            IndexError: If a dim is out of range.
+            RuntimeError: If batch dims alone are reduced, and the rows differ in shape.
         """
         return self._reduce_dims("logsumexp", dim, keepdim)
 
@@ -83,6 +148,10 @@ class RaggedReductions(RaggedItems):
         Args:
             dim: Counted as in the padded tensor, so 1 is within the rows of one batch dim.
 
+        Raises:
+            IndexError: If `dim` is out of range.
+            RuntimeError: If it is a batch dim, and the rows differ in shape.
+
         Examples:
             >>> RaggedTensor.from_values(torch.ones(3), torch.tensor([2, 1])).softmax(1).tolist()
             [[0.5, 0.5], [1.0]]
@@ -91,12 +160,32 @@ class RaggedReductions(RaggedItems):
         return self._scan(lambda tensor, at: to_floats(tensor).softmax(at), runs, dim)
 
     def log_softmax(self, dim: int) -> Self:
-        """The logarithm of `softmax`."""
+        """The logarithm of `softmax`. See `softmax` for an example.
+
+        Args:
+            dim: Counted as in the padded tensor, so 1 is within the rows of one batch dim.
+
+        Raises:
+            IndexError: If `dim` is out of range.
+            RuntimeError: If it is a batch dim, and the rows differ in shape.
+        """
         runs = functools.partial(softmax_runs, log=True)
         return self._scan(lambda tensor, at: to_floats(tensor).log_softmax(at), runs, dim)
 
     def cumsum(self, dim: int) -> Self:
-        """The running sums along one dim, which is counted as for `softmax`."""
+        """The running sums along one dim.
+
+        Args:
+            dim: Counted as in the padded tensor, so with 1 the sum starts again in each row.
+
+        Raises:
+            IndexError: If `dim` is out of range.
+            RuntimeError: If it is a batch dim, and the rows differ in shape.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.arange(5), torch.tensor([3, 2])).cumsum(1).tolist()
+            [[0, 1, 3], [3, 7]]
+        """
         return self._scan(torch.cumsum, cumsum_runs, dim)
 
     def _scan(

@@ -39,6 +39,8 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
     It behaves as its padded tensor would on the real items, with dims counted as there: it has
     the operators, torch's element-wise functions, reductions, and slices within rows.
 
+    Make one with `from_list`, `from_values` or `from_padded`. The class itself cannot be called.
+
     Examples:
         >>> ids = RaggedTensor.from_list([torch.tensor([1, 2, 3]), torch.tensor([4, 5])])
         >>> (ids[:, 1:] * 10).sum(1)
@@ -52,13 +54,40 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
 
     @staticmethod
     def from_list(rows: Sequence[Any], batch_size: SizeLike | None = None) -> RaggedTensor:
-        """Copy a list of tensors, or nested lists whose lengths are `batch_size`."""
+        """Copy a list of tensors, one for each row.
+
+        Args:
+            rows: Tensors with the same number of dims, at least one. Their dtypes are united.
+            batch_size: For several batch dims, the lengths of the nested lists in `rows`.
+
+        Raises:
+            TypeError: If a row is no tensor.
+            RuntimeError: If the rows' numbers of dims differ, or the lists are not `batch_size`.
+
+        Examples:
+            >>> RaggedTensor.from_list([torch.ones(2, 4), torch.ones(5, 4)])
+            RaggedTensor(batch_size=[2], rows=f32[*, 4])
+        """
         batch = Size([len(rows)]) if batch_size is None else to_size(batch_size)
         return RaggedTensor._from_rows(unnest(list(rows), batch), batch)
 
     @staticmethod
     def from_values(values: Tensor, lengths: Tensor) -> RaggedTensor:
-        """Cut `values` along dim 0 into rows of the given lengths, sharing them if it can."""
+        """Cut `values` along dim 0 into rows of the given lengths, sharing them if it can.
+
+        Args:
+            values: The items of all rows, one after another.
+            lengths: A tensor of int32 or int64, whose shape is the batch size. To read one on a
+                device, this waits for it.
+
+        Raises:
+            RuntimeError: If a length is negative, or they do not add up to `len(values)`.
+            ValueError: If the lengths have another dtype, or either has no dims.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.arange(5), torch.tensor([3, 0, 2])).tolist()
+            [[0, 1, 2], [], [3, 4]]
+        """
         if lengths.dtype not in (torch.int32, torch.int64) or not (lengths.ndim and values.ndim):
             raise ArgumentError("expected integer lengths and values, each with at least one dim.")
         counts = lengths.to("cpu", torch.int64)
@@ -82,6 +111,10 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
             mask: True, or 1, on the real items. Its last dim becomes the ragged one. To read a
                 mask on a device, this waits for it.
 
+        Raises:
+            RuntimeError: If the mask does not fit, or holds numbers other than 0 and 1.
+            TypeError: If either is no tensor.
+
         Examples:
             >>> ids = torch.tensor([[0, 7, 8], [0, 0, 9]])
             >>> RaggedTensor.from_padded(ids, ids != 0).tolist()
@@ -104,7 +137,15 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         return RaggedTensor._from_items(items, lengths, mask.shape[:-1])
 
     def values(self) -> Tensor:
-        """The rows joined along their first dim, the reverse of `from_values`. It may be a view."""
+        """The rows joined along their first dim, the reverse of `from_values`. It may be a view.
+
+        Raises:
+            RuntimeError: If the rows differ in another dim too.
+
+        Examples:
+            >>> RaggedTensor.from_list([torch.tensor([1, 2]), torch.tensor([3])]).values()
+            tensor([1, 2, 3])
+        """
         return self._items()
 
     def map_values(self, fn: Callable[..., Tensor], *others: RaggedTensor) -> RaggedTensor:
@@ -112,7 +153,12 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
 
         Args:
             fn: Takes `values()`, and returns a tensor with one item for each. A module will do.
-            others: Rows of the same lengths, whose `values()` are the next arguments.
+            *others: Rows of the same lengths, whose `values()` are the next arguments.
+
+        Raises:
+            RuntimeError: If the lengths or the result's count of items differ, or the rows differ
+                in more than their first dim.
+            TypeError: If one of `others` is no RaggedTensor.
 
         Examples:
             >>> ids = RaggedTensor.from_list([torch.tensor([1, 2]), torch.tensor([0])])
@@ -168,12 +214,22 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         return self._dense()
 
     def tolist(self) -> Any:
-        """The numbers in nested lists."""
+        """The numbers in nested lists.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.arange(3), torch.tensor([2, 1])).tolist()
+            [[0, 1], [2]]
+        """
         rows = self.detach().to("cpu")._rows()
         return nest([row.tolist() for row in rows], self.batch_size)
 
     def numel(self) -> int:
-        """How many numbers the rows hold."""
+        """How many numbers the rows hold. `len` counts the rows.
+
+        Examples:
+            >>> RaggedTensor.from_list([torch.ones(2, 4), torch.ones(1, 4)]).numel()
+            12
+        """
         return int(self._table().prod(1).sum())
 
     @property
@@ -193,6 +249,15 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
 
         Args:
             requires_grad: Only a leaf can be given False.
+
+        Raises:
+            RuntimeError: If the values are integers, or False is given to a view or no leaf.
+
+        Examples:
+            >>> r = RaggedTensor.from_list([torch.ones(2), torch.ones(1)]).requires_grad_()
+            >>> r.mean(1).sum().backward()
+            >>> r.grad.tolist(), r.detach().requires_grad
+            ([[0.5, 0.5], [1.0]], False)
         """
         if self.requires_grad and not requires_grad and self._is_view:
             raise BatchError("only a leaf can stop requiring grad, and no view. Use detach().")
@@ -201,11 +266,19 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         return self
 
     def detach(self) -> RaggedTensor:
-        """The same rows, cut off from the autograd graph."""
+        """The same rows, cut off from the autograd graph. See `requires_grad_` for an example."""
         return self._with_buffer(self._read()[1].detach())
 
     def clone(self) -> RaggedTensor:
-        """A copy of the rows."""
+        """A copy of the rows.
+
+        Examples:
+            >>> r = RaggedTensor.from_list([torch.tensor([1, 2]), torch.tensor([3])])
+            >>> labels = r.clone()
+            >>> labels[:, :1] = -100
+            >>> labels.tolist(), r.tolist()
+            ([[-100, 2], [-100]], [[1, 2], [3]])
+        """
         _, values, layout = self._read()
         return self._copy_of(values, layout)
 
@@ -215,7 +288,18 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
         return self._layout[..., SIZES].clone()
 
     def unbind(self, dim: int = 0) -> tuple[Any, ...]:
-        """Views of the rows along a batch dim: tensors, or ragged if batch dims remain."""
+        """Views of the rows along a batch dim: tensors, or ragged if batch dims remain.
+
+        Args:
+            dim: One of the batch dims.
+
+        Raises:
+            IndexError: If `dim` is none of them.
+
+        Examples:
+            >>> RaggedTensor.from_values(torch.arange(3), torch.tensor([2, 1])).unbind()
+            (tensor([0, 1]), tensor([2]))
+        """
         op = plan_unbind(self.batch_size, find_dim(dim, len(self.batch_size)))
         return tuple(self._rows() if op.rank == 1 else self._split(op, op.batches))
 
@@ -228,6 +312,10 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
             fill: A number that the dtype can hold.
             side: Where the padding goes: "right" or "left".
             length: The size of the rows' first dim in the result. A longer row is an error.
+
+        Raises:
+            RuntimeError: If the dtype cannot hold `fill`, or a row is longer than `length`.
+            ValueError: If `side` is neither.
 
         Examples:
             >>> RaggedTensor.from_list([torch.tensor([1, 2]), torch.tensor([3])]).padded(length=3)
@@ -248,7 +336,19 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
     def mask(self, side: str = "right", dims: int = 1, *, length: int | None = None) -> Tensor:
         """True where `padded(side=side, length=length)` holds data.
 
-        It has the batch dims, and each row's first `dims`.
+        Args:
+            side: Where the padding goes: "right" or "left".
+            dims: How many of a row's dims the mask has, after the batch dims.
+            length: The size of the rows' first dim in the result; by default the longest.
+
+        Raises:
+            RuntimeError: If a row is longer than `length`.
+            ValueError: If `side` is neither, or the rows do not have so many dims.
+
+        Examples:
+            >>> RaggedTensor.from_list([torch.ones(2), torch.ones(1)]).mask("left")
+            tensor([[ True,  True],
+                    [False,  True]])
         """
         longest = self._padded_shape(length)
         if not 1 <= dims <= len(longest):
@@ -260,25 +360,42 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
 
         It shares the memory where torch's layout allows: if the rows' first dim is the ragged
         one. Those made from rows of equal lengths can be combined.
+
+        Raises:
+            RuntimeError: If there are more batch dims, or the rows differ in more than one dim.
+
+        Examples:
+            >>> jagged = RaggedTensor.from_list([torch.ones(2, 4), torch.ones(1, 4)]).to_nested()
+            >>> jagged.layout, jagged.offsets().tolist()
+            (torch.jagged, [0, 2, 3])
         """
         return to_jagged(self)
 
     def to(self, *args: Any, **kwargs: Any) -> RaggedTensor:
-        """Move or cast the rows, as `Tensor.to` does."""
+        """Move or cast the rows, as `Tensor.to` does. The lengths stay on the CPU.
+
+        Args:
+            *args: A device, a dtype, or a tensor to take both from.
+            **kwargs: The keywords of `Tensor.to`, such as `non_blocking`.
+
+        Examples:
+            >>> RaggedTensor.from_list([torch.ones(2), torch.ones(1)]).to(torch.int64).tolist()
+            [[1, 1], [1]]
+        """
         values = self._values()
         moved = values.to(*args, **kwargs)
         return self if moved is values else self._with_values(moved)
 
     def float(self) -> RaggedTensor:
-        """Cast the rows to float32."""
+        """Cast the rows to float32. See `to` for an example."""
         return self.to(torch.float32)
 
     def long(self) -> RaggedTensor:
-        """Cast the rows to int64."""
+        """Cast the rows to int64. See `to` for an example."""
         return self.to(torch.int64)
 
     def cpu(self) -> RaggedTensor:
-        """Move the rows to the CPU."""
+        """Move the rows to the CPU. See `to` for an example."""
         return self.to("cpu")
 
     @classmethod
