@@ -171,7 +171,8 @@ class MappingMethods(Node):
             item: A tensor or array that starts with the batch size, a list with one item a row, a
                 mapping to nest, or one object for the whole batch.
             inplace: Write into the entry if it exists.
-            spec: What the values mean, such as the labels of codes.
+            spec: What the values mean. Labels, times and decimals are encoded by it, and a
+                categorical with no labels takes those of the strings, sorted.
             valid: False on nulls: a mask of the batch's shape, one of the entry's own shape, or a
                 tuple of both. Null slots are given NaN, the null code or zero, in a copy.
             non_blocking: Ignored, since the write always waits. tensordict's programs pass it.
@@ -185,8 +186,9 @@ class MappingMethods(Node):
 
         Examples:
             >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
-            >>> td.set("pet", [1, 0], spec=Spec("categorical", labels=["cat", "dog"])).decode()
-            [{'age': 30, 'pet': 'dog'}, {'age': None, 'pet': 'cat'}]
+            >>> td = td.set("pet", ["dog", "cat"], spec=Spec("categorical"))
+            >>> td["pet"], td.decode("age")
+            (tensor([1, 0]), [30, None])
         """
         if spec is not None or valid is not None:
             if inplace:
