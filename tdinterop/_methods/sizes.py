@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Self, overload
@@ -100,7 +101,7 @@ class SizeMethods(Node):
 
     def numel(self) -> int:
         """The number of rows. See `size` for an example."""
-        return self._batch_size.numel()
+        return math.prod(self._batch_size)  # Size.numel() would fix a dynamic size in a graph.
 
     def bytes(self) -> int:
         """The size in bytes of the tensor data that the entries show.

@@ -47,6 +47,7 @@ class Node(Nested, Ranked):
 
     _fields_by_name: ClassVar[Any] = None  # The only keys that it may have, if there are such.
     _plain: ClassVar[type[Node]]  # What a nested mapping becomes: TensorDict.
+    _idle_cast_copies: ClassVar[bool] = False  # Whether a cast that changes nothing is a copy().
 
     _entries: dict[str, Stored]
     _batch_size: Size

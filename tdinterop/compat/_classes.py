@@ -54,6 +54,8 @@ class _Field(Field):
             if batch and np.shape(value)[: len(batch)] == batch:
                 raise ArgumentError("with nocast this array would not follow the rows.")
             return NonTensorData(value)
+        if type(value) in (bool, int, float) and not batch and "autocast" not in self._flags:
+            return value  # It becomes a tensor, whatever the annotation, so stacked ones compute.
         if len(self._classes) == 1 and is_mapping(value) and not isinstance(value, Node):
             (cls,) = self._classes
             if issubclass(cls, TensorClass):

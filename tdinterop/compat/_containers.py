@@ -9,6 +9,7 @@ object. So ragged rows come out as jagged tensors, and objects are always wrappe
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -32,7 +33,9 @@ from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import SizeLike
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import ABSENT, Node, attach, find, item, replace_entries, walk
-from tdinterop.compat._objects import StandIn, wrap
+from tdinterop.compat._objects import WRAPPERS, StandIn, wrap
+
+_IN_A_FOLDER = "tensordict.safetensors"
 
 
 def jagged(value: Any) -> Any:
@@ -71,10 +74,22 @@ def refuse(**options: object) -> None:
             raise ArgumentError(f"tdinterop cannot honour this value of {name}. Leave it out.")
 
 
+def _target(prefix: FilePath, options: dict[str, Any]) -> FilePath:
+    """The file for tensordict's folder. Its own options are taken out of `options`."""
+    options.pop("num_threads", None)
+    options.pop("copy_existing", None)  # Mapped tensors are always copied.
+    refuse(return_early=options.pop("return_early", False))
+    path = os.path.join(prefix, _IN_A_FOLDER) if os.path.isdir(prefix) else prefix
+    if not options.pop("existsok", True) and os.path.exists(path):
+        raise FileExistsError(f"{path} exists. Pass existsok=True to replace it.")
+    return path
+
+
 class Habits(TensorCollection):
     """What the two container forms share. `num_threads` and the like have no effect."""
 
     __slots__ = ()
+    _idle_cast_copies = True
 
     def __getitem__(self, index: Any) -> Any:
         return jagged(super().__getitem__(index))
@@ -164,21 +179,34 @@ class Habits(TensorCollection):
         """A locked copy in one buffer."""
         return super().consolidate()
 
-    def save(self, prefix: FilePath, *, num_threads: int = 0, **options: Any) -> None:
+    def contiguous(self) -> Self:
+        """A new container, whose tensors are contiguous."""
+        return TensorCollection.copy(super().contiguous())  # type: ignore[return-value]
+
+    def clone(self, recurse: bool = True) -> Self:
+        """A copy, also of the Python objects."""
+        out = super().clone(recurse)
+        for _, node in [((), out), *walk(out)] if recurse else ():
+            for key, entry in node._entries.items() if isinstance(node, Node) else ():
+                if isinstance(entry, WRAPPERS):
+                    node._entries[key] = copy.deepcopy(entry)
+        return out
+
+    def save(self, prefix: FilePath, **options: Any) -> None:
         """Write one file."""
-        super().save(prefix, **options)
+        super().save(_target(prefix, options), **options)
 
-    def memmap(self, prefix: FilePath, *, num_threads: int = 0, **options: Any) -> Self:
+    def memmap(self, prefix: FilePath, **options: Any) -> Self:
         """A copy that lives in a file."""
-        return super().memmap(prefix, **options)
+        return super().memmap(_target(prefix, options), **options)
 
-    def memmap_(self, prefix: FilePath, *, num_threads: int = 0, **options: Any) -> Self:
+    def memmap_(self, prefix: FilePath, **options: Any) -> Self:
         """Move the entries into a file."""
-        return super().memmap_(prefix, **options)
+        return super().memmap_(_target(prefix, options), **options)
 
-    def memmap_like(self, prefix: FilePath, *, num_threads: int = 0, **options: Any) -> Self:
+    def memmap_like(self, prefix: FilePath, **options: Any) -> Self:
         """Zeros like these entries, in a file."""
-        return super().memmap_like(prefix, **options)
+        return super().memmap_like(_target(prefix, options), **options)
 
     @classmethod
     def load_memmap(
@@ -192,6 +220,8 @@ class Habits(TensorCollection):
         allow_pickle: bool = False,
     ) -> Any:
         """Open a saved container. Writes reach its file, if that is writable, unless `mode="c"`."""
+        inside = os.path.join(prefix, _IN_A_FOLDER)
+        prefix = inside if os.path.isfile(inside) else prefix
         if mode is None:
             stays = device is None or torch.device(device).type == "cpu"
             mode = "r+" if stays and os.access(prefix, os.W_OK) else "c"

@@ -100,3 +100,15 @@ def test_masks_and_strings_are_constants_that_a_program_checks(kind):
     assert module(batch(True)).decode() == model(batch(True)).decode()
     with pytest.raises(ValueError, match="tree spec"):
         module(batch(False))
+
+
+@needs_compiler
+def test_numel_leaves_the_batch_size_dynamic():
+    class Scaled(torch.nn.Module):
+        def forward(self, batch):
+            return batch["x"] * batch.numel()
+
+    short, long = (TensorDict(x=torch.ones(n), batch_size=[n]) for n in (3, 5))
+    shapes = {"batch": {"x": {0: torch.export.Dim("rows")}}}
+    program = torch.export.export(Scaled(), (short,), dynamic_shapes=shapes)
+    assert program.module()(long).tolist() == [5] * 5

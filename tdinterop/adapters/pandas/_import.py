@@ -93,7 +93,7 @@ def from_pandas(
     if model is not None and not isinstance(model, TensorCollection):
         raise TypeError(
             f"expected a container for {option}, got {type(model).__name__}. "
-            "Pass what from_pandas gave for the other table."
+            "Pass what from_pandas gave for the other table. Call a TensorDictParams for its own."
         )
     specs = {} if model is None else _specs(model)
     if like is not None:

@@ -272,3 +272,34 @@ def test_torchs_function_does_what_it_does_to_a_tensor(name):
     if name != "numel":
         result = tuple(part["x"] for part in result) if type(result) is tuple else result["x"]
     torch.testing.assert_close(result, getattr(torch, name)(x, *args))
+
+
+@pytest.mark.parametrize("call", ["float", "float32", "contiguous"])
+def test_a_call_that_changes_nothing_gives_a_new_container(call):
+    td = lib.TensorDict(x=X, batch_size=[2])
+    getattr(td, call)()["x"] = X + 1
+    assert td["x"] is X
+
+
+def test_numbers_in_fields_stack_to_tensors():
+    @lib.tensorclass
+    class Reward:
+        value: float
+        done: bool
+
+    rewards = torch.stack([Reward(1.5, False), Reward(2.5, True)])
+    assert ((rewards.value * 2).tolist(), rewards.done.dtype) == ([3, 5], torch.bool)
+
+
+def test_a_clone_has_its_own_objects():
+    td = lib.TensorDict(inner={"rows": [{"a": 1}, {"a": 2}]}, batch_size=[2])
+    td.clone()["inner", "rows"][0]["a"] = 9
+    assert td["inner", "rows"] == [{"a": 1}, {"a": 2}]
+
+
+def test_a_folder_that_exists_takes_the_file(tmp_path):
+    td = lib.TensorDict(x=X, batch_size=[2]).memmap(tmp_path, copy_existing=True, num_threads=2)
+    td[0] = {"x": 7.0}
+    assert lib.load_memmap(tmp_path)["x"].tolist() == [7, 2]
+    with pytest.raises(FileExistsError):
+        td.save(tmp_path, existsok=False)
