@@ -526,7 +526,10 @@ def _truths(node: Node, fn: Callable[[Tensor], Tensor]) -> list[bool]:
         truths.append(bool(fn(tensor)))
         return tensor
 
-    map_values(node, ValueOp(record))
+    # A null is false, whether its slot holds 0 or NaN.
+    has_nulls = any(kind(leaf)._numeric and holds_nulls(leaf) for _, leaf in leaves(node))
+    as_bools = ValueOp(Tensor.bool)
+    map_values(fill_nulls(map_values(node, as_bools), 0) if has_nulls else node, ValueOp(record))
     return truths
 
 

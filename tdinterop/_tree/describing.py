@@ -111,7 +111,13 @@ def _to_masks(node: Node, own: Described, valid: object) -> tuple[Tensor | None,
         return own.rows, own.items
     rows, items, batch = None, None, node._batch_size
     for given in valid if isinstance(valid, tuple) else (valid,):
-        mask = kind(to_entry(given, NO_BATCH if isinstance(given, bool) else batch))._fit(batch)
+        try:
+            mask = kind(to_entry(given, NO_BATCH if isinstance(given, bool) else batch))._fit(batch)
+        except BatchError as error:
+            raise BatchError(
+                f"expected valid= to have a bool for each row of the batch size {list(batch)}, or "
+                "for each number of the entry."
+            ) from error
         mask = kind(mask)._map_values(_OWN_MASK, ())
         if isinstance(mask, Tensor) and mask.shape == batch:
             rows = mask

@@ -19,7 +19,13 @@ from tdinterop._keys import Path
 from tdinterop._plans.devices import CPU
 from tdinterop._plans.dims import Names
 
-ABSENT: Any = object()
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "<not given>"
+
+
+ABSENT: Any = _Absent()
 _new = object.__new__
 
 

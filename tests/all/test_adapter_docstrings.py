@@ -3,10 +3,12 @@
 import pytest
 from docstrings import faults, public, run_examples
 
+import tdinterop
 from tdinterop import adapters
 
 # Ray's examples need a cluster, and run in its own environment.
 NAMES = public(*(getattr(adapters, name) for name in adapters._NAMES if name != "ray"))
+NAMES += [each for each in public(tdinterop) if each[0].endswith("_pandas")]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ NAMES = public(*(getattr(tdinterop, home) for home in HOMES), tdinterop)
 )
 def test_help(name, value, module, owner, tmp_path):
     assert faults(value, module, owner) == []
+    if name.endswith("_pandas"):
+        pytest.importorskip("pandas")  # They run with the adapters too.
     report = run_examples(name, value, module, tmp_path)
     assert not report, report
 

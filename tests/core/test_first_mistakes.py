@@ -92,3 +92,15 @@ def test_named_dims_in_another_order_are_not_paired(pair):
     )
     with pytest.raises(RuntimeError, match="dims"):
         pair(a, b)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_null_is_false_whatever_its_slot_holds(dtype):
+    td = TensorDict(batch_size=[2]).set("x", torch.ones(2, dtype=dtype), valid=[True, False])
+    assert (td.all(), td.all(skip_nulls=True), td.any(), td[1:].any()) == (False, True, True, False)
+
+
+def test_lengths_may_be_a_list_and_a_short_mask_is_named():
+    assert tdinterop.RaggedTensor.from_values(torch.arange(3), [1, 2]).tolist() == [[0], [1, 2]]
+    with pytest.raises(RuntimeError, match="valid="):
+        TensorDict(batch_size=[2]).set("x", [1, 2], valid=[True])

@@ -45,8 +45,8 @@ def parameters_of(value):
     if isinstance(value, property):
         return []
     if inspect.isclass(value):
-        if "__init__" not in own_members(value):
-            return []
+        if value is tdinterop.TensorClass or "__init__" not in own_members(value):
+            return []  # The arguments of a TensorClass are its subclass's fields.
         value = value.__init__
     return [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
 

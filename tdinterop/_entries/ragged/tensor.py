@@ -88,6 +88,7 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
             >>> RaggedTensor.from_values(torch.arange(5), torch.tensor([3, 0, 2])).tolist()
             [[0, 1, 2], [], [3, 4]]
         """
+        lengths = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths, device="cpu")
         if lengths.dtype not in (torch.int32, torch.int64) or not (lengths.ndim and values.ndim):
             raise ArgumentError("expected integer lengths and values, each with at least one dim.")
         counts = lengths.to("cpu", torch.int64)
