@@ -118,7 +118,9 @@ def _join_column(column: list[Any], nodes: Sequence[Node], op: JoinOp, batch: Si
         if not all(issubclass(cls, Node) for cls in types):
             column, op = _as_nodes(column, sizes, op), dataclasses.replace(op, missing=True)
         return join_nodes(_even_nodes(column, op, op.rank + len(batch) - len(op.batch)), op, True)
-    if not (op.lazy and types == {Tensor} and has_one_dtype(column)):
+    is_plain = op.lazy and types == {Tensor} and has_one_dtype(column)
+    # Beside rows that have dims, a part with only NaN is nulls.
+    if not (is_plain and len({part.ndim for part in column}) == 1):
         mixes = any(node._spec and "pandas" in node._spec.source for node in nodes)
         column = unite_leaves(column, sizes, lazy=op.lazy, missing=op.missing, mixes=mixes)
     return join_entries(column, op, batch)
