@@ -23,12 +23,12 @@ from tdinterop._files.saving import new_file, save, sync_folder
 from tdinterop._files.stores import OBJECT_STORES, Store, scratch_path
 from tdinterop._tree.node import Node
 from tdinterop.data._file import File
+from tdinterop.data._finding import is_data
 from tdinterop.data._mapped import Mapped
 from tdinterop.data._types import without_rows
 
 FORMAT = 1
 INDEX = "_index"
-OURS, PARQUET = (".safetensors",), (".parquet", ".parq", ".pq")
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{24}-[0-9]{5,}\.safetensors")
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]*")
 _MARK = b"This folder says which shards are data. Never delete a part of it.\n"
@@ -277,7 +277,7 @@ def data_files(folder: Folder) -> dict[str, Any]:
                 place = os.path.realpath(name) if folder.store.is_local else name
                 waiting += [] if place in places else [name]
                 places.add(place)
-            elif name.endswith(OURS + PARQUET):
+            elif is_data(folder.store, name, info):
                 found[name] = info
     return found
 

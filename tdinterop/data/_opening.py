@@ -17,8 +17,9 @@ from tdinterop._files.stores import Options, Store, find_store
 from tdinterop._keys import Key, Path
 from tdinterop._tree.node import Node
 from tdinterop.data._dataset import Dataset
-from tdinterop.data._file import File
-from tdinterop.data._index import INDEX, OURS, PARQUET, SHARD_NAME, Commit, Folder, data_files
+from tdinterop.data._file import File, for_each
+from tdinterop.data._finding import WAY_IN, check_no_delta_table, is_named, is_parquet, matches
+from tdinterop.data._index import INDEX, SHARD_NAME, Commit, Folder, data_files
 from tdinterop.data._shards import OwnShards, Shards, survey
 from tdinterop.data._types import as_class, convert, selected, type_of, without_rows
 
@@ -34,7 +35,9 @@ def open_dataset(
     storage_options: Options = None,
     cache: FilePath | None = None,
 ) -> Dataset:
-    """Open many files as one data set, whose types are united as `cat` unites them.
+    """Open many files as one data set, in which each key's types are united as `cat` unites them.
+
+    Our files must have the same keys. A column that some Parquet files lack has nulls there.
 
     Args:
         source: A file, a folder, a glob or a list of such, as paths or fsspec URLs. The files are
@@ -71,12 +74,15 @@ def open_dataset(
     stores: dict[str, Store] = {}
     for each in sources:
         store, path = find_store(each, storage_options)
+        before = len(found.files)
         # Files of one file system share a store, which keeps the pickle small.
         found.add(stores.setdefault(str(id(store.fs)), store), path, os.fspath(each))
+        if len(sources) > 1:
+            found.claim(found.files[before:], path, store.name(path))
     if found.is_parquet():
         from tdinterop.data._parquet import ParquetShards
 
-        shards: Shards = ParquetShards(found.files, found.roots, keys, kept, like is None)
+        shards: Shards = ParquetShards(found.files, found.roots, keys, kept, like)
     else:
         whole = next((c for c in found.commits if len(c.shards) == len(found.files)), None)
         shards = _own_shards(found.files, whole, keys, kept, like is None)
@@ -128,6 +134,13 @@ def _to_keys(columns: Iterable[Key]) -> list[Path]:
     return list(dict.fromkeys(keys))
 
 
+def _why_empty(folder: Folder) -> str:
+    problem, marks = "found no .safetensors or .parquet file", ("state.json", "dataset_dict.json")
+    if any(folder.store.fs.exists(f"{folder.path}/{name}") for name in marks):
+        return f"{problem}. Open what save_to_disk() wrote with wrap_dataset(load_from_disk(path))"
+    return f"{problem}. {WAY_IN}"
+
+
 @dataclass
 class _Found:
     """The files of the sources so far."""
@@ -138,6 +151,22 @@ class _Found:
     _indexed: dict[tuple[Store, str], dict[str, tuple[int, File]] | None] = field(
         default_factory=dict
     )
+    # By file: the path and the name of the source that gave it.
+    _owners: dict[tuple[Store, str], tuple[str, str]] = field(default_factory=dict)
+
+    def claim(self, files: list[File], source: str, name: str) -> None:
+        """Refuse files that another source has given. To repeat the very same one is deliberate."""
+        resolve, source = functools.cache(os.path.realpath), source.rstrip("/")
+        for file in files:
+            # Not the file's own link: a download cache has one copy for equal files.
+            parent, _, last = file.path.rpartition("/")
+            place = f"{resolve(parent)}/{last}" if file.store.is_local else file.path
+            first, called = self._owners.setdefault((file.store, place), (source, name))
+            if first != source:
+                raise ArgumentError(
+                    f"{file.name} is in both {called} and {name}, so its rows would come twice. "
+                    "Leave one out, or repeat the very same entry if you mean that."
+                )
 
     def add(self, store: Store, path: str, given: str = "") -> None:
         """Take in one source, which the user has spelled as `given`."""
@@ -148,15 +177,16 @@ class _Found:
         plain = path.partition("?")[0] if is_http else path
         if glob.has_magic(given) and glob.has_magic(plain) and (is_http or not fs.exists(path)):
             return self._add_glob(store, path, given)
-        is_file = (plain.endswith(OURS + PARQUET) or plain != path) if is_http else fs.isfile(path)
+        is_file = (is_named(plain) or plain != path) if is_http else fs.isfile(path)
         is_marked = not is_file and folder.is_marked()
         if is_marked and (commit := folder.sound_commit()) is not None:
             self.commits.append(commit)
             return self._extend(list(map(folder.file, commit.shards)), "")
         if is_marked or (not is_file and (plain.endswith("/") if is_http else fs.isdir(path))):
             if files := self._data_among(store, data_files(folder)):
+                check_no_delta_table(store, folder.path, (file.path for file in files))
                 return self._extend(files, folder.path)
-            problem = _NO_COMMIT if is_marked else "found no .safetensors or .parquet file"
+            problem = _NO_COMMIT if is_marked else _why_empty(folder)
             raise FileNotFoundError(errno.ENOENT, problem, folder.name)
         try:
             file = self._committed(File.of(store, path, fs.info(path)))
@@ -171,15 +201,11 @@ class _Found:
         return self._extend([file[1]], "")
 
     def _add_glob(self, store: Store, pattern: str, given: str) -> None:
-        if store.is_local and not is_url(given):  # The working folder's name is no pattern.
-            paths = [os.path.abspath(path) for path in glob.glob(given, recursive=True)]
-            found = {info["name"]: info for info in map(store.fs.info, paths)}
-        else:
-            found = store.fs.glob(pattern, detail=True)
+        root, found = matches(store, pattern, given)
+        check_no_delta_table(store, root, found)
         before, files = len(self.files), {}
         for name in sorted(found):
-            *above, last = name.rstrip("/").split("/")
-            if last[:1] in "._" or INDEX in above[-2:]:
+            if INDEX in name.rstrip("/").split("/")[-3:-1]:
                 continue
             if found[name]["type"] != "directory":
                 files[name] = found[name]
@@ -189,7 +215,8 @@ class _Found:
                 files = {}
         self._extend(self._data_among(store, files), "")
         if len(self.files) == before:
-            raise FileNotFoundError(errno.ENOENT, "no file matches", store.name(pattern))
+            problem = "no file matches that is safetensors or Parquet"
+            raise FileNotFoundError(errno.ENOENT, problem, store.name(pattern))
 
     def _data_among(self, store: Store, found: dict[str, Any]) -> list[File]:
         """An index's shards in its order, if they are committed, and other files by name."""
@@ -224,11 +251,8 @@ class _Found:
     def is_parquet(self) -> bool:
         """Whether the files are Parquet, which their names or else their first bytes say."""
         kinds: dict[bool, File] = {}
-        for file in self.files:
-            is_named = file.path.endswith(OURS + PARQUET)
-            kinds.setdefault(
-                file.path.endswith(PARQUET) if is_named else file.read(0, 4) == b"PAR1", file
-            )
+        for file, kind in zip(self.files, for_each(self.files, is_parquet), strict=True):
+            kinds.setdefault(kind, file)
         if len(kinds) > 1:
             raise ArgumentError(
                 f"expected files of one format, got Parquet in {kinds[True].name} and another in "

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
 import torch
 
-from tdinterop._errors import Error, FileError, missing_key
+from tdinterop._collection import TensorCollection
+from tdinterop._errors import Error, FileError, missing_key, warn
 from tdinterop._keys import Path
 from tdinterop._tree.node import Node, attach
 from tdinterop.adapters._extras import needs_extra
@@ -26,8 +27,15 @@ with needs_extra("arrow"):
     import pyarrow.parquet as pq
 
     from tdinterop.adapters import arrow
-    from tdinterop.adapters.arrow._arrays import has_dictionary
-    from tdinterop.adapters.arrow._uniting import Part, cast, unite_schemas
+    from tdinterop.adapters.arrow._arrays import (
+        from_range,
+        has_dictionary,
+        named_range,
+        with_index_field,
+    )
+    from tdinterop.adapters.arrow._class_labels import Names, class_names, with_labels
+    from tdinterop.adapters.arrow._parquet import are_plain_numbers, text_keys
+    from tdinterop.adapters.arrow._uniting import Part, cast, near_names, unite_schemas
 
 _FOOTERS, _DECODED, _INDEXED_BYTES = 64, 2, 1 << 27
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
@@ -66,32 +74,41 @@ class ParquetShards(Shards):
         roots: Sequence[str],
         keys: Sequence[Path] | None,
         cache: str | None,
-        united: bool,
+        like: TensorCollection | None,
     ) -> None:
-        self.files, self.cache, self._keys, self._united = files, cache, keys, united
+        self.files, self.cache, self._keys, self._united = files, cache, keys, like is None
         self._footers: Recent[pq.FileMetaData] = Recent(_FOOTERS)
         self._decoded: Recent[Node] = Recent(_DECODED)
-        self._partitions = _partitions(files, roots)
+        self._partitions = _partitions(files, roots, text_keys(like))
         self.units, self.nbytes = [], 0
         self._groups: list[int] = []  # Each unit's number in its file.
+        self._starts: list[int] = []  # And the row at which it starts there.
+        self._ranges: dict[int, tuple[str, range]] = {}  # By file: pandas' named RangeIndex.
+        self._names: list[Names] = []  # By file: what its ClassLabel codes stand for.
         wanted = None if keys is None else list(dict.fromkeys(key[0] for key in keys))
-        distinct: dict[bytes, tuple[str, pa.Schema]] = {}
-        found: dict[str, None] = {}
+        distinct: dict[bytes, tuple[str, pa.Schema, Names]] = {}
         for number, (schema, footer) in enumerate(for_each(files, self._outline)):
-            found |= dict.fromkeys(schema.names)
-            extra = [field for field in self._partitions.schema if field.name not in schema.names]
-            fields = [f for f in [*schema, *extra] if wanted is None or f.name in wanted]
-            schema = pa.schema(fields, schema.metadata)
-            distinct.setdefault(schema.serialize().to_pybytes(), (files[number].name, schema))
+            if (index := named_range(schema)) is not None and len(index[1]) == footer.num_rows:
+                self._ranges[number], schema = index, with_index_field(schema, index[0])
+            if (key := schema.serialize().to_pybytes()) not in distinct:
+                distinct[key] = files[number].name, schema, class_names(schema)
+            self._names.append(distinct[key][2])
             self._add_groups(number, footer, wanted)
+        stored = [(name, schema) for name, schema, _ in distinct.values()]
+        found = dict.fromkeys(name for _, schema in stored for name in schema.names)
         last = self._partitions.schema.names
         names = [*(name for name in found if name not in last), *last]
         for name in wanted or ():
             if name not in names:
                 raise missing_key((name,), names)
-        whole = unite_schemas(list(distinct.values()), self._column)
+        for problem in near_names(stored, wanted or names):
+            warn(problem)
+        shown = [
+            (name, self._shown(own, labels, wanted)) for name, own, labels in distinct.values()
+        ]
+        whole = unite_schemas(shown, self._column)
         self._arrow = pa.schema([whole.field(name) for name in wanted or names], whole.metadata)
-        self.schema = self._find_schema()
+        self.schema = self._find_schema([schema for _, schema in stored])
         # Rows in a random order come back to a row group, as rows in their order do not.
         self._indexed: Recent[Node] = Recent(
             max(_DECODED, _INDEXED_BYTES * len(self.units) // (self.nbytes + 1))
@@ -101,6 +118,17 @@ class ParquetShards(Shards):
         with self._opened(file, None) as opened:
             return opened.schema_arrow, opened.metadata
 
+    def _shown(self, schema: pa.Schema, names: Names, wanted: list[str] | None) -> pa.Schema:
+        """The types that `_stored` gives for a file."""
+        extra = [field for field in self._partitions.schema if field.name not in schema.names]
+        fields = [f for f in [*schema, *extra] if wanted is None or f.name in wanted]
+        for at, field in enumerate(fields):
+            if any(path[0] == field.name for path in names):
+                with converting(field.name):
+                    none = with_labels(pa.nulls(0, field.type), names, (field.name,))
+                fields[at] = field.with_type(none.type)
+        return pa.schema(fields, schema.metadata)
+
     def _add_groups(self, number: int, footer: pq.FileMetaData, wanted: list[str] | None) -> None:
         columns = [footer.schema.column(at) for at in range(footer.num_columns)]
         widths = {
@@ -108,23 +136,32 @@ class ParquetShards(Shards):
             for at, column in enumerate(columns)
             if wanted is None or any(f"{column.path}.".startswith(f"{name}.") for name in wanted)
         }
+        start = 0
         for at in range(footer.num_row_groups):
             group = footer.row_group(at)
             if group.num_rows:
                 self.units.append((number, group.num_rows))
                 self._groups.append(at)
+                self._starts.append(start)
+                start += group.num_rows
                 chunks = [(group.column(place), width) for place, width in widths.items()]
                 self.nbytes += sum(
                     max(chunk.num_values * width, chunk.total_uncompressed_size)
                     for chunk, width in chunks
                 )
 
-    def _find_schema(self) -> Node:
+    def _find_schema(self, stored: list[pa.Schema]) -> Node:
         """Parquet keeps labels with the rows, so the columns that have some are read."""
         schema: Node = arrow.from_arrow(self._arrow.empty_table())
         labelled = [field.name for field in self._arrow if has_dictionary(field.type)]
         if labelled and self.units and self._united:
-            tables = (self._table(unit, labelled, None) for unit in range(len(self.units)))
+            units: Sequence[int] = range(len(self.units))
+            kinds = [f.type for own in stored for f in own if f.name in labelled]
+            if all(pa.types.is_integer(kind) for kind in kinds) and all(self._names):
+                # Each row group has all of a ClassLabel's names, so one speaks for its like.
+                firsts = {id(self._names[self.units[unit][0]]): unit for unit in reversed(units)}
+                units = sorted(firsts.values())
+            tables = (self._table(unit, labelled, None) for unit in units)
             batches = itertools.chain.from_iterable(table.to_batches() for table in tables)
             reader = pa.RecordBatchReader.from_batches(self._fields(labelled), batches)
             for batch in arrow.iter_arrow(reader, 1 << 16):
@@ -207,7 +244,17 @@ class ParquetShards(Shards):
             found = {name: table[name] for name in names if name in present}
             if any(len(column) != rows for column in found.values()):
                 raise FileError(f"{self.files[number].name} is damaged: a column lacks rows.")
-        for name in set(names).intersection(self._partitions.schema.names) - present:
+        labels = self._names[number]
+        for name in found.keys() & {path[0] for path in labels}:
+            with converting(name):
+                try:
+                    chunks = [with_labels(chunk, labels, (name,)) for chunk in found[name].chunks]
+                except ValueError as error:
+                    raise ValueError(f"{error} The file is {self.files[number].name}.") from None
+            found[name] = pa.chunked_array(chunks)
+        if (index := self._ranges.get(number)) is not None and index[0] in names:
+            found[index[0]] = pa.chunked_array([from_range(index[1][self._starts[unit] :][:rows])])
+        for name in set(names).intersection(self._partitions.schema.names) - found.keys():
             found[name] = pa.chunked_array([pa.repeat(self._partitions[name][number], rows)])
         return found
 
@@ -250,7 +297,7 @@ def _reading(file: File) -> Iterator[None]:
         raise FileError(f"{file.name} is damaged, or is no Parquet file: {error}") from error
 
 
-def _partitions(files: Sequence[File], roots: Sequence[str]) -> pa.Table:
+def _partitions(files: Sequence[File], roots: Sequence[str], text: Collection[str]) -> pa.Table:
     """A row for each file, with the values of the `key=value` folders that it lies in."""
     below = [
         file.path[len(root) :].partition("?")[0].rpartition("/")[0]
@@ -260,11 +307,11 @@ def _partitions(files: Sequence[File], roots: Sequence[str]) -> pa.Table:
     rows = [dict(map(_key_and_value, each)) for each in folders]
     columns = {}
     for key in dict.fromkeys(key for row in rows for key in row):
-        texts = pa.array([row.get(key) for row in rows], pa.string())
-        try:  # As Arrow types them.
-            columns[key] = texts.cast(pa.int32())
-        except pa.ArrowInvalid:
-            columns[key] = texts
+        values = [row.get(key) for row in rows]
+        columns[key] = pa.array(values, pa.string())
+        if key not in text and are_plain_numbers(each for each in values if each is not None):
+            with contextlib.suppress(pa.ArrowInvalid):  # As Arrow types them.
+                columns[key] = columns[key].cast(pa.int32())
     return pa.table(columns)
 
 

@@ -11,7 +11,9 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
+import torch.utils.data
 
 from tdinterop._collection import TensorCollection
 from tdinterop._entries.flattening import nbytes, to_buffers
@@ -25,14 +27,22 @@ from tdinterop.data._committing import Committing, check_mode
 from tdinterop.data._dataset import Dataset
 from tdinterop.data._file import checksum
 from tdinterop.data._index import Folder, Shard, checked
+from tdinterop.data._mixing import Mixture
 from tdinterop.data._opening import open_commit
+from tdinterop.data._sources import Source, to_source
 from tdinterop.data._types import check_keys, is_whole, rows_of, without_rows
 
 Mode: TypeAlias = Literal["create", "append", "overwrite"]
-Batches: TypeAlias = TensorCollection | Iterable[TensorCollection]
+Batches: TypeAlias = TensorCollection | Iterable[TensorCollection] | torch.utils.data.Dataset[Any]
 SHARD_BYTES = 1 << 27
 _BLOCK_BYTES, _BLOCK_ROWS = 1 << 23, 1 << 16  # A larger batch is written in parts.
-_SAMPLED_OBJECTS = 64
+_SAMPLED_OBJECTS, _STREAM_ROWS = 64, 256
+_CONVERTERS = {  # By the package of what was given in place of a container.
+    "pandas": "from_pandas()",
+    "pyarrow": "from_arrow() or iter_arrow()",
+    "polars": "from_arrow() or iter_arrow()",
+    "datasets": "wrap_dataset()",
+}
 
 
 def write_dataset(
@@ -49,7 +59,8 @@ def write_dataset(
     Readers see the old data set until the very end, and then the new one.
 
     Args:
-        batches: Containers with the same keys, or one container. Types are united as by `cat`.
+        batches: Containers with the same keys, one container, or the result of `open_dataset` or
+            `wrap_dataset`. Types are united as by `cat`.
         folder: A path or an fsspec URL. It is made if it does not exist.
         shard_bytes: About the size of each file.
         mode: "create" refuses a folder that has a data set, "append" adds to any that is there,
@@ -158,7 +169,7 @@ class _Stream:
         self.root: type[Node] | None = None
         self.model: tuple[str, Node] | None = None  # Whose keys every batch must have.
         self.empty: Node | None = None
-        self._batches: Iterator[Any] = iter([batches] if isinstance(batches, Node) else batches)
+        self._batches: Iterator[Any] = _batches_of(batches)
         self._limit, self._label, self._shown = shard_bytes, label, time.monotonic()
         self._rest: Node | None = None  # Of the batch that is being written.
         self._row_bytes = 1.0
@@ -170,8 +181,7 @@ class _Stream:
             if batch is self:
                 return False
             if not isinstance(batch, Node) or not batch._batch_size:
-                got = "one with no batch dim" if isinstance(batch, Node) else type(batch).__name__
-                raise EntryTypeError(f"expected containers that have rows, got {got}.")
+                raise _refusal(batch)
             self.root = self.root or batch._root
             if not batch._batch_size[0]:
                 self.empty = without_rows(batch) if self.empty is None else self.empty
@@ -196,6 +206,38 @@ class _Stream:
             if self._label and time.monotonic() > self._shown + 0.2:
                 print(f"\r{self._label}: {self.rows:,} rows", end="", file=sys.stderr)
                 self._shown = time.monotonic()
+
+
+def _batches_of(data: Any) -> Iterator[Any]:
+    """Iterating over a data set would give single rows, and over a table its columns."""
+    if isinstance(data, Node):
+        return iter([data])
+    if isinstance(data, Mixture):
+        raise EntryTypeError("a mixture has rows only by epochs. Pass a Loader of it.")
+    if isinstance(data, torch.utils.data.Dataset) and _package(data) == "tdinterop":
+        batched = getattr(data, "batched", None)
+        return _blocks(to_source(data)) if batched is None else iter(batched(_STREAM_ROWS))
+    is_table = _package(data) in _CONVERTERS and not isinstance(data, Iterator)
+    if is_table or isinstance(data, (str, dict)):
+        raise _refusal(data)
+    return iter(data)
+
+
+def _blocks(source: Source) -> Iterator[Node]:
+    step = min(max(_BLOCK_BYTES // source.row_bytes, 1), _BLOCK_ROWS)
+    for start in range(0, max(source.count, 1), step):
+        yield source.take(np.arange(start, min(start + step, source.count), dtype=np.int64))
+
+
+def _package(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _refusal(given: object) -> EntryTypeError:
+    got = "one with no batch dim" if isinstance(given, Node) else type(given).__name__
+    way = _CONVERTERS.get(_package(given))
+    fix = f" Convert it with {way}, from tdinterop.adapters." if way else ""
+    return EntryTypeError(f"expected containers that have rows, got {got}.{fix}")
 
 
 def _size(batch: Node) -> int:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.dataset as pads
 
-from tdinterop.adapters._tables import converting
+from tdinterop import Column, TensorCollection
+from tdinterop.adapters._tables import converting, entry_of
 from tdinterop.adapters.arrow._arrays import from_range, named_range, with_index_field
+from tdinterop.adapters.arrow._class_labels import check_class_names
 from tdinterop.adapters.arrow._reading import chosen
-from tdinterop.adapters.arrow._uniting import Part, cast, unite_schemas
+from tdinterop.adapters.arrow._uniting import Part, cast, near_names, unite_schemas
 
 PathLike = str | os.PathLike[str]
 _SAMPLE_ROWS = 2**14
@@ -53,6 +56,9 @@ class Files:
         wanted = chosen(names, columns, operation)
         names = names if wanted is None else wanted
         schemas = [(path, _only(schema, set(names))) for path, schema in distinct.values()]
+        check_class_names(schemas)
+        for problem in near_names(list(distinct.values()), names):
+            warnings.warn(f"{operation}: {problem}", stacklevel=4)
         united = unite_schemas(schemas, self._column)
         self.schema = pa.schema([united.field(name) for name in names], united.metadata)
 
@@ -154,7 +160,23 @@ def _loses_text(key: pa.Field, dataset: pads.Dataset) -> bool:
     """Whether Arrow took a folder's name for a number that does not give it back, as 01234."""
     parts = {unquote(part) for path in dataset.files for part in path.split("/")[:-1]}
     values = [value for name, _, value in (p.partition("=") for p in parts) if name == key.name]
-    return pa.types.is_integer(key.type) and not all(map(_PLAIN_KEY.fullmatch, values))
+    return pa.types.is_integer(key.type) and not are_plain_numbers(values)
+
+
+def are_plain_numbers(values: Iterable[str]) -> bool:
+    """Whether each value of a partition key is a null, or comes back from its integer."""
+    return all(map(_PLAIN_KEY.fullmatch, values))
+
+
+def text_keys(like: TensorCollection | None) -> set[str]:
+    """The keys at which a template has text, or labels that are text."""
+    entries = {} if like is None else {k: entry_of(like, k) for k in TensorCollection.keys(like)}
+    return {
+        str(key)
+        for key, entry in entries.items()
+        if isinstance(entry, Column)
+        and (entry.dtype is None or (entry.spec and set(map(type, entry.spec.labels)) == {str}))
+    }
 
 
 def _with_keys(schema: pa.Schema, keys: Sequence[pa.Field]) -> pa.Schema:

@@ -10,8 +10,7 @@ from typing import Any, TypeVar, overload
 import pyarrow as pa
 import pyarrow.dataset as pads
 
-from tdinterop import Column, Spec, TensorCollection, TensorDict
-from tdinterop.adapters._tables import entry_of
+from tdinterop import Spec, TensorCollection, TensorDict
 from tdinterop.adapters.arrow._arrays import (
     from_range,
     index_columns,
@@ -20,7 +19,7 @@ from tdinterop.adapters.arrow._arrays import (
     with_index_field,
     without_range,
 )
-from tdinterop.adapters.arrow._parquet import Files, scan
+from tdinterop.adapters.arrow._parquet import Files, scan, text_keys
 from tdinterop.adapters.arrow._reading import Fields, chosen, plan_column, template_of
 
 T = TypeVar("T", bound=TensorCollection)
@@ -155,16 +154,6 @@ def _is_path(source: Any) -> bool:
     return all(isinstance(path, (str, os.PathLike)) for path in paths)
 
 
-def _text_keys(like: TensorCollection | None) -> set[str]:
-    entries = {} if like is None else {k: entry_of(like, k) for k in TensorCollection.keys(like)}
-    return {
-        str(key)
-        for key, entry in entries.items()
-        if isinstance(entry, Column)
-        and (entry.dtype is None or (entry.spec and set(map(type, entry.spec.labels)) == {str}))
-    }
-
-
 def _open(
     source: Any,
     columns: Sequence[str] | None,
@@ -173,7 +162,7 @@ def _open(
     like: TensorCollection | None,
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     if _is_path(source):
-        files = Files(source, columns, operation, _text_keys(like))
+        files = Files(source, columns, operation, text_keys(like))
         return files.schema, files.batches(rows)
     if isinstance(source, pads.Dataset):
         schema, _ = _selected(source.schema, columns, operation)

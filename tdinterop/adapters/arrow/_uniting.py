@@ -43,6 +43,25 @@ def unite_schemas(
     return pa.schema(fields, metadata or None)
 
 
+def near_names(schemas: Sequence[tuple[str, pa.Schema]], wanted: Sequence[str]) -> Iterator[str]:
+    """A warning for each wanted column that a file has only under another case or spacing."""
+    seen: dict[str, dict[str, str]] = {}
+    for path, schema in schemas:
+        for name in schema.names:
+            seen.setdefault("".join(name.casefold().split()), {}).setdefault(name, path)
+    for paths in seen.values():
+        if len(paths) < 2 or paths.keys().isdisjoint(wanted):
+            continue
+        # Files that all have both spellings mean two columns.
+        spellings = {frozenset(paths.keys() & schema.names) for _, schema in schemas}
+        if len(spellings - {frozenset()}) > 1:
+            found = " and ".join(f"{name!r} in {path}" for name, path in paths.items())
+            yield (
+                f"the columns {found} differ only by case or spaces. They are kept apart, with "
+                "nulls where a file lacks one. Rename one, if they are the same."
+            )
+
+
 def _as_index(field: pa.Field) -> pa.Field:
     return field.with_metadata((field.metadata or {}) | {b"role": b"index"})
 

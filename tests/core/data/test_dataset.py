@@ -439,3 +439,30 @@ def test_only_the_rows_asked_for_are_touched_and_their_pages_are_let_go(tmp_path
     assert resident_bytes(tmp_path) > 6_000_000
     data._release()
     assert resident_bytes(tmp_path) == 0
+
+
+def test_a_class_comes_back_as_it_does_from_load(tmp_path):
+    plain = Plain(rows.make(IDS, ["column"]))
+    write_dataset(plain, tmp_path / "set", shard_bytes=200, progress=False)
+    for source in (tmp_path / "set", save_all(plain.split(SIZES), tmp_path / "files")):
+        data = open_dataset(source)
+        for batch in (data.schema, data[0], data[:], data[[22, 0]], next(iter(Loader(data, 2)))):
+            assert type(batch) is type(load(next(source.glob("*.safetensors")))) is Plain
+
+
+def test_other_formats_are_told_the_way_in(tmp_path):
+    (tmp_path / "x.csv").write_text("a,b\n1,2\n3,4\n")
+    with pytest.raises(ValueError, match=r"x\.csv is neither.*from_pandas.*chunksize"):
+        open_dataset(tmp_path / "x.csv")
+    with pytest.raises(FileNotFoundError, match="from_pandas"):
+        open_dataset(tmp_path)
+    (tmp_path / "state.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match="wrap_dataset"):
+        open_dataset(tmp_path)
+
+
+def test_a_file_in_two_entries_is_refused_unless_they_are_the_same(folder):
+    for other in (folder / "0.safetensors", f"{folder}/*.safetensors"):
+        with pytest.raises(ValueError, match=r"0\.safetensors is in both"):
+            open_dataset([folder, other])
+    assert open_dataset([folder, f"{folder}/"])[:]["ids"].tolist() == IDS.tolist() * 2

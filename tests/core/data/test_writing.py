@@ -18,7 +18,7 @@ import torch.distributed as dist
 from processes import Processes
 
 from tdinterop import TensorClass, TensorDict, load
-from tdinterop.data import commit_shards, open_dataset, write_dataset, write_shards
+from tdinterop.data import Loader, commit_shards, mix, open_dataset, write_dataset, write_shards
 
 KINDS = [kind for kind in rows.KINDS if kind != "subclass"]
 
@@ -331,3 +331,37 @@ def test_ranks_never_lose_each_others_rows_in_silence(tmp_path):
     assert numbers(tmp_path / "together") == numbers(tmp_path / "append") == list(range(6))
     assert numbers(tmp_path / "overwrite") == [7]
     assert len(write(numbered(0, 2), tmp_path / "overwrite", "overwrite")) == 2  # A later job.
+
+
+@pytest.mark.parametrize("count", [0, 23])
+def test_a_data_set_is_written_in_blocks(tmp_path, monkeypatch, count):
+    ids = torch.arange(count)
+    data = write_dataset(rows.make(ids, KINDS), tmp_path, shard_bytes=2000, progress=False)
+    monkeypatch.setattr("tdinterop.data._writing._BLOCK_ROWS", 5)
+    rows.check(write_dataset(data, tmp_path, mode="overwrite", progress=False)[:], ids, KINDS)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_a_part_with_only_nan_beside_vectors_is_nulls(tmp_path, dtype, step):
+    blank = TensorDict(v=torch.full([2], torch.nan), batch_size=[2])
+    parts = [blank, TensorDict(v=torch.ones(2, 3, dtype=dtype), batch_size=[2])][::step]
+    for number, part in enumerate(parts):
+        part.save(tmp_path / f"{number}.safetensors")
+        appended = write_dataset(part, tmp_path / "appended", mode="append", progress=False)
+    for data in (
+        appended,
+        open_dataset(tmp_path / "*.safetensors"),
+        write_dataset(parts, tmp_path / "one", progress=False),
+        write_dataset(parts, tmp_path / "many", shard_bytes=1, progress=False),
+    ):
+        assert data[:].decode("v") == [None, None, [1] * 3, [1] * 3][::step]
+        assert (data[:]["v"].shape, data[:]["v"].dtype) == ((4, 3), dtype)
+
+
+def test_a_mixture_is_written_through_a_loader(tmp_path):
+    mixture = mix([numbered(0, 2), numbered(2, 4)])
+    with pytest.raises(TypeError, match="Pass a Loader"):
+        write(mixture, tmp_path)
+    write(Loader(mixture, 3), tmp_path)
+    assert sorted(numbers(tmp_path)) == [0, 1, 2, 3]
