@@ -445,9 +445,11 @@ def test_a_class_comes_back_as_it_does_from_load(tmp_path):
     plain = Plain(rows.make(IDS, ["column"]))
     write_dataset(plain, tmp_path / "set", shard_bytes=200, progress=False)
     for source in (tmp_path / "set", save_all(plain.split(SIZES), tmp_path / "files")):
-        data = open_dataset(source)
-        for batch in (data.schema, data[0], data[:], data[[22, 0]], next(iter(Loader(data, 2)))):
-            assert type(batch) is type(load(next(source.glob("*.safetensors")))) is Plain
+        data, loaded = open_dataset(source), load(next(source.glob("*.safetensors")))
+        assert isinstance(loaded, Plain)
+        assert type(data[0]) is type(loaded[0])  # Each number of batch dims has its subclass.
+        for batch in (data.schema, data[:], data[[22, 0]], next(iter(Loader(data, 2)))):
+            assert type(batch) is type(loaded)
 
 
 def test_other_formats_are_told_the_way_in(tmp_path):
