@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from processes import Processes
 from resuming import ROWS, Net, check_killed_and_resumed, die, loader, out_of_order, rows
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tdinterop.adapters.lightning import BatchHooks, DataModule, Fabric, predict
@@ -132,32 +132,28 @@ def test_means_are_exact_and_predictions_in_order(processes):
     processes.run(evaluates)
 
 
-def with_fabric(rank, folder):
-    def train(start):
-        fabric, net = Fabric(accelerator="cpu", devices=2, strategy="ddp"), Net()
-        fabric.launch()
-        model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), 0.3, momentum=0.5))
-        data = fabric.setup_dataloaders(loader())
-        state = {"model": model, "optimizer": optimizer, "data": data}
-        if start:
-            fabric.load(folder / "saved", state)
-        for _ in range(data.epoch, 3):
-            for batch in data:
-                optimizer.zero_grad()
-                fabric.backward(model(batch))
-                optimizer.step()
-                if len(net.seen) == 4 and not start:
-                    fabric.save(folder / "saved", state)
-        return net.outcome()
-
-    seen, weights = train(0)
-    assert train(4) == (seen[4:], weights)
-    return [row for ids in seen[:3] for row in ids]
+def with_fabric(rank, folder, mode):
+    fabric, net = Fabric(accelerator="cpu", devices=2, strategy="ddp"), Net()
+    fabric.launch()
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), 0.3, momentum=0.5))
+    data = fabric.setup_dataloaders(loader())
+    state = {"model": model, "optimizer": optimizer, "data": data}
+    if mode == "resumed":
+        fabric.load(folder / "saved", state)
+    for _ in range(data.epoch, 3):
+        for batch in data:
+            if mode == "killed" and len(net.seen) == 5:
+                die()
+            optimizer.zero_grad()
+            fabric.backward(model(batch))
+            optimizer.step()
+            if mode == "killed" and len(net.seen) == 4:
+                fabric.save(folder / "saved", state)
+    return net.outcome()
 
 
-def test_fabric_shards_once_and_resumes(processes, tmp_path):
-    first, second = processes.run(with_fabric, tmp_path)
-    assert sorted(first + second) == list(range(ROWS))
+def test_fabric_shards_once_and_resumes_after_a_kill(processes, tmp_path):
+    check_killed_and_resumed(processes, with_fabric, tmp_path)
 
 
 def test_a_stateful_dataloader_does_not_write_old_data_back(tmp_path):
@@ -172,3 +168,14 @@ def test_a_stateful_dataloader_does_not_write_old_data_back(tmp_path):
     prepared = Fabric(accelerator="cpu").setup_dataloaders(data := StatefulDataLoader(rows(), 5))
     assert len(next(iter(prepared))) == 5
     assert data.state_dict()["dataset_state"] is None
+
+
+def test_a_stock_stateful_dataloader_writes_old_data_back_unless_given_a_subset():
+    """The silent limit in docs/frameworks.md, and its way out."""
+    for wrap, first_id in [(lambda data: data, 5), (lambda data: Subset(data, range(ROWS)), 105)]:
+        first, changed = StatefulDataLoader(wrap(rows()), 5), rows()
+        next(iter(first))
+        changed["id"] += 100
+        second = StatefulDataLoader(wrap(changed), 5)
+        second.load_state_dict(first.state_dict())
+        assert next(iter(second))["id"][0] == first_id
