@@ -61,8 +61,23 @@ _C = TypeVar("_C", bound=TensorCollection)
 def all_gather(container: _C | None, *, group: dist.ProcessGroup | None = None) -> _C:
     """Every rank's rows, joined along dim 0 in the order of the ranks.
 
-    Ranks may hold different numbers of rows; one with none may pass None. A container with no
-    batch dims counts as one row. Entries whose rows differ in shape come back ragged.
+    Ranks may hold different numbers of rows. Entries whose rows differ in shape come back ragged.
+
+    Args:
+        container: This rank's rows, or None if it has none. One with no batch dims is one row.
+        group: The process group. By default, all ranks.
+
+    Raises:
+        TypeError: If a rank passes neither a container nor None.
+        KeyError: If the ranks' keys differ.
+        RuntimeError: If their types cannot be united, or all pass None.
+
+    Examples:
+        >>> import os, torch.distributed as dist
+        >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        >>> all_gather(TensorDict(loss=0.5, city="Oslo")).decode()
+        [{'loss': 0.5, 'city': 'Oslo'}]
+        >>> dist.destroy_process_group()
     """
     return _join(_exchange(Message(lambda: _checked(container)), group))  # type: ignore[no-any-return]
 
@@ -70,7 +85,25 @@ def all_gather(container: _C | None, *, group: dist.ProcessGroup | None = None) 
 def gather(
     container: _C | None, dst: int = 0, *, group: dist.ProcessGroup | None = None
 ) -> _C | None:
-    """Like `all_gather`, but only rank `dst` gets the result, and the others None."""
+    """Like `all_gather`, but only rank `dst` gets the result, and the others None.
+
+    Args:
+        container: This rank's rows, or None if it has none. One with no batch dims is one row.
+        dst: The global rank that gets all the rows.
+        group: The process group. By default, all ranks.
+
+    Raises:
+        TypeError: If a rank passes neither a container nor None.
+        KeyError: If the ranks' keys differ.
+        RuntimeError: If their types cannot be united, or all pass None.
+
+    Examples:
+        >>> import os, torch.distributed as dist
+        >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        >>> gather(TensorDict(n=[1, 2], batch_size=[2]), dst=0)["n"].tolist()
+        [1, 2]
+        >>> dist.destroy_process_group()
+    """
     message, device = Message(lambda: _checked(container)), _device(group)
     sizes = _all_sizes(message, group)
     mine = to_block([message], max(sizes), device)[0]
@@ -87,7 +120,23 @@ def gather(
 
 
 def broadcast(container: _C | None, src: int = 0, *, group: dist.ProcessGroup | None = None) -> _C:
-    """A copy of rank `src`'s container on every rank. What the others pass is ignored."""
+    """A copy of rank `src`'s container on every rank.
+
+    Args:
+        container: What `src` sends. What the others pass is ignored.
+        src: The sender's global rank.
+        group: The process group. By default, all ranks.
+
+    Raises:
+        TypeError: If `src` passes no container.
+
+    Examples:
+        >>> import os, torch.distributed as dist
+        >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        >>> broadcast(TensorDict(run="first") if dist.get_rank() == 0 else None)["run"]
+        'first'
+        >>> dist.destroy_process_group()
+    """
     is_source = dist.get_rank() == src
     message = Message(lambda: _checked(container, required=True) if is_source else None)
     return _broadcast(message, src, group)  # type: ignore[no-any-return]
@@ -96,8 +145,25 @@ def broadcast(container: _C | None, src: int = 0, *, group: dist.ProcessGroup | 
 def scatter(
     container: _C | Sequence[_C] | None, src: int = 0, *, group: dist.ProcessGroup | None = None
 ) -> _C:
-    """Each rank's part of what rank `src` passes: a list with one container for each rank, or one
-    container, whose rows are split as `torch.tensor_split` does."""
+    """Each rank's part of what rank `src` passes.
+
+    Args:
+        container: On `src`, a list with one container for each rank, or one container, whose rows
+            are split as `torch.tensor_split` does. What the others pass is ignored.
+        src: The sender's global rank.
+        group: The process group. By default, all ranks.
+
+    Raises:
+        TypeError: If `src` passes something else, such as a container with no batch dim.
+        ValueError: If the list has not one container for each rank.
+
+    Examples:
+        >>> import os, torch.distributed as dist
+        >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        >>> scatter([TensorDict(n=[1, 2], batch_size=[2])], src=0)["n"].tolist()
+        [1, 2]
+        >>> dist.destroy_process_group()
+    """
     count, device = dist.get_world_size(group), _device(group)
     messages = []
     if dist.get_rank() == src:
@@ -115,7 +181,26 @@ def scatter(
 def send(
     container: TensorCollection, dst: int, *, group: dist.ProcessGroup | None = None, tag: int = 0
 ) -> None:
-    """Send a container to rank `dst`, which must call `recv`."""
+    """Send a container to rank `dst`, which must call `recv`.
+
+    Args:
+        container: What to send. The receiver needs no template.
+        dst: The receiver's global rank.
+        group: The process group. By default, all ranks.
+        tag: A number that pairs this call with a `recv`, as in torch.
+
+    Raises:
+        TypeError: If it is no container. The receiver gets the same error.
+
+    Examples:
+        A rank cannot send to itself, so this function is for a job of two:
+
+        >>> def hand_over(rank):
+        ...     if rank == 0:
+        ...         send(TensorDict(city=["Oslo", "Lima"], batch_size=[2]), dst=1)
+        ...     else:
+        ...         assert recv(src=0).decode("city") == ["Oslo", "Lima"]
+    """
     message, device = Message(lambda: _checked(container, required=True)), _device(group)
     dist.send(torch.tensor([message.size], device=device), dst, group, tag)
     dist.send(to_block([message], message.size, device)[0], dst, group, tag)
@@ -124,7 +209,16 @@ def send(
 
 
 def recv(src: int | None = None, *, group: dist.ProcessGroup | None = None, tag: int = 0) -> Any:
-    """The container that rank `src`, or any rank, sends."""
+    """The container that rank `src`, or any rank, sends. See `send` for an example.
+
+    Args:
+        src: The sender's global rank. By default, any.
+        group: The process group. By default, all ranks.
+        tag: The number that the sender gave.
+
+    Raises:
+        ValueError: If there is no `src` and the back end needs one, as NCCL does.
+    """
     size = torch.zeros(1, dtype=torch.int64, device=_device(group))
     if src is None and not size.is_cpu:
         raise ArgumentError("this back end cannot receive from any rank. Pass src.")
@@ -137,9 +231,26 @@ def recv(src: int | None = None, *, group: dist.ProcessGroup | None = None, tag:
 def all_reduce(container: _C, op: Any = "sum", *, group: dist.ProcessGroup | None = None) -> _C:
     """Combine every number across the ranks, in place as torch does, and return the container.
 
-    `op` is "sum", "mean", "prod", "min", "max" or a `ReduceOp`. Shapes and dtypes must agree, and
-    so must what `+` checks: names, `columns` and `dims`. It takes one collective for each dtype.
-    Python objects are left as they are.
+    Shapes and dtypes must agree, and so must what `+` checks: names, `columns` and `dims`. It takes
+    one collective for each dtype. Python objects are left as they are.
+
+    Args:
+        container: This rank's numbers, which the result is written over.
+        op: "sum", "mean", "prod", "min", "max", "band", "bor", "bxor", or a `ReduceOp`.
+        group: The process group. By default, all ranks.
+
+    Raises:
+        TypeError: If a rank passes no container, or one with a sparse tensor.
+        ValueError: If `op` is unknown, or differs between ranks.
+        KeyError: If the ranks' keys differ.
+        RuntimeError: If their entries do not agree, or a mean is asked of integers.
+
+    Examples:
+        >>> import os, torch.distributed as dist
+        >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+        >>> all_reduce(TensorDict(loss=0.5), "mean")["loss"].item()
+        0.5
+        >>> dist.destroy_process_group()
     """
     signatures = _exchange(Message(lambda: (_op_name(op), *_signature(container))), group)
     _check_agreement([signature[:2] for signature in signatures])
@@ -175,8 +286,23 @@ def all_reduce(container: _C, op: Any = "sum", *, group: dist.ProcessGroup | Non
 def move_inputs(module: nn.Module, device: Device | None = None) -> RemovableHandle:
     """Have a module move the containers among its arguments to its device before each call.
 
-    DDP and FSDP2 do that only for tensors in lists and dicts. The device is by default that of
-    the module's first parameter or buffer, at the time of the call. The handle removes the hook.
+    DDP and FSDP2 do that only for tensors in lists and dicts.
+
+    Args:
+        module: It gets a hook, which runs before its other ones.
+        device: By default that of the module's first parameter or buffer, at the time of the call.
+
+    Returns:
+        The handle that removes the hook.
+
+    Raises:
+        ValueError: At a call, if there is no `device` and the module has no tensor.
+
+    Examples:
+        >>> model = torch.nn.Identity()
+        >>> handle = move_inputs(model, "meta")
+        >>> model(TensorDict(x=torch.ones(2)))["x"].device
+        device(type='meta')
     """
     return module.register_forward_pre_hook(_MoveInputs(device), prepend=True, with_kwargs=True)
 

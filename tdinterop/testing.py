@@ -31,8 +31,28 @@ def assert_close(
     """Assert that two containers agree in class, batch size, keys, kinds, specs, nulls and values.
 
     Tensors are compared by `torch.testing.assert_close`, and by subclass and metadata. Python
-    objects must be equal. The order of keys does not matter. The AssertionError lists every
-    entry that differs.
+    objects must be equal. The order of keys does not matter.
+
+    Args:
+        actual: The container under test.
+        expected: What it should be.
+        rtol: The relative tolerance. Give it with `atol`, or neither for torch's by dtype.
+        atol: The absolute tolerance.
+        equal_nan: Whether NaN equals NaN.
+        check_dtype: Whether tensors must have the same dtype.
+        check_device: Whether tensors must be on the same device.
+        check_names: Whether the batch dims must have the same names.
+
+    Raises:
+        AssertionError: If they differ. It lists every entry that does.
+        TypeError: If either is no container.
+
+    Examples:
+        >>> assert_close(TensorDict(x=1.0), TensorDict(x=1.000001))
+        >>> assert_close(TensorDict(x=1.0), TensorDict(x=1.0, y=2.0))
+        Traceback (most recent call last):
+        AssertionError: The containers differ:
+          entry 'y': missing.
     """
     if not isinstance(actual, Node) or not isinstance(expected, Node):
         raise EntryTypeError(

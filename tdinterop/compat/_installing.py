@@ -26,13 +26,15 @@ def install() -> None:
         RuntimeError: If the real tensordict has been imported.
 
     Examples:
-        ```python
-        import tdinterop.compat
+        It cannot be undone, so here it runs in a process of its own:
 
-        tdinterop.compat.install()
-
-        from verl import DataProto
-        ```
+        >>> import subprocess, sys
+        >>> program = '''import tdinterop.compat
+        ... tdinterop.compat.install()
+        ... from tensordict import TensorDict
+        ... print(issubclass(TensorDict, tdinterop.TensorDict))'''
+        >>> subprocess.check_output([sys.executable, "-c", program], text=True).strip()
+        'True'
     """
     loaded = sys.modules.get("tensordict")
     if isinstance(loaded, _Module):

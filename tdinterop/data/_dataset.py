@@ -45,6 +45,14 @@ class Dataset(torch.utils.data.Dataset[Any]):
     An int gives one row. A slice, a list, an array, a tensor or a mask gives a batch, in the order
     asked for. Results are copies, in the types of `schema`. It pickles by its paths.
 
+    Args:
+        shards: Private. Make a Dataset with `open_dataset` or `write_dataset`.
+        finish: Private too.
+
+    Raises:
+        IndexError: At a read, if there is no such row.
+        TypeError: If it is constructed directly, or indexed by a key.
+
     Examples:
         >>> from tdinterop.data import write_dataset
         >>> data = write_dataset([TensorDict(n=[5, 6, 7], batch_size=[3])], "rows", progress=False)

@@ -49,6 +49,7 @@ class Loader:
     Raises:
         TypeError: If the data has no length, as a stream has none.
         ValueError: If the options do not go together, or a row is over `max_tokens`.
+        KeyError: If the data lacks the key `length`.
 
     Examples:
         >>> loader = Loader(TensorDict(x=torch.arange(5), batch_size=[5]), batch_size=2)
@@ -139,6 +140,17 @@ class Loader:
 
         Args:
             epoch: Its number, from 0.
+
+        Raises:
+            TypeError: If it is no integer.
+            ValueError: If it is negative.
+
+        Examples:
+            >>> loader = Loader(TensorDict(x=torch.arange(9), batch_size=[9]), 9, shuffle=True)
+            >>> first = [batch["x"].tolist() for batch in loader]
+            >>> loader.set_epoch(0)
+            >>> [batch["x"].tolist() for batch in loader] == first
+            True
         """
         self._asked = epoch = _count("epoch", epoch, 0) or 0
         self._warn_of_a_peek()
@@ -165,6 +177,8 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with its seed.
+
+        See `state_dict` for an example.
 
         Args:
             state: From `state_dict`, with any number of ranks and any batch size.

@@ -44,6 +44,7 @@ def mix(
     Raises:
         ValueError: If a weight is negative, or is that of a data set with no rows.
         RuntimeError: If the types do not unite.
+        TypeError: If `datasets` is no list of what a Loader takes, or has a mixture.
 
     Examples:
         >>> web, books = (TensorDict(x=torch.ones(n), batch_size=[n]) for n in (900, 100))

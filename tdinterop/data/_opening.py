@@ -50,7 +50,10 @@ def open_dataset(
 
     Raises:
         FileNotFoundError: If there is no file, no commit, or a shard is missing.
-        RuntimeError: If the files' types cannot be united.
+        KeyError: If one of `columns` is missing, or our files differ in their keys.
+        RuntimeError: If the types of our files cannot be united.
+        ValueError: If those of Parquet files cannot. Also if a file is damaged, is of another
+            format, lies in a Delta table, or is in two entries of the list.
 
     Examples:
         >>> for day in range(2):

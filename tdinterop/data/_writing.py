@@ -71,7 +71,10 @@ def write_dataset(
     Raises:
         FileExistsError: If "create" finds a data set, or "overwrite" one that is newer than
             this call or was written by another rank of this job.
-        RuntimeError: If the types cannot be united. The data set stays as it was.
+        KeyError: If the batches' keys differ, among them or from those of the data set.
+        RuntimeError: If there is no batch, or the types cannot be united. The data set stays as
+            it was.
+        TypeError: If a batch is no container with rows, or holds an object that needs pickle.
 
     Examples:
         >>> day = TensorDict(n=[1, 2], batch_size=[2])
@@ -118,6 +121,11 @@ def write_shards(
     Returns:
         A small record for each file, with its `path`, `rows`, `size` and `sha256`. They pickle.
 
+    Raises:
+        KeyError: If the batches' keys differ.
+        RuntimeError: If the types within a shard cannot be united.
+        TypeError: If a batch is no container with rows, or holds an object that needs pickle.
+
     Examples:
         >>> [shard.rows for shard in write_shards([TensorDict(n=[1, 2], batch_size=[2])], "part")]
         [2]
@@ -139,6 +147,13 @@ def commit_shards(
         folder: The one that they were written to.
         mode: As for `write_dataset`. After a refusal the files stay, for another try.
         storage_options: For fsspec's file system, such as credentials.
+
+    Raises:
+        FileExistsError: If "create" finds a data set.
+        FileNotFoundError: If a shard is not in the folder.
+        RuntimeError: If a new data set would have no shard, or the types cannot be united.
+        TypeError: If `shards` is no flat list of such records.
+        ValueError: If a shard has been committed already.
 
     Examples:
         >>> tasks = [write_shards(TensorDict(n=[n], batch_size=[1]), "tasks") for n in range(3)]

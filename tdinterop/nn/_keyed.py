@@ -28,7 +28,16 @@ _Inplace: TypeAlias = bool | Literal["empty"]
 
 
 class TensorDictModuleBase(Module):
-    """A module whose `forward` takes a container and returns one. Set its two lists of keys."""
+    """A module whose `forward` takes a container and returns one. Set its two lists of keys.
+
+    Examples:
+        >>> class Double(TensorDictModuleBase):
+        ...     in_keys, out_keys = ["x"], ["y"]
+        ...     def forward(self, batch):
+        ...         return batch.set("y", batch["x"] * 2)
+        >>> TensorDictSequential(Double())(TensorDict(x=3))["y"]
+        tensor(6)
+    """
 
     in_keys: list[Any]
     out_keys: list[Any]
@@ -44,8 +53,23 @@ class _Keyed(TensorDictModuleBase):
     ) -> Any:
         """Run on a container, and return the one that got the outputs.
 
-        Given tensors, in the order of `in_keys` or as keywords in which `_` joins the parts of
-        a nested key, it returns the outputs themselves.
+        Given tensors instead, it returns the outputs themselves.
+
+        Args:
+            *args: One container, or tensors in the order of `in_keys`.
+            tensordict_out: A container that takes the outputs in place of the input.
+            **inputs: Tensors by their keys, in which `_` joins the parts of a nested key. Beside a
+                container they are keywords for a single module's call.
+
+        Raises:
+            KeyError: If the container lacks an input.
+            TypeError: If it gets neither one container nor all the inputs.
+            RuntimeError: If a module returns another number of results than it has out keys.
+
+        Examples:
+            >>> add = TensorDictModule(torch.add, in_keys=["a", "b"], out_keys=["sum"])
+            >>> add(TensorDict(a=1, b=2))["sum"], add(torch.tensor(1), b=torch.tensor(5))
+            (tensor(3), tensor(6))
         """
         if not args and isinstance(inputs.get("tensordict"), Node):
             args = (inputs.pop("tensordict"),)
@@ -88,6 +112,15 @@ class TensorDictModule(_Keyed):
         inplace: Whether they go into the input. If not, a new TensorDict holds them alone.
         method: The name of a method of `module` to call instead.
         method_kwargs: More keyword arguments for each call.
+
+    Raises:
+        TypeError: If there is nothing to call, or a key is neither a string nor a tuple of them.
+
+    Examples:
+        >>> head = TensorDictModule(torch.nn.Linear(3, 2), in_keys=["x"], out_keys=["logits"])
+        >>> batch = head(TensorDict(x=torch.ones(4, 3), batch_size=[4]))
+        >>> list(batch.keys()), batch["logits"].shape
+        (['x', 'logits'], torch.Size([4, 2]))
     """
 
     def __init__(
@@ -113,7 +146,12 @@ class TensorDictModule(_Keyed):
         self.method, self.method_kwargs = method, dict(method_kwargs or {})
 
     def extra_repr(self) -> str:
-        """The keys."""
+        """The keys, for the module's `repr`. torch calls this.
+
+        Examples:
+            >>> TensorDictModule(torch.neg, "x", "y")
+            TensorDictModule(in_keys=['x'], out_keys=['y'])
+        """
         return f"in_keys={self.in_keys}, out_keys={self.out_keys}"
 
     def _run(self, batch: Any, out: Any, options: dict[str, Any]) -> Any:
@@ -163,11 +201,21 @@ class TensorDictSequential(_Keyed):
     that are written.
 
     Args:
-        modules: Modules with `in_keys` and `out_keys`, or functions of a container; or one
+        *modules: Modules with `in_keys` and `out_keys`, or functions of a container; or one
             mapping from names to such.
         selected_out_keys: Store only these outputs. The others live only during the call.
         inplace: Whether the outputs go into the input. If not, a new TensorDict holds them alone.
             By default they do, until a module that was built with `inplace=False`.
+
+    Raises:
+        TypeError: If a module cannot be called, or is one of tensordict's.
+        KeyError: If no module writes one of `selected_out_keys`.
+
+    Examples:
+        >>> steps = TensorDictModule(torch.neg, "x", "h"), TensorDictModule(torch.square, "h", "y")
+        >>> net = TensorDictSequential(*steps)
+        >>> net.in_keys, net.out_keys, net(TensorDict(x=3))["y"]
+        (['x'], ['h', 'y'], tensor(9))
     """
 
     _overrules = False  # Whether the outputs go into the input whatever the modules say.
@@ -210,7 +258,22 @@ class TensorDictSequential(_Keyed):
     def select_subsequence(
         self, in_keys: _Keys | None = None, out_keys: _Keys | None = None
     ) -> TensorDictSequential:
-        """The modules that can run from `in_keys` and that `out_keys` need. None is copied."""
+        """The modules that can run from `in_keys` and that `out_keys` need. None is copied.
+
+        Args:
+            in_keys: The keys that the input will have. By default, the sequence's own.
+            out_keys: The keys that are wanted. By default, all that can be made.
+
+        Raises:
+            KeyError: If no module that can run writes one of `out_keys`.
+            ValueError: If no module is left.
+
+        Examples:
+            >>> first = TensorDictModule(torch.neg, "x", "h")
+            >>> net = TensorDictSequential(first, TensorDictModule(torch.square, "h", "y"))
+            >>> list(net.select_subsequence(out_keys=["h"])) == [first]
+            True
+        """
         have = list(self.in_keys) if in_keys is None else _to_keys(in_keys)
         start, kept = list(have), self._runnable(have)
         if out_keys is not None:

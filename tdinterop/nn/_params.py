@@ -67,7 +67,14 @@ class TensorDictParams(CastSkipping):
         self._hold(source if isinstance(source, Node) else TensorDict(source))
 
     def forward(self) -> Any:
-        """The container around the live tensors. It is locked, and writes in place reach them."""
+        """The container around the live tensors. It is locked, and writes in place reach them.
+
+        Examples:
+            >>> params = TensorDictParams(TensorDict(w=torch.ones(2)))
+            >>> (params() * 3)["w"].sum().backward()
+            >>> params["w"].grad.tolist()
+            [3.0, 3.0]
+        """
         return _sealed(self._contents.build(self._tensor))
 
     @property
@@ -114,35 +121,98 @@ class TensorDictParams(CastSkipping):
         return key in self.forward()
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> Iterable[Any]:
-        """The container's `keys`, with the same arguments."""
+        """The container's keys, in order.
+
+        Args:
+            include_nested: Whether to go into nested containers too, whose keys come as tuples.
+            leaves_only: Whether to leave out the nested containers themselves.
+
+        Examples:
+            >>> params = TensorDictParams({"head": {"w": torch.ones(2)}})
+            >>> list(params.keys()), list(params.keys(include_nested=True, leaves_only=True))
+            (['head'], [('head', 'w')])
+        """
         return TensorCollection.keys(self.forward(), include_nested, leaves_only)
 
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> Iterable[Any]:
-        """The container's `values`, with the same arguments."""
+        """The live entries, in the order of `keys`. See `items` for an example.
+
+        Args:
+            include_nested: Whether to go into nested containers too.
+            leaves_only: Whether to leave out the nested containers themselves.
+        """
         return [value for _, value in self.items(include_nested, leaves_only)]
 
     def items(self, include_nested: bool = False, leaves_only: bool = False) -> Iterable[Any]:
-        """The container's `items`, with the same arguments."""
+        """Pairs of a key and its live entry, in the order of `keys`.
+
+        Args:
+            include_nested: Whether to go into nested containers too, whose keys come as tuples.
+            leaves_only: Whether to leave out the nested containers themselves.
+
+        Examples:
+            >>> params = TensorDictParams({"w": torch.ones(2), "steps": torch.tensor(0)})
+            >>> [(key, value.requires_grad) for key, value in params.items()]
+            [('w', True), ('steps', False)]
+        """
         node = self.forward()
         pairs = TensorCollection.items(node, include_nested, leaves_only)
         return [(key, _sealed(v) if isinstance(v, Node) else v) for key, v in pairs]
 
     def to_module(self, module: Module, *, inplace: bool = False) -> Any:
-        """The container's `to_module`, with the same arguments."""
+        """Give a module these tensors, and return those that it had. `with` puts them back.
+
+        It is the container's `to_module`.
+
+        Args:
+            module: Its parameters and buffers are named by the keys.
+            inplace: Whether to copy the values into the module's own tensors instead.
+
+        Raises:
+            KeyError: If the module has no tensor for a key.
+            TypeError: If `module` is no module.
+
+        Examples:
+            >>> layer = torch.nn.Linear(2, 1, bias=False)
+            >>> with TensorDictParams({"weight": torch.ones(1, 2)}).to_module(layer):
+            ...     layer(torch.tensor([3.0, 4.0])).item()
+            7.0
+        """
         return TensorCollection.to_module(self.forward(), module, inplace=inplace)
 
     def get_extra_state(self) -> Tensor:
-        """All but the tensors, as bytes: some savers take tensors only. torch calls this."""
+        """All but the tensors, as bytes: some savers take tensors only. torch calls this.
+
+        See `set_extra_state` for an example.
+        """
         return torch.frombuffer(bytearray(self._contents.to_bytes()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Take saved specs and strings, if they fit the tensors. torch calls this."""
+        """Take saved specs and strings, if they fit the tensors. torch calls this.
+
+        Args:
+            state: What `get_extra_state` gave.
+
+        Raises:
+            RuntimeError: If it cannot be read, or does not fit the keys and tensors that are here.
+
+        Examples:
+            >>> saved, params = (TensorDictParams(TensorDict(unit=unit)) for unit in ("km", "m"))
+            >>> params.set_extra_state(saved.get_extra_state())
+            >>> params["unit"]
+            'km'
+        """
         saved = read_contents(state, self._contents)
         if saved is not self._contents:  # Transformers comes here with no `before_load`.
             self._restore(saved, {n: t for n, t in self._tensors().items() if t.numel()})
 
     def extra_repr(self) -> str:
-        """The batch size and the keys."""
+        """The batch size and the keys, for the module's `repr`. torch calls this.
+
+        Examples:
+            >>> TensorDictParams(TensorDict(w=torch.ones(2), batch_size=[2]))
+            TensorDictParams(batch_size=[2], keys=['w'])
+        """
         keys = listing(self._contents.manifest["entries"])
         return f"batch_size={list(self.batch_size)}, keys={keys}"
 

@@ -46,6 +46,19 @@ class RecordTensor(Ring):
         strict: Whether each constraint needs a dim of its own.
         live: Whether storage that does not fit is an error. If not, `valid` turns false.
         inclusive: Whether to add a slot, for the entry whose age is the whole duration.
+
+    Raises:
+        RuntimeError: If `value` does not fit the constraints.
+        TypeError: If the owner is no module, or `value` has an entry that is no plain tensor.
+        ValueError: If the step time is not above 0, the duration is negative, or the name is no
+            identifier or is taken.
+
+    Examples:
+        >>> record = RecordTensor(torch.nn.Module(), "x", step_time=1.0, duration=3.0, value=None)
+        >>> for step in range(5):
+        ...     record.push(torch.tensor([step, -step]))
+        >>> record.readrange(3).tolist()
+        [[2, 3, 4], [-2, -3, -4]]
     """
 
     @property
@@ -62,7 +75,22 @@ class RecordTensor(Ring):
         self.decr()
 
     def push(self, obs: Observation, inplace: bool = False) -> None:
-        """Write at the pointer and advance it. An uninitialised record is allocated first."""
+        """Write at the pointer and advance it. An uninitialised record is allocated first.
+
+        Args:
+            obs: One observation, which takes the place of the oldest entry.
+            inplace: Whether to record no gradient, and cast to the storage's dtype.
+
+        Raises:
+            TypeError: If `obs` is a tensor where the record has a container, or the reverse.
+            ValueError: If `obs` has other keys or another shape than the record's entries.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.push(torch.tensor(7.0))
+            >>> record.readrange(3).tolist(), record.pointer
+            ([0.0, 0.0, 7.0], 1)
+        """
         data = self._writable()
         if (
             data is not None
@@ -80,23 +108,61 @@ class RecordTensor(Ring):
         self._point(self._pointer + 1)
 
     def peek(self) -> Any:
-        """The newest entry; None while uninitialised."""
+        """The newest entry; None while uninitialised. See `pop` for an example."""
         return None if self.ignored else self.read()
 
     def pop(self) -> Any:
-        """Like `peek`, and step the pointer back. The storage stays as it is."""
+        """Like `peek`, and step the pointer back. The storage stays as it is.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.writerange(torch.tensor([1.0, 2.0, 3.0]), offset=1)
+            >>> record.peek().item(), record.pop().item(), record.peek().item()
+            (3.0, 3.0, 2.0)
+        """
         obs = self.peek()
         if obs is not None:
             self._point(self._pointer - 1)
         return obs
 
     def read(self, offset: int = 1) -> Any:
-        """The entry at an offset."""
+        """The entry at an offset.
+
+        Args:
+            offset: The steps behind the pointer: 1 is the newest entry, and 0 the oldest.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+            ValueError: If there are many offsets, which `readrange` takes.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.writerange(torch.tensor([1.0, 2.0, 3.0]), offset=1)
+            >>> record.read().item(), record.read(2).item(), record.read(0).item()
+            (3.0, 2.0, 1.0)
+        """
         slot = self._slot(offset)
         return self._storage.layout.join([torch.select_copy(t, 0, slot) for t in self._tensors()])
 
     def write(self, obs: Observation, offset: int = 0, inplace: bool = False) -> None:
-        """Replace the entry at an offset. The pointer stays."""
+        """Replace the entry at an offset. The pointer stays.
+
+        Args:
+            obs: One observation.
+            offset: The steps behind the pointer: 1 is the newest entry, and 0 the oldest.
+            inplace: Whether to record no gradient, and cast to the storage's dtype.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+            TypeError: If `obs` is a tensor where the record has a container, or the reverse.
+            ValueError: If `obs` has other keys or another shape than the record's entries.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.write(torch.tensor(7.0), offset=2)
+            >>> record.readrange(3).tolist()
+            [0.0, 7.0, 0.0]
+        """
         tensors, slot, layout = self._tensors(), self._slot(offset), self._storage.layout
         values = layout.split(self._observed(obs), layout.batch(tensors)[1:])
         self._write(tensors, values, lambda t, value: _put(t, slot, value, 0), inplace, slot=slot)
@@ -108,6 +174,16 @@ class RecordTensor(Ring):
             length: How many, N at most.
             offset: Where they end: an int, or a tensor of shape S.
             forward: Whether they start there instead.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+            ValueError: If `length` is not from 0 to N, or offsets have fractions or another shape.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.writerange(torch.tensor([1.0, 2.0, 3.0]), offset=1)
+            >>> record.readrange(2).tolist(), record.readrange(2, offset=2).tolist()
+            ([2.0, 3.0], [1.0, 2.0])
         """
         tensors, layout = self._tensors(), self._storage.layout
         start, rank = self._range(length, offset, forward), len(layout.batch(tensors)) - 1
@@ -131,9 +207,26 @@ class RecordTensor(Ring):
         forward: bool = False,
         inplace: bool = False,
     ) -> None:
-        """Replace the entries that `readrange` would read, from the shape (*S, length).
+        """Replace the entries that `readrange` would read. The pointer stays.
 
-        With a tensor as the offset, they are cast to the storage's dtype.
+        Args:
+            obs: The entries, oldest first, in the shape (*S, length).
+            offset: Where they end: an int, or a tensor of shape S. With a tensor, they are cast to
+                the storage's dtype.
+            forward: Whether they start there instead.
+            inplace: Whether to record no gradient, and cast to the storage's dtype.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+            TypeError: If `obs` is a tensor where the record has a container, or the reverse.
+            ValueError: If `obs` has other keys, another shape or more than N entries, or offsets
+                have fractions or another shape.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.writerange(torch.tensor([5.0, 6.0]), offset=1)
+            >>> record.readrange(3).tolist()
+            [0.0, 5.0, 6.0]
         """
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
@@ -171,6 +264,16 @@ class RecordTensor(Ring):
             tolerance: A time that is this close to a sample gives the sample itself.
             offset: The entry whose age is 0. By default the newest, unlike `insert`.
             interp_kwargs: Keywords for `interp`.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+            ValueError: If a time is out of range, or the times have another shape.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.writerange(torch.tensor([1.0, 2.0, 3.0]), offset=1)
+            >>> record.select(0.25).item(), record.select(0.25, interp_linear).item()
+            (3.0, 2.75)
         """
         tensors, layout = self._tensors(), self._storage.layout
         rank, is_many = 0, False
@@ -227,6 +330,17 @@ class RecordTensor(Ring):
             offset: The entry whose age is 0. By default the slot written next, unlike `select`.
             inplace: Whether to record no gradient.
             extrap_kwargs: Keywords for `extrap`.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+            TypeError: If `obs` is a tensor where the record has a container, or the reverse.
+            ValueError: If a time is out of range, or `obs` or the times do not fit the record.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.insert(torch.tensor(7.0), 0.5, extrap_neighbors, offset=1)
+            >>> record.readrange(3).tolist()
+            [0.0, 7.0, 7.0]
         """
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
@@ -257,6 +371,17 @@ class RecordTensor(Ring):
 
         Containers give their own entries, in the batch size (*S, N). Tensors give one entry,
         "value", of shape (N, *S), in the batch size (N,).
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+            ValueError: If it has an entry "age" or a dim "time" of its own.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.writerange(torch.tensor([1.0, 2.0, 3.0]), offset=1)
+            >>> past = record.history()
+            >>> past["value"].tolist(), past["age"].tolist()
+            ([1.0, 2.0, 3.0], [2.0, 1.0, 0.0])
         """
         entries = self.readrange(self._slots)
         if isinstance(entries, Tensor):

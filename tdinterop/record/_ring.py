@@ -102,16 +102,50 @@ class Ring(ShapedTensor):
         return None if self.ignored else self._size()[1:]
 
     def incr(self, pos: int = 1) -> int:
-        """Move the pointer forward, and return it."""
+        """Move the pointer forward, and return it.
+
+        Args:
+            pos: By how many slots. The pointer wraps round.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.incr(2), record.incr(2), record.decr()
+            (2, 1, 0)
+        """
         self._tensors()
         return self._point(self._pointer + operator.index(pos))
 
     def decr(self, pos: int = 1) -> int:
-        """Move the pointer back, and return it."""
+        """Move the pointer back, and return it. See `incr` for an example.
+
+        Args:
+            pos: By how many slots. The pointer wraps round.
+
+        Raises:
+            RuntimeError: If the record is uninitialised.
+        """
         return self.incr(-pos)
 
     def align(self, index: int = 0) -> None:
-        """Rotate the storage so that the oldest entry and the pointer are at `index`."""
+        """Rotate the storage so that the oldest entry and the pointer are at `index`.
+
+        Args:
+            index: A slot. A negative one counts from the end.
+
+        Raises:
+            ValueError: If there is no such slot.
+            RuntimeError: If the record is uninitialised.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.tensor(0.0))
+            >>> record.push(7.0)
+            >>> record.align()
+            >>> record.value.tolist(), record.pointer
+            ([0.0, 0.0, 7.0], 0)
+        """
         tensors = self._tensors()
         if not -self._slots <= operator.index(index) < self._slots:
             raise ValueError(f"expected an index among {self._slots} slots, got {index}.")
@@ -128,6 +162,16 @@ class Ring(ShapedTensor):
                 observation. None keeps the entries, and only aligns them.
             where: A bool mask over the first dims of an observation. Only those rows are
                 filled; the other rows, their graph and the pointer stay.
+
+        Raises:
+            ValueError: If `where` is no such mask or comes with no `fill`, or an observation has
+                other keys or another shape.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.ones(2))
+            >>> record.reset(where=torch.tensor([False, True]))
+            >>> record.readrange(3).tolist()
+            [[1.0, 1.0, 1.0], [0.0, 0.0, 0.0]]
         """
         if fill is None and where is not None:
             raise ValueError("where= needs something to fill with. Give a number or observation.")
@@ -184,8 +228,21 @@ class Ring(ShapedTensor):
     ) -> Any:
         """Allocate storage for observations of `shape`, and return it.
 
-        The device, dtype and `requires_grad` stay unless given. A record of containers keeps its
-        entries, `shape` is their batch size, and `dtype` is for their floats.
+        `requires_grad` stays as it is, and a record of containers keeps its entries.
+
+        Args:
+            shape: That of one observation; for containers, their batch size.
+            device: Where the storage goes. By default it stays.
+            dtype: The storage's; for containers, that of their floats. By default it stays.
+            fill: The value of every slot. Category codes and times get their null.
+
+        Raises:
+            ValueError: If the record is `live` and the shape does not fit its constraints.
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, None)
+            >>> record.initialize([2], fill=5).tolist()
+            [[5.0, 5.0], [5.0, 5.0], [5.0, 5.0]]
         """
         storage = self._storage
         self._refuse_replay()
@@ -207,7 +264,14 @@ class Ring(ShapedTensor):
     def deinitialize(self, use_uninitialized: bool = False) -> Any:
         """Empty the storage, keeping its device, dtype and `requires_grad`, and return it.
 
-        It gets the shape (0,), or with `use_uninitialized` is an uninitialised buffer or parameter.
+        Args:
+            use_uninitialized: Whether it becomes one of torch's uninitialised buffers or
+                parameters. By default it gets the shape (0,).
+
+        Examples:
+            >>> record = RecordTensor(torch.nn.Module(), "x", 1.0, 3.0, torch.ones(2))
+            >>> record.deinitialize().shape, record.peek()
+            (torch.Size([0]), None)
         """
         self._empty(use_uninitialized)
         return self.value

@@ -33,6 +33,15 @@ class ShapedTensor:
 
     Raises:
         RuntimeError: If `value` does not fit the constraints.
+        TypeError: If the owner is no module, or `value` has an entry that is no plain tensor.
+        ValueError: If the name is no identifier or is taken, or a size is negative.
+
+    Examples:
+        >>> layer = torch.nn.Module()
+        >>> trace = ShapedTensor(layer, "trace", torch.zeros(2, 3), constraints={-1: 3})
+        >>> trace.value = torch.zeros(2, 4)
+        >>> trace.valid, [name for name, _ in layer.named_buffers()]
+        (False, ['_trace_data'])
     """
 
     class LinkedAttributes(NamedTuple):
@@ -75,7 +84,23 @@ class ShapedTensor:
 
     @classmethod
     def create(cls, owner: nn.Module, name: str, *args: Any, **options: Any) -> Self:
-        """Construct one from the same arguments, and set it as the owner's attribute `name`."""
+        """Construct one from the same arguments, and set it as the owner's attribute `name`.
+
+        Args:
+            owner: The module that keeps the storage and the handle.
+            name: The attribute's name.
+            *args: The constructor's arguments after `name`.
+            **options: The constructor's keywords.
+
+        Raises:
+            ValueError: If the owner has a tensor or a module of that name.
+
+        Examples:
+            >>> layer = torch.nn.Module()
+            >>> _ = RecordTensor.create(layer, "spikes", 1.0, 3.0, torch.zeros(2))
+            >>> layer.spikes
+            RecordTensor('spikes', storage=[3, 2])
+        """
         if isinstance(getattr(owner, name, None), (Tensor, nn.Module)):
             raise ValueError(f"the owner has a tensor or module called {name!r}. Use another name.")
         handle = cls(owner, name, *args, **options)
@@ -86,9 +111,22 @@ class ShapedTensor:
     def resize(
         value: Tensor, dim: int, size: int, preserve_tail: bool = True, fill: complex = 0
     ) -> Tensor:
-        """A tensor cut or padded along `dim`, at its front if `preserve_tail`, else at its end.
+        """Cut or pad a tensor along one dim.
 
-        A parameter is resized through its `.data`, and returned.
+        Args:
+            value: The tensor. A parameter is resized through its `.data`, and returned.
+            dim: The dim that changes.
+            size: Its new size.
+            preserve_tail: Whether to cut or pad at the front. If not, it is at the end.
+            fill: The value of the padding.
+
+        Raises:
+            ValueError: If `size` is negative.
+
+        Examples:
+            >>> x = torch.tensor([1, 2, 3])
+            >>> ShapedTensor.resize(x, 0, 2).tolist(), ShapedTensor.resize(x, 0, 4).tolist()
+            ([2, 3], [0, 1, 2, 3])
         """
         dim, size = _constraint(dim, size)
         old = value.shape[dim]
@@ -157,7 +195,16 @@ class ShapedTensor:
         return self._LEAD + _fewest_dims(self._constraints, self.strict)
 
     def compatible(self, tensor: Value) -> bool:
-        """Whether `tensor` would fit the constraints as the storage."""
+        """Whether `tensor` would fit the constraints as the storage.
+
+        Args:
+            tensor: A tensor or a container. For a record, it has the slots as its first dim.
+
+        Examples:
+            >>> trace = ShapedTensor(torch.nn.Module(), "trace", None, constraints={-1: 3})
+            >>> trace.compatible(torch.ones(5, 3)), trace.compatible(torch.ones(3, 5))
+            (True, False)
+        """
         return self._accepts(tensor.shape)
 
     def reconstrain(self, dim: int, size: int | None) -> Any:
@@ -165,6 +212,20 @@ class ShapedTensor:
 
         A new constraint must hold already. A changed one resizes the value, which keeps its
         tail or gets zeros in front.
+
+        Args:
+            dim: The constraint's dim. For a record, it is a dim of one observation.
+            size: The size that the dim must have, or None.
+
+        Raises:
+            ValueError: If a new constraint does not hold, there is none to remove, or `size` is
+                negative.
+            RuntimeError: If the value would not fit the constraints even when resized.
+
+        Examples:
+            >>> trace = ShapedTensor(torch.nn.Module(), "trace", torch.tensor([1, 2]), {0: 2})
+            >>> trace.reconstrain(0, 3).tolist(), trace.constraints
+            ([0, 1, 2], {0: 3})
         """
         constraints = self.constraints
         if size is None:

@@ -49,7 +49,15 @@ def from_arrow(
         copy: If false, share Arrow's memory where possible. You must then write to neither.
         like: A template to `conform` the result to, such as `train[:0]`.
 
+    Raises:
+        FileNotFoundError: If a path does not exist, or a glob matches nothing.
+        KeyError: If one of `columns` is missing, or the columns are not those of `like`.
+        RuntimeError: If a value does not fit `like`.
+        TypeError: If the source is none of these, or a column has a type that no entry holds.
+        ValueError: If the files' types cannot be united, or two columns have one name.
+
     Examples:
+        >>> import pyarrow as pa
         >>> train = from_arrow(pa.table({"pet": pa.array(["cat", "dog"]).dictionary_encode()}))
         >>> from_arrow(pa.table({"pet": ["dog"]}), like=train[:0])["pet"]
         tensor([1])
@@ -92,7 +100,12 @@ def iter_arrow(
         columns: The columns to read, in this order. By default, all.
         like: A template to `conform` each batch to, such as `train[:0]`.
 
+    Raises:
+        ValueError: If `batch_size` is no positive int. The errors of `from_arrow` come too: at
+            once for the source and `columns`, and with a batch for its values and `like`.
+
     Examples:
+        >>> import pyarrow as pa
         >>> [batch["n"].tolist() for batch in iter_arrow(pa.table({"n": [1, 2, 3]}), 2)]
         [[1, 2], [3]]
     """

@@ -35,7 +35,20 @@ _OF_THE_TYPE = (b"ARROW:extension:", b"_PL_")  # Metadata that is wrong once the
 
 
 def to_arrow(td: TensorCollection) -> pa.Table:
-    """A `pyarrow.Table` that holds a copy of the container. Its batch dims are flattened."""
+    """A `pyarrow.Table` that holds a copy of the container.
+
+    Args:
+        td: Any container. Its batch dims are flattened into rows.
+
+    Raises:
+        TypeError: If it is no container, or an entry has objects of mixed or unknown types.
+        ValueError: If whole rows of the container are null.
+
+    Examples:
+        >>> td = TensorDict(n=[1, 2], city=["Oslo", "Lima"], batch_size=[2])
+        >>> to_arrow(td).to_pydict()
+        {'n': [1, 2], 'city': ['Oslo', 'Lima']}
+    """
     rows = flat_rows(td, "to_arrow")
     columns = _fields(rows)
     spec = TensorCollection.spec(td) or _NO_SPEC
