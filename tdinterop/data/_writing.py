@@ -235,7 +235,8 @@ def _batches_of(data: Any) -> Iterator[Any]:
     is_table = _package(data) in _CONVERTERS and not isinstance(data, Iterator)
     if is_table or isinstance(data, (str, dict)):
         raise _refusal(data)
-    return iter(data)
+    batches: Iterator[Any] = iter(data)
+    return batches
 
 
 def _blocks(source: Source) -> Iterator[Node]:

@@ -318,7 +318,7 @@ def plan_column(field: pa.Field) -> Reader | Fields:
     if (own := tensors.shape_of(field)) and _is_number(tensors.item_type(field)):
         if None in own:
             return tensors.Uneven(len(own), Spec(**described(field)))
-        numbers = Numbers(field, [math.prod(own)], Leaf())  # type: ignore[arg-type]
+        numbers = Numbers(field, [math.prod(own)], Leaf())
         numbers.shape = own
         return numbers
     if pa.types.is_struct(arrays.unwrap_type(field.type)):

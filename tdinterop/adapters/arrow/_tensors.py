@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -64,7 +65,7 @@ class Uneven:
         sizes = np.zeros((len(array), self.ndim), np.int64)
         sizes[shown] = arrays.numbers(flat).reshape(-1, self.ndim)
         values = torch.from_numpy(arrays.numbers(items).copy())
-        masks = {"valid_rows": valid, "valid_items": arrays.validity(items)}
+        masks: dict[str, Any] = {"valid_rows": valid, "valid_items": arrays.validity(items)}
         return Column(values, sizes=sizes, spec=self.spec, **masks)
 
 
