@@ -1,4 +1,7 @@
-"""Ray Data, Ray Train and Ray's object store. Nothing here starts or configures Ray."""
+"""Containers in Ray Data, Ray Train and Ray's object store.
+
+Nothing here starts or configures Ray, so call `ray.init` first, also for the examples.
+"""
 
 from tdinterop.adapters._extras import needs_extra
 

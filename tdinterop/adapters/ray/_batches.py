@@ -48,13 +48,19 @@ def from_ray(ds: ray.data.Dataset, *, like: None = None) -> TensorCollection: ..
 @overload
 def from_ray(ds: ray.data.Dataset, *, like: T) -> T: ...
 def from_ray(ds: ray.data.Dataset, *, like: TensorCollection | None = None) -> TensorCollection:
-    """Run a data set, and copy all its rows into one container.
+    """Run a Ray data set, and copy all its rows into one container.
 
     Args:
-        ds: Its blocks' types are united as `cat` unites them.
+        ds: Any Ray data set that fits in this process. Its blocks' types are united as `cat`
+            unites them, with nulls for a column that a block lacks.
         like: A template to `conform` each block to, such as `train[:0]`.
 
+    Raises:
+        TypeError: If `ds` is no Ray data set, or `like` is no container.
+        RuntimeError: If the blocks' types cannot be united, or a block does not fit `like`.
+
     Examples:
+        >>> import ray.data
         >>> from_ray(ray.data.range(3).sort("id"))["id"]
         tensor([0, 1, 2])
     """
@@ -84,23 +90,27 @@ def iter_batches(
     drop_last: bool = False,
     **options: Any,
 ) -> Iterator[Any]:
-    """One pass over a data set, or over a Ray Train worker's shard of it, in containers.
+    """Feed a training loop one pass over a Ray data set, or over a Ray Train worker's shard.
 
     Args:
-        ds_or_shard: A data set, or what `ray.train.get_dataset_shard` gives.
+        ds_or_shard: A Ray data set, or what `ray.train.get_dataset_shard` gives.
         batch_size: The rows of each batch. The last may have fewer.
         like: A template to `conform` the rows to, which gives all workers the same codes and
             dtypes. Without it, a label keeps its code from batch to batch.
         collate_fn: Called on each batch, such as a `Collator` that pads.
-        device: Where the containers that result are moved.
+        device: Where the containers are moved, after `collate_fn`. By default they stay on the CPU.
         drop_last: Leave out a last batch that has fewer rows.
-        options: For Ray's `iter_batches`: `prefetch_batches`, `local_shuffle_buffer_size` and
+        **options: For Ray's `iter_batches`: `prefetch_batches`, `local_shuffle_buffer_size` and
             `local_shuffle_seed`.
 
     Raises:
-        ValueError: If a shard has no `like`, and labels whose codes may differ between workers.
+        TypeError: If `ds_or_shard` is neither of those, or `like` is no container.
+        ValueError: If `batch_size` is no positive int. During the pass, if a shard has no `like`
+            and has labels whose codes may differ between workers.
+        RuntimeError: During the pass, if a block does not fit `like` or the blocks before it.
 
     Examples:
+        >>> import ray.data
         >>> [len(batch) for batch in iter_batches(ray.data.range(5), 2)]
         [2, 2, 1]
     """

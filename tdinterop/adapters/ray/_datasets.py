@@ -25,11 +25,16 @@ _BLOCK_BYTES = 1 << 25
 
 
 def to_ray(source: TensorCollection | Dataset) -> ray.data.Dataset:
-    """A Ray data set with a row for each index of the first batch dim.
+    """Hand rows to Ray Data, one for each index of the first batch dim.
 
     Args:
         source: A container, which is copied into the object store in blocks of about 32 MB. Or a
             `tdinterop.data.Dataset`, which is read when the result is, by a task for each shard.
+
+    Raises:
+        TypeError: If `source` is neither, has no batch dim, or has a spec of its own that needs a
+            pickle.
+        ValueError: If the container has null rows, or rows and no entries.
 
     Examples:
         >>> to_ray(TensorDict(n=[1, 2], batch_size=[2])).take_all()
@@ -95,18 +100,25 @@ def write_dataset(
     run again duplicates no row, and after a failure the folder has the data set that it had.
 
     Args:
-        ds: Its blocks' types are united as `cat` unites them.
+        ds: Any Ray data set. Its blocks' types are united as `cat` unites them.
         folder: A path that all machines share, or an fsspec URL.
         like: A template to `conform` each block to.
         mode: "create" refuses a folder that has a data set, "append" adds to it, and "overwrite"
             replaces it.
         shard_bytes: About the greatest size of a file. Each task writes at least one.
         storage_options: For fsspec's file system, such as credentials.
-        options: For Ray's `write_datasink`: `concurrency` and `ray_remote_args`.
+        **options: For Ray's `write_datasink`: `concurrency` and `ray_remote_args`.
+
+    Raises:
+        TypeError: If `ds` is no Ray data set, or `like` is no container.
+        ValueError: If `mode` is none of the three, or `shard_bytes` is no positive int.
+        FileExistsError: If `mode` is "create" and the folder has a data set.
 
     Examples:
-        >>> len(write_dataset(ray.data.range(3), "numbers"))
-        3
+        >>> import ray.data
+        >>> data = write_dataset(ray.data.range(3), "numbers")
+        >>> sorted(data[:]["id"].tolist())
+        [0, 1, 2]
     """
     check_dataset(ds, "write_dataset")
     if mode not in ("create", "append", "overwrite"):

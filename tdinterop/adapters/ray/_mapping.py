@@ -24,16 +24,22 @@ def map_batches(
     like: TensorCollection | None = None,
     **options: Any,
 ) -> ray.data.Dataset:
-    """Ray's `map_batches`, for a function that takes a container and returns or yields some.
+    """Transform a Ray data set by a function that takes a container and returns or yields some.
 
     Args:
         ds: Any Ray data set. Nothing runs until the result is read.
         fn: It gets a copy of the rows, and may change it. A class is made once in each actor,
-            and its instance is called. It may be `async`.
+            and its instance is called. Its `__call__` may be `async`.
         like: A template to `conform` each batch to, before `fn` gets it.
-        options: For Ray, such as `batch_size`, `compute`, `num_gpus` and `fn_constructor_args`.
+        **options: For Ray's `map_batches`, such as `batch_size`, `compute`, `num_gpus` and
+            `fn_constructor_args`.
+
+    Raises:
+        TypeError: If `ds` is no Ray data set, `fn` is not callable, `like` is no container, or
+            `batch_format` is given. A result of `fn` that is no container fails the job later.
 
     Examples:
+        >>> import ray.data
         >>> doubled = map_batches(ray.data.range(3), lambda td: td.set("twice", 2 * td["id"]))
         >>> from_ray(doubled.sort("id"))["twice"]
         tensor([0, 2, 4])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
+import inspect
 import json
 import os
 import tempfile
@@ -19,6 +20,7 @@ from tdinterop import Spec, TensorClass, TensorCollection, TensorDict, load
 
 KEY = b"tdinterop:ray"
 Note: TypeAlias = dict[str, Any]
+_WRITTEN: dict[str, type] = {}
 _SENT: dict[str, bytes] = {}  # The classes that a driver has sent to this worker.
 
 
@@ -99,8 +101,15 @@ def labels_digest(spec: Spec) -> str:
 
 
 def name_of(cls: type) -> str:
-    """The name by which a block refers to a class."""
-    return f"{cls.__module__}:{cls.__qualname__}"
+    """The name by which a block refers to a class. cloudpickle does not keep `__qualname__`."""
+    return f"{cls.__module__}:{cls.__name__}"
+
+
+def noted_class(td: TensorCollection) -> str:
+    """The name of a container's class, which from now on means that class."""
+    name = name_of(type(td))
+    _WRITTEN[name] = next(cls for cls in reversed(type(td).__mro__) if name_of(cls) == name)
+    return name
 
 
 def _classes(base: type) -> Iterator[type]:
@@ -112,12 +121,15 @@ def _classes(base: type) -> Iterator[type]:
 
 
 def _defined() -> dict[str, type]:
-    return {name_of(cls): cls for base in (TensorClass, TensorDict) for cls in _classes(base)}
+    found = [cls for base in (TensorClass, TensorDict) for cls in _classes(base)]
+    # cloudpickle leaves a class with no fields behind each time that it brings one back.
+    found.sort(key=lambda cls: bool(inspect.get_annotations(cls)))
+    return {name_of(cls): cls for cls in found} | _WRITTEN
 
 
 def class_named(name: str) -> Any:
     """The latest class of that name here or in the driver, or None. A name imports nothing."""
-    return _loaded(_SENT[name]) if name in _SENT else _defined().get(name)
+    return _loaded(_SENT[name]) if name in _SENT else _WRITTEN.get(name) or _defined().get(name)
 
 
 @functools.lru_cache(maxsize=256)

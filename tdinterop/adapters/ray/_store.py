@@ -12,15 +12,19 @@ from tdinterop import TensorCollection
 
 
 def shared(td: TensorCollection) -> object:
-    """A container for `ray.put` or for a task to return, whose readers share the store's memory.
+    """Wrap a container for `ray.put` or a task's result, so that it is read without a copy.
 
-    They get a locked container, not this wrapper. You promise that none of them writes to it:
+    Readers get a locked container, not this wrapper. You promise that none of them writes to it:
     torch has no read-only tensors, so a write would reach all readers on that machine.
 
     Args:
         td: Its tensors are shared. Its objects, and the sizes of ragged rows, are copied.
 
+    Raises:
+        TypeError: If `td` is no container.
+
     Examples:
+        >>> import ray
         >>> reference = ray.put(shared(TensorDict(n=[1, 2], batch_size=[2])))
         >>> ray.get(reference)["n"]
         tensor([1, 2])

@@ -182,7 +182,7 @@ def _container_note(td: TensorCollection) -> Note:
     if any(td.names):
         note["names"] = td.names
     if notes.name_of(type(td)) != notes.name_of(TensorDict):
-        note["class"] = notes.name_of(type(td))
+        note["class"] = notes.noted_class(td)
     return note
 
 
