@@ -5,6 +5,7 @@ metadata services where it runs, even with usage statistics off.
 """
 
 import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -15,6 +16,9 @@ SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, Ray then takes loopback as its own.
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Ray must not start itself, with its defaults.
+    # A new worker takes seconds to import torch, so keep idle ones, and let none starve.
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",
+    "RAY_worker_niceness": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
@@ -32,7 +36,8 @@ def local_cluster(num_cpus=2, object_store_memory=300 * 2**20):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         # Ray asks no cloud if this file says where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        with mock.patch.dict(os.environ, HOME=home):
+        # torch's process group asks DNS for loopback's name. With no attempts, glibc sends nothing.
+        with mock.patch.dict(os.environ, HOME=home, RES_OPTIONS="attempts:0"):
             try:
                 ray.init(
                     address="local",
@@ -45,6 +50,8 @@ def local_cluster(num_cpus=2, object_store_memory=300 * 2**20):
                     log_to_driver=False,
                 )
                 ray.data.DataContext.get_current().enable_progress_bars = False
+                for name in "ray.data", "ray.train":
+                    logging.getLogger(name).setLevel(logging.ERROR)
                 yield
             finally:
                 ray.shutdown()

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import ray.data
 import ray.train.torch
 import torch
+from pandera import Check
 
 from tdinterop import Collator, Spec, TensorDict
 from tdinterop.adapters.arrow import from_arrow
@@ -47,8 +48,8 @@ def write_reviews(folder, files=4, rows=500):
 
 
 def validate(td):
-    stars = pandera.Tensor(checks=pandera.Check.in_range(1, 5))
-    mood = pandera.Tensor(checks=pandera.Check.isin(MOODS.labels))
+    stars = pandera.Tensor(checks=Check.in_range(1, 5))
+    mood = pandera.Tensor(checks=Check.isin(MOODS.labels))
     return td.set("bad", invalid_rows(td, pandera.TensorDictSchema({"stars": stars, "mood": mood})))
 
 
