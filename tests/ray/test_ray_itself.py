@@ -17,6 +17,13 @@ from tdinterop.testing import assert_close
 IDS = torch.arange(12)
 
 
+def test_all_tensors_are_one_buffer_in_the_store():
+    td, buffers = described.make(IDS).set("big", torch.rand(12, 50_000)), []
+    rest = ray.cloudpickle.dumps(td, protocol=5, buffer_callback=buffers.append)
+    assert len(buffers) == 1
+    assert len(rest) < 20_000 < td["big"].nbytes < buffers[0].raw().nbytes
+
+
 def test_readers_get_copies_unless_the_container_is_shared():
     td = described.make(IDS).set("big", torch.rand(12, 50_000))
     for wrap, is_shared in (lambda td: td, False), (shared, True):

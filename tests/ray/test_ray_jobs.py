@@ -154,8 +154,9 @@ def test_a_failed_job_leaves_the_old_data_set(tmp_path):
     assert data.open_dataset(tmp_path)[:]["id"].equal(-IDS)
 
 
-def test_the_page(tmp_path):
-    assert manual.run_page(manual.ROOT / "docs/adapters/ray.md", tmp_path) == []
+@pytest.mark.parametrize("page", ["adapters/ray.md", "guides/several-machines.md"])
+def test_the_manual(page, tmp_path):
+    assert manual.run_page(manual.ROOT / "docs" / page, tmp_path) == []
 
 
 def test_the_example(tmp_path, capsys):
