@@ -1,6 +1,7 @@
 """Execute the notebooks, and fail on any error. With --inplace, also store their new outputs."""
 
 import argparse
+import os
 import time
 from pathlib import Path
 
@@ -30,10 +31,15 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help="such as 'tour'; by default, all")
     parser.add_argument("--inplace", action="store_true", help="rewrite the notebooks")
     options = parser.parse_args()
+    # A notebook may import an example, and here it does not run in its own folder.
+    paths = [str(HERE.resolve().parent / "examples"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     for name in options.names or sorted(path.stem for path in HERE.glob("*.ipynb")):
         path, start = HERE / f"{name}.ipynb", time.monotonic()
         notebook = nbformat.read(path, as_version=4)
         client = NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True)
+        if name.startswith("ray_"):  # Ray's C++ core logs to stderr. That goes to the terminal.
+            client.extra_arguments = ["--IPKernelApp.capture_fd_output=False"]
         client.execute(transport_encryption="auto")  # Else the kernel warns at each start.
         if options.inplace:
             store(notebook, path)
