@@ -54,6 +54,7 @@ class DictDataset:
 
 
 def from_memory():
+    import tensordict
     from tables import tables
 
     data = {f"k{i}": torch.randn(8192, 16) for i in range(32)}
@@ -66,6 +67,11 @@ def from_memory():
 
     td = TensorDict(data, [8192])
     others = {"a dict dataset": lambda: DataLoader(DictDataset(data), 64, True), "slices": by_hand}
+    theirs = tensordict.TensorDict(data, [8192])
+    others["tensordict in a DataLoader"] = lambda: DataLoader(
+        theirs, 64, True, collate_fn=lambda b: b
+    )
+    others["tensordict, shuffled and split"] = lambda: theirs[torch.randperm(8192)].split(64)
     targets = {"a dict dataset": 40, "slices": 2}
     yield case("8,192 rows of 32 keys", lambda: Loader(td, 64, shuffle=True), others, targets, 9)
     table = tables(10)[0]
