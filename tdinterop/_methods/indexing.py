@@ -24,7 +24,9 @@ _ROWS_AT_ONCE = 256  # Unbinding is faster than indexing, and in blocks it needs
 
 if TYPE_CHECKING:
     # A DataLoader takes any container. At run time that base would give each one a `__dict__`.
-    _Dataset = torch.utils.data.Dataset[Any]
+    class _Dataset(torch.utils.data.Dataset[Any]):
+        def __add__(self, other: Any) -> Any: ...  # Here it adds numbers, and joins nothing.
+
 else:
     _Dataset = object
 

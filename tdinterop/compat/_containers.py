@@ -181,15 +181,14 @@ class Habits(TensorCollection):
 
     def contiguous(self) -> Self:
         """A new container, whose tensors are contiguous."""
-        return TensorCollection.copy(super().contiguous())  # type: ignore[return-value]
+        return TensorCollection.copy(super().contiguous())
 
     def clone(self, recurse: bool = True) -> Self:
         """A copy, also of the Python objects."""
         out = super().clone(recurse)
-        for _, node in [((), out), *walk(out)] if recurse else ():
-            for key, entry in node._entries.items() if isinstance(node, Node) else ():
-                if isinstance(entry, WRAPPERS):
-                    node._entries[key] = copy.deepcopy(entry)
+        for path, entry in walk(out) if recurse else ():
+            if isinstance(entry, WRAPPERS):
+                find(out, path[:-1])._entries[path[-1]] = copy.deepcopy(entry)
         return out
 
     def save(self, prefix: FilePath, **options: Any) -> None:

@@ -24,6 +24,7 @@ from tdinterop._torch_private import stop_workers
 from tdinterop._tree.node import Node, tensors
 from tdinterop._tree.rows import split_rows
 from tdinterop.data._order import Ints, Seed, random_state
+from tdinterop.data._padding import pad_together
 from tdinterop.data._schedule import Window
 from tdinterop.data._sources import Fetched, Memory, Source, take
 from tdinterop.data._strings import with_packed_strings
@@ -52,9 +53,10 @@ def blocks(source: Source, windows: Iterator[Window], collate: Collate | None) -
                 if collate is None:
                     yield Block(take(held, rows), own)
                 else:
-                    batches = split(_take_to_pad(held, rows, padded), own)
-                    yield from (Block(collate(batch), None) for batch in batches)
-                    del batches
+                    block = _take_to_pad(held, rows, padded)
+                    batches = pad_together(block, own, collate) or map(collate, split(block, own))
+                    yield from (Block(batch, None) for batch in batches)
+                    del block, batches
             del held  # Before the window after the next is read.
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -116,6 +116,9 @@ class TensorDictParams(CastSkipping):
         node = self._unlocked()
         del node[key]
         self._hold(node)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.forward()
 
     def __contains__(self, key: Key) -> bool:
         return key in self.forward()

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Size, Tensor
 
@@ -277,7 +278,7 @@ class RecordTensor(Ring):
         """
         tensors, layout = self._tensors(), self._storage.layout
         rank, is_many = 0, False
-        if type(time) is not float and isinstance(time, Tensor):
+        if type(time) is not float and isinstance(time := _from_numpy(time), Tensor):
             shape = layout.batch(tensors)[1:]
             rank, is_many = len(shape), time.ndim > len(shape)
             time = _per_row(time, "time", shape, is_many)
@@ -345,6 +346,7 @@ class RecordTensor(Ring):
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
         values, rank = layout.split(self._observed(obs), shape), len(shape)
+        time = _from_numpy(time)
         time = _per_row(time, "time", shape) if isinstance(time, Tensor) else time
         ages = Ages(time, self._dt, self._slots, self._slot(offset), tolerance, tensors[0])
         has_curve = extrap is not None and extrap is not extrap_nearest
@@ -410,7 +412,7 @@ class RecordTensor(Ring):
         if not 0 <= operator.index(length) <= self._slots:
             raise ValueError(f"expected a range of 0 to {self._slots} entries, got {length}.")
         behind = 0 if forward else length - 1
-        if type(offset) is int or not isinstance(offset, Tensor):
+        if type(offset) is int or not isinstance(offset := _from_numpy(offset), Tensor):
             return (self._slot(offset) - behind) % self._slots
         offset = _per_row(offset, "offset", self._size()[1:])
         if offset.is_floating_point() and offset.frac().any():
@@ -421,6 +423,10 @@ class RecordTensor(Ring):
         )
         slots.sub_((slots - (self._slots - 1)).clamp_(0, 1), alpha=self._slots)
         return send(slots, self._tensors()[0].device)
+
+
+def _from_numpy(given: Any) -> Any:
+    return torch.tensor(given) if isinstance(given, np.ndarray) and given.ndim else given
 
 
 def _per_row(given: Tensor, what: str, shape: Size, is_many: bool = False) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor, nn
 
-from tdinterop._torch_private import base_of, is_broadcast
+from tdinterop._torch_private import base_of, is_broadcast, is_readable
 from tdinterop.record._devices import refuse_replay, send
 from tdinterop.record._layout import Layout, layout_of
 from tdinterop.record._observations import Observation
@@ -34,6 +34,7 @@ class Ring(ShapedTensor):
         pointer: str
 
     _LEAD: ClassVar[int] = 1
+    _first_fill: complex = 0  # From a `reset` that came before there was any storage.
 
     def __init__(
         self,
@@ -180,20 +181,27 @@ class Ring(ShapedTensor):
             data.zero_()
             self._point(0)
             return
-        if self.ignored:
+        has_keys = isinstance(fill, Mapping) or hasattr(fill, "batch_size")
+        is_observation = has_keys or len(getattr(fill, "shape", ()))
+        if self.ignored and is_observation:
+            self._allocate_for(self._observed(fill))
+        elif self.ignored:
+            if fill is not None and where is None:
+                self._first_fill = fill.item() if hasattr(fill, "item") else fill  # type: ignore[assignment]
             return
         if fill is None:
             self.align()
             return
         tensors, layout = self._tensors(), self._storage.layout
         shape = layout.batch(tensors)[1:]
-        has_keys = isinstance(fill, Mapping) or hasattr(fill, "batch_size")
-        if has_keys or len(getattr(fill, "shape", ())):
+        if is_observation:
             values = layout.split(self._observed(fill), shape)
         else:
             blanks = [leaf.blank(fill) for leaf in layout.leaves]  # type: ignore[arg-type]
-            pairs = zip(blanks, tensors, strict=True)
+            pairs = list(zip(blanks, tensors, strict=True))
             values = [torch.as_tensor(blank, dtype=tensor.dtype) for blank, tensor in pairs]
+            for blank, tensor in pairs:
+                self._warn_of_cast(torch.as_tensor(blank), tensor.dtype)
         if where is None:
             if any(tensor.grad_fn for tensor in tensors):
                 self._storage.replace([torch.empty_like(tensor) for tensor in tensors])
@@ -205,7 +213,7 @@ class Ring(ShapedTensor):
         if where.dtype != torch.bool or where.shape != shape[: where.ndim]:
             raise ValueError(
                 f"expected a bool mask over the first dims of {list(shape)}, got {where.dtype} "
-                f"of shape {list(where.shape)}."
+                f"of shape {list(where.shape)}. A record of dicts gets its dims from constraints=."
             )
         where = send(where, tensors[0].device)
 
@@ -333,7 +341,8 @@ class Ring(ShapedTensor):
                 is_fixed = key in self._storage.parameters or (inplace and tensor.grad_fn is None)
                 dtype = tensor.dtype
                 if not (is_fixed or inplace or cast):
-                    dtype = torch.promote_types(dtype, value.dtype)
+                    dtype = _promoted(tensor, value.dtype)
+                self._warn_of_cast(value, dtype)
                 value = (value.detach() if inplace or is_fixed or not recording else value).to(
                     dtype
                 )
@@ -350,16 +359,32 @@ class Ring(ShapedTensor):
                     continue
             write(tensor, send(value, tensor.device))
 
+    def _warn_of_cast(self, value: Tensor, dtype: torch.dtype) -> None:
+        if dtype.is_floating_point or dtype.is_complex or dtype in (torch.bool, value.dtype):
+            return
+        if (
+            is_readable(value)
+            and not value.is_complex()
+            and (value.to(dtype).double() != value.double()).any()
+        ):
+            warnings.warn(
+                f"{self._name} holds {dtype}, to which this write casts values that do not fit. "
+                "Start the record with floats, or cast the values yourself.",
+                stacklevel=3,
+            )
+
     def _allocate_for(self, obs: Any) -> None:
         storage, layout = self._storage, layout_of(obs)
         self._check_live(obs.shape)
-        tensors = []
+        tensors, fill = [], self._first_fill
         parts = zip(layout.keys(storage.stem), layout.split(obs, obs.shape), strict=True)
         for (key, value), leaf in zip(parts, layout.leaves, strict=True):
             kept = kept_options(storage.get(key) if leaf.is_smooth(value) else None)
             options = {"dtype": value.dtype, **kept, "device": value.device}
-            tensors.append(torch.full((self._slots, *value.shape), leaf.blank(), **options))
+            tensors.append(torch.full((self._slots, *value.shape), leaf.blank(fill), **options))
         storage.replace(tensors, layout)
+        if fill:
+            self._first_fill = 0
         self._point(0)
 
     def _check_live(self, shape: Sequence[int]) -> None:
@@ -418,3 +443,16 @@ class Ring(ShapedTensor):
 
     def _misfit(self, shape: Sequence[int], constraints: dict[int, int] | None = None) -> str:
         return f"{super()._misfit(shape, constraints)} Storage has {self._slots} slots in front."
+
+
+def _promoted(history: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """torch's promotion, or a wider one if that would round the integers in the history."""
+    promoted = torch.promote_types(history.dtype, dtype)
+    may_round = promoted.is_floating_point and not history.is_floating_point()
+    if (
+        may_round
+        and is_readable(history)
+        and (history.to(promoted).to(history.dtype) != history).any()
+    ):
+        return torch.float64
+    return promoted

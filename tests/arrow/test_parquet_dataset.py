@@ -254,3 +254,13 @@ def test_a_table_is_told_its_way_into_write_dataset(tmp_path):
     for given in (table, table.to_reader(), table.to_batches()):
         with pytest.raises(TypeError, match="from_arrow"):
             write_dataset(given, tmp_path)
+
+
+def test_from_arrow_passes_over_unfinished_files_and_warns_of_a_delta_table(tmp_path):
+    put(tmp_path / "day=1" / "0.parquet", n=[1])
+    put(tmp_path / "_temporary" / "0.parquet", n=[2])
+    assert from_arrow(f"{tmp_path}/**/*.parquet").decode("n") == [1]
+    assert from_arrow(f"{tmp_path}/_temp*/*.parquet").decode("n") == [2]
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.warns(UserWarning, match="Delta table"):
+        from_arrow(tmp_path)

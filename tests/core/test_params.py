@@ -367,3 +367,9 @@ def step_under_fsdp(rank):
 @needs_fsdp2_on_cpu
 def test_fsdp_shards_and_gathers_it(processes):
     assert processes.run(step_under_fsdp) == [[1, 1]] * 2
+
+
+def test_iterating_goes_over_rows_as_for_the_container():
+    assert len(list(TensorDictParams(TensorDict(x=torch.ones(2), batch_size=[2])))) == 2
+    with pytest.raises(TypeError, match="keys"):
+        list(TensorDictParams(TensorDict(x=torch.ones(2))))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
+import pathlib
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -36,6 +38,7 @@ class Files:
     ) -> None:
         """`text` has the columns that are text if they are partition keys, even if all digits."""
         dataset = _dataset(source, operation, "hive")
+        _warn_of_delta(source, dataset.files, operation)
         fragments = list(dataset.get_fragments())
         keys = _partition_fields(dataset, fragments)
         exact = [
@@ -137,6 +140,18 @@ def _dataset(
     return dataset
 
 
+def _warn_of_delta(source: PathLike | Sequence[PathLike], files: list[str], operation: str) -> None:
+    """A Delta table's log alone says which of its files are data. Named files are meant."""
+    named = {os.fspath(p) for p in ([source] if isinstance(source, (str, os.PathLike)) else source)}
+    for folder in {re.sub(r"(/[^/]*=[^/]*)+$", "", os.path.dirname(f)) for f in {*files} - named}:
+        if os.path.isdir(os.path.join(folder, "_delta_log")):
+            warnings.warn(
+                f"{operation}: {folder} is a Delta table, in which files with removed rows still "
+                "lie. Read it with deltalake, or pass a list of its current files.",
+                stacklevel=5,
+            )
+
+
 def _is_glob(path: PathLike) -> bool:
     text = os.fspath(path)
     return glob.escape(text) != text and "://" not in text and not os.path.exists(text)
@@ -146,7 +161,15 @@ def _matches(path: PathLike, operation: str) -> list[str]:
     text = os.fspath(path)
     if not _is_glob(text):
         return [text]
-    if files := sorted(filter(os.path.isfile, glob.glob(text, recursive=True))):
+    # As in a folder, names such as _temporary are no data, unless the pattern spells them.
+    spelled = [part for part in pathlib.PurePath(text).parts if part.startswith("_")]
+
+    def is_data(file: str) -> bool:
+        marked = [part for part in pathlib.PurePath(file).parts if part.startswith("_")]
+        is_asked = all(any(p == s or fnmatch.fnmatch(p, s) for s in spelled) for p in marked)
+        return is_asked and os.path.isfile(file)
+
+    if files := sorted(filter(is_data, glob.glob(text, recursive=True))):
         return files
     raise FileNotFoundError(f"{operation}: no file matches {text!r}. Check the pattern.")
 

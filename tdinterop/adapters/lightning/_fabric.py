@@ -53,7 +53,7 @@ class Fabric(lightning.fabric.Fabric):
         options["move_to_device"] = move_to_device
         if not dataloaders:
             return super().setup_dataloaders()
-        ready = []
+        ready: list[Any] = []
         for loader in dataloaders:
             if isinstance(loader, Loader):
                 device = self.device if move_to_device else None

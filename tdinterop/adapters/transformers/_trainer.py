@@ -337,7 +337,7 @@ class TrainerMixin(Loading):
             )
         if output.metrics and (key := f"{metric_key_prefix}_loss") in output.metrics:
             output.metrics[key] = evaluation.mean_loss(output.metrics[key])
-        values = {"predictions": output.predictions, "label_ids": output.label_ids}
+        values: dict[str, Any] = {"predictions": output.predictions, "label_ids": output.label_ids}
         values = evaluation.in_order(values) | evaluation.results()
         return output._replace(predictions=values["predictions"], label_ids=values["label_ids"])
 

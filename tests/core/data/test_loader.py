@@ -13,6 +13,7 @@ from epochs import check_epoch, ids, numbered, resumed_epoch, take_steps
 
 from tdinterop import Collator, TensorDict
 from tdinterop.data import Loader
+from tdinterop.testing import assert_close
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -293,3 +294,23 @@ def test_bad_options_are_refused(options, error, message):
 def test_other_data_is_refused(data):
     with pytest.raises(TypeError, match="expected a container"):
         Loader(data, 2)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("multiple", [None, 4])
+@pytest.mark.parametrize("longest", [[9, 12], [0, 3], [2, 200]])
+def test_padding_a_block_at_once_gives_what_each_batch_would_get(side, multiple, longest):
+    torch.manual_seed(0)
+    lengths = torch.cat([torch.randint(most + 1, (25,)) for most in longest * 2]).tolist()
+    data = TensorDict(
+        tokens=[torch.randint(1, 99, (n,)) for n in lengths],
+        weights=[torch.rand(n + 1) for n in lengths],
+        name=list(map(str, range(100))),
+        batch_size=[100],
+    )
+    pad = Collator(
+        {"tokens": -1, "weights": 0}, {"tokens": "real"}, side=side, multiple_of=multiple
+    )
+    for batch, part in zip(Loader(data, 7, collate_fn=pad), data.split(7), strict=True):
+        assert_close(batch, pad(part))
+        assert batch["tokens"].is_contiguous()

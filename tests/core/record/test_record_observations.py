@@ -119,3 +119,35 @@ def test_an_observation_that_does_not_fit_changes_nothing(obs, message):
         rec.push(obs)
     assert_close(rec.history(), before)
     assert rec.pointer == 0
+
+
+@pytest.mark.parametrize("fill", [np.array([5.0, 5.0]), 5])
+def test_a_reset_before_the_first_push_fills_the_history(fill):
+    frames = record(None)
+    frames.reset(fill)
+    frames.push(np.ones(2))
+    assert frames.readrange(3).tolist() == [[5, 5, 1]] * 2
+
+
+def test_promoting_keeps_the_integers_that_are_there():
+    counts = record(torch.tensor(20_000_001))
+    counts.push(0.5)
+    assert counts.readrange(2).tolist() == [20_000_001, 0.5]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda r: r.push(0.5, inplace=True), lambda r: r.insert(0.5, 0), lambda r: r.reset(-1)],
+)
+def test_a_cast_that_changes_a_value_warns(write):
+    with pytest.warns(UserWarning, match="do not fit"):
+        write(record(torch.tensor(0, dtype=torch.uint8)))
+
+
+def test_times_and_offsets_may_be_arrays():
+    frames = record(torch.zeros(2))
+    for step in (1, 2):
+        frames.push(np.full(2, step, np.float32))
+    frames.insert(np.full(2, 7, np.float32), np.array([2.0, 2.0]), offset=1)
+    assert frames.select(np.array([0.0, 2.0])).tolist() == [2, 7]
+    assert frames.readrange(1, np.array([1, 2])).tolist() == [[2], [1]]
