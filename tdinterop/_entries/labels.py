@@ -16,7 +16,7 @@ from tdinterop._entries import nulls
 from tdinterop._entries.base import Leaf
 from tdinterop._entries.flattening import flat
 from tdinterop._entries.spec import Spec, codes_in, same_labels
-from tdinterop._errors import BatchError, EntryTypeError, Error, listing
+from tdinterop._errors import BatchError, EntryTypeError, Error, listing, warn
 from tdinterop._plans.devices import upload
 from tdinterop._torch_private import has_values
 
@@ -68,6 +68,17 @@ def to_stored(spec: Spec, value: object) -> object:
     return value
 
 
+def warn_if_labels(spec: Spec, values: list[Any]) -> None:
+    """A list of integers is taken for codes, which is doubtful if they are all labels too."""
+    if not spec._has_text_labels and set(map(type, values)) == {int}:
+        codes = codes_in(spec, values)
+        if None not in codes and codes != values:
+            warn(
+                "these integers are taken for codes, but are labels too. Pass "
+                "spec.encode(values) if they are labels, or else a tensor."
+            )
+
+
 def with_labels(spec: Spec, others: Sequence[Spec]) -> Spec:
     """A spec with the labels of others after its own."""
     new = {
@@ -77,7 +88,17 @@ def with_labels(spec: Spec, others: Sequence[Spec]) -> Spec:
         for identity, code in other._codes.items()
         if identity not in spec._codes
     }
-    return spec.replace(labels=(*spec.labels, *new.values())) if new else spec
+    if not new:
+        return spec
+    labels = (*spec.labels, *new.values())
+    if not all(each._has_text_labels for each in (spec, *others)):
+        texts = {label for label in labels if type(label) is str}
+        if twins := [label for label in labels if type(label) is not str and str(label) in texts]:
+            warn(
+                f"the labels {listing(twins)} are text in some parts, and so get two codes each. "
+                "Read the column as text in all of them."
+            )
+    return spec.replace(labels=labels)
 
 
 def match_labels(spec: Spec, values: Sequence[Any]) -> list[int | None]:

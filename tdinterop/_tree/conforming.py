@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 from weakref import ref
 
 import torch
@@ -28,6 +29,7 @@ from tdinterop._entries.retyping import (
     is_text,
     null_items_like,
     nulls_like,
+    objects_of,
     present,
     shows,
     takes_null_items,
@@ -61,6 +63,8 @@ class Conforming:
 
     def _node(self, node: Node, template: N, fills: bool) -> N:
         batch, entries = node._batch_size, node._entries
+        if not entries.keys() <= template._entries.keys():
+            _check_not_ungrouped(node, template)
         if not self.drops_extra and not entries.keys() <= template._entries.keys():
             key = next(key for key in entries if key not in template._entries)
             raise EntryKeyError(
@@ -240,3 +244,25 @@ def _on(entry: Described, device: torch.device) -> Described:
         return entry
     items = None if entry.items is None else nulls.moved(entry.items, device)
     return Described(nulls.moved(entry.data, device), entry.spec, entry.rows, items).gathered()
+
+
+def null_rows_like(model: Node, holder: Node, entry: Leaf, source: Node) -> Node:
+    """What None becomes, in `source`, when it is written over the nested `model` of `holder`."""
+    own, batch = as_described(entry), source._batch_size
+    is_none = values_of(own) is None and all(item is None for item in objects_of(own, batch))
+    if not is_none and shows(own, batch) > Shows.NULLS:
+        raise BatchError(f"expected a nested container, got {kind(entry)._label}.")
+    rows: Any = Conforming(True, False, False)._entry(None, source, model, holder, True)
+    return rows  # type: ignore[no-any-return]
+
+
+def _check_not_ungrouped(node: Node, template: Node) -> None:
+    """To drop a table's columns, and fill the entry that groups them, would null every value."""
+    for key, model in template._entries.items():
+        spec = model.spec if type(model) is Described and key not in node._entries else None
+        if spec is not None and spec.columns and any(c in node._entries for c in spec.columns):
+            raise EntryKeyError(
+                f"groups the columns {listing(spec.columns)}, which are separate entries here. "
+                "Import this table with the same groups=.",
+                (key,),
+            )

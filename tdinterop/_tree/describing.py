@@ -13,6 +13,7 @@ from tdinterop._entries.convert import to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import Described, as_described, describe
 from tdinterop._entries.flattening import shape_of, values_of
+from tdinterop._entries.labels import warn_if_labels
 from tdinterop._entries.nulls import has_null
 from tdinterop._entries.objects import NonTensorData
 from tdinterop._entries.parsing import for_spec, needs_encoding
@@ -54,6 +55,8 @@ def put_described(node: Node, path: Path, value: Any, spec: Spec | None, valid: 
         if is_usual:
             parent._entries[path[-1]] = Described(admit(parent, value), spec)  # type: ignore[arg-type]
             return
+        if type(value) is list and isinstance(spec, Spec):
+            warn_if_labels(spec, value)
         if walked == len(path) - 1:
             value = parent._prepare_value(path[-1], value, parent._batch_size)
         entry = admit(parent, None if value is ABSENT else value, 0, parent)

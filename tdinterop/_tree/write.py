@@ -25,6 +25,7 @@ from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
 from tdinterop._plans.ops import Region, ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank, plan_expand
+from tdinterop._tree.conforming import null_rows_like
 from tdinterop._tree.insert import admit, pairs, put
 from tdinterop._tree.node import (
     ABSENT,
@@ -148,7 +149,7 @@ def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes
             elif isinstance(new, Node):
                 _plan(old, region, new, create, writes)
             else:
-                raise BatchError(f"expected a nested container, got {kind(new)._label}.")
+                _plan(old, region, null_rows_like(old, node, new, source), create, writes)
         except Exception as error:
             add_key_path(error, key)
             raise

@@ -108,8 +108,9 @@ def check_keys(first: Named, other: Named) -> None:
     if mine.keys() != theirs.keys():
         raise KeysDifferError(
             f"expected the same keys in every shard, got {listing(mine)} in {first[0]} and "
-            f"{listing(theirs)} in {other[0]}. Read the common ones with columns=, or write the "
-            'others as nulls with conform(schema, missing="null").',
+            f"{listing(theirs)} in {other[0]}. Open the common ones with columns=. To write, "
+            'give each batch all keys by conform(template, missing="null"), where the template '
+            'is cat([batch[:0] for batch in some_of_each_kind], missing="null").',
             (min(mine.keys() ^ theirs.keys()),),
         )
 

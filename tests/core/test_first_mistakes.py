@@ -104,3 +104,31 @@ def test_lengths_may_be_a_list_and_a_short_mask_is_named():
     assert tdinterop.RaggedTensor.from_values(torch.arange(3), [1, 2]).tolist() == [[0], [1, 2]]
     with pytest.raises(RuntimeError, match="valid="):
         TensorDict(batch_size=[2]).set("x", [1, 2], valid=[True])
+
+
+@pytest.mark.parametrize("as_batch", [False, True])
+def test_none_over_a_nested_container_is_a_null_row(as_batch):
+    td = TensorDict(info={"score": [5, 6], "more": {"name": ["a", "b"]}}, batch_size=[2])
+    if as_batch:
+        td[[0]] = tdinterop.Collator(missing="null")([{"info": None}])
+    else:
+        td[0] = {"info": None}
+    assert td.decode("info") == [None, {"score": 6, "more": {"name": "b"}}]
+    assert td.decode(("info", "score")) == [None, 6]
+    with pytest.raises(RuntimeError, match="expected a nested container"):
+        td[1] = {"info": "text"}
+
+
+def test_conform_does_not_null_a_group_whose_columns_are_there():
+    template = TensorDict(batch_size=[0]).set("x", torch.ones(0, 2), spec=Spec(columns=["a", "b"]))
+    with pytest.raises(KeyError, match="groups="):
+        TensorDict(a=[1.0], b=[2.0], batch_size=[1]).conform(template, missing="null", extra="drop")
+
+
+def test_numbers_that_may_be_labels_warn():
+    tiers = Spec("categorical", labels=[1, 2, 3])
+    with pytest.warns(UserWarning, match="labels too"):
+        td = TensorDict(batch_size=[2]).set("tier", [1, 2], spec=tiers)
+    texts = TensorDict(batch_size=[2]).set("tier", ["1", "X"], spec=Spec("categorical"))
+    with pytest.warns(UserWarning, match=r"\[1\] are text in some parts"):
+        tdinterop.cat([td, texts])

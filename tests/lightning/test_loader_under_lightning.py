@@ -96,6 +96,14 @@ def test_the_loader_follows_lightnings_count_of_epochs(tmp_path):
     assert model.seen[0] != next(iter(loader(5)))["id"].tolist()
 
 
+def test_an_epoch_that_max_steps_has_ended_warns(tmp_path):
+    first = trainer(max_steps=2)
+    first.fit(Stock(), loader(5))
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    with pytest.warns(UserWarning, match="step 2 of 3.*left out"):
+        trainer().fit(Stock(), loader(5), ckpt_path=tmp_path / "last.ckpt")
+
+
 def test_another_batch_size_within_an_epoch_warns(tmp_path):
     trainer(ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2), max_steps=2).fit(
         Stock(), loader()
@@ -171,7 +179,7 @@ def test_a_stateful_dataloader_does_not_write_old_data_back(tmp_path):
 
 
 def test_a_stock_stateful_dataloader_writes_old_data_back_unless_given_a_subset():
-    """The silent limit in docs/frameworks.md, and its way out."""
+    """The silent limit in docs/silent.md, and its way out."""
     for wrap, first_id in [(lambda data: data, 5), (lambda data: Subset(data, range(ROWS)), 105)]:
         first, changed = StatefulDataLoader(wrap(rows()), 5), rows()
         next(iter(first))
