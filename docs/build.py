@@ -8,6 +8,7 @@ from mkdocs.structure.files import File
 from nbconvert import MarkdownExporter
 
 ROOT = Path(__file__).parents[1]
+_OUTPUT = r'<div class="output"><table>\1</table></div>'
 
 
 def on_files(files, config):
@@ -26,7 +27,8 @@ def render(path):
     """A notebook's page and its pictures, from the stored outputs."""
     resources = {"unique_key": path.stem}
     text, made = MarkdownExporter().from_notebook_node(nbformat.read(path, 4), resources)
-    text = text.replace("<div>", '<div class="output">')  # pandas' tables
+    # Printed tables take the theme's style, and scroll where they are too wide.
+    text = re.sub(r"<table[^>]*>(.*?)</table>", _OUTPUT, text, flags=re.DOTALL)
     pictures = {f"notebooks/{name}": data for name, data in made["outputs"].items()}
     return {f"notebooks/{path.stem}.md": text, **pictures}
 

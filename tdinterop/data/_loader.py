@@ -356,13 +356,6 @@ class _Epochs:
     def set_epoch(self, epoch: int) -> None:
         """As the Loader's."""
         loader = self._loader
-        is_passed_over = not loader._has_begun and epoch > loader._position.epoch
-        if is_passed_over and 0 < (done := loader._steps_done()) < len(loader):
-            warn(
-                f"the checkpoint is from step {done} of {len(loader)} in its epoch, but Lightning "
-                "takes that epoch for ended, as after max_steps, so its other rows are left out. "
-                "Resume from a checkpoint that every_n_train_steps= has saved."
-            )
         loader.set_epoch(epoch)
         if len(loader._position.dealt_as(loader._batching()).stages) > 1:
             warn(

@@ -1,5 +1,7 @@
 """The Loader under Lightning's Trainer and Fabric."""
 
+import warnings
+
 import lightning
 import pytest
 import torch
@@ -100,8 +102,14 @@ def test_an_epoch_that_max_steps_has_ended_warns(tmp_path):
     first = trainer(max_steps=2)
     first.fit(Stock(), loader(5))
     first.save_checkpoint(tmp_path / "last.ckpt")
-    with pytest.warns(UserWarning, match="step 2 of 3.*left out"):
-        trainer().fit(Stock(), loader(5), ckpt_path=tmp_path / "last.ckpt")
+    with pytest.warns(UserWarning, match="left out"):
+        trainer().fit(Hooked(), loader(5), ckpt_path=tmp_path / "last.ckpt")
+    saving = [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)]
+    trainer(saving, max_epochs=1).fit(Stock(), loader(5))
+    for step in (2, 3):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*left out")
+            trainer().fit(Hooked(), loader(5), ckpt_path=tmp_path / f"step={step}.ckpt")
 
 
 def test_another_batch_size_within_an_epoch_warns(tmp_path):

@@ -80,7 +80,8 @@ def run_examples(name, value, module, folder):
     scope = {"__name__": "example", "torch": torch, "tdinterop": tdinterop}
     scope |= {n: getattr(home, n) for home in (tdinterop, module) for n in home.__all__}
     test = doctest.DocTestParser().get_doctest(text_of(value), scope, name, None, None)
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    runner = doctest.DocTestRunner(verbose=False, optionflags=flags)
     report = []
     with contextlib.chdir(folder), torch.random.fork_rng([]):
         torch.manual_seed(0)

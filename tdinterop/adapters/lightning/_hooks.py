@@ -260,6 +260,25 @@ class Watcher:
             size *= dist.get_world_size(options.get("sync_dist_group"))
         return size
 
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Warn if Lightning will pass over the rest of a Loader's epoch."""
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        if not loop or trainer.state.fn != "fit" or trainer.limit_train_batches != 1.0:
+            return
+        epochs, states = (
+            loop["epoch_progress"]["current"],
+            loop["state_dict"].get("combined_loader"),
+        )
+        is_ended = epochs["processed"] == epochs["started"]
+        is_cut = is_ended and not loop["epoch_loop.batch_progress"]["is_last_batch"]
+        if is_cut and any(stage[-1] for state in states or () for stage in state.get("stages", ())):
+            warnings.warn(
+                "this checkpoint is from within an epoch that Lightning takes for ended, as after "
+                "max_steps, so its other rows are left out. Resume from one that "
+                "every_n_train_steps= has saved.",
+                stacklevel=2,
+            )
+
     def _hold(self, trainer: Trainer, module: Any, batch: Any, *args: Any, **options: Any) -> None:
         self.batch = batch
 
