@@ -16,7 +16,7 @@ from tdinterop._entries.described import Described
 from tdinterop._entries.flattening import nbytes, to_buffers
 from tdinterop._entries.pool import take
 from tdinterop._entries.unbatched import UnbatchedTensor
-from tdinterop._errors import EntryTypeError, FileError
+from tdinterop._errors import EntryTypeError, FileError, warn
 from tdinterop._mmap import GUARDED, MappedFile, file_of
 from tdinterop._packing.pickling import reduce_node, to_buffer
 from tdinterop._packing.processes import Sender, message, receive
@@ -46,8 +46,12 @@ def _file_behind(node: Node) -> MappedFile | None:
 
 def reduce_for_anyone(node: Node, protocol: int) -> tuple[Any, ...]:
     """A pickle holds the data. But a task's writes to a copy of a file's rows would be lost."""
-    file = _file_behind(node) if GUARDED and is_pickled_for_a_task() else None
+    is_for_a_task = bool(GUARDED) and is_pickled_for_a_task()
+    file = _file_behind(node) if is_for_a_task else None
     if file is None:
+        files = (file_of(t) for t in tensors(node) if t.is_cpu) if is_for_a_task else ()
+        if lost := next((f for f in files if f and f.mode == "r+" and not f.is_in_place()), None):
+            warn(f"{lost.path} has been replaced, so a task gets a copy. Load it again to write.")
         return reduce_node(node, protocol)
     return _receive_on, (_Machine(file.path), *message(node, _to_buffer, _FileSender()))
 

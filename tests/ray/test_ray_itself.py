@@ -75,3 +75,10 @@ def test_collate_gives_rays_columns_a_batch_dim():
     for batch in ds.iter_torch_batches(batch_size=2, collate_fn=lambda columns: pad(columns)):
         assert batch["tokens"].tolist() == [[7, 0], [7, 7]]
         assert collate({"x": np.ones(2)}).batch_size == ()
+
+
+def test_a_container_whose_file_was_replaced_warns_on_its_way(tmp_path):
+    mapped = TensorDict(x=torch.zeros(3), batch_size=[3]).memmap(tmp_path / "a")
+    mapped.clone().save(tmp_path / "a")
+    with pytest.warns(UserWarning, match="has been replaced"):
+        ray.put(mapped)

@@ -162,3 +162,32 @@ def test_the_manual(page, tmp_path):
 def test_the_example(tmp_path, capsys):
     ray_reviews.main(tmp_path)
     assert "63 rows set aside, 1,937 scored" in capsys.readouterr().out
+
+
+def distances(units):
+    td = TensorDict(batch_size=[2])
+    return td.set("d", torch.ones(2), spec=Spec(attrs={"units": units}))
+
+
+def test_other_units_are_refused_before_ray_can_join_them():
+    km, m = distances("km"), distances("m")
+
+    def both(_):
+        yield from (km, m)
+
+    with pytest.raises(Exception, match="units 'km' in one result"):
+        map_batches(to_ray(km), both).materialize()
+    mixed = to_ray(m).union(to_ray(km))
+    with pytest.raises(RuntimeError, match="units"):
+        list(iter_batches(mixed, 4, local_shuffle_buffer_size=4))
+    with pytest.raises(Exception, match="expected the units"):
+        map_batches(mixed, lambda td: td, like=m[:0], batch_size=4).materialize()
+
+
+def test_a_small_shuffle_buffer_gives_each_row_once():
+    ds = to_ray(TensorDict(id=IDS, name=list(map(str, range(12))), batch_size=[12])).repartition(6)
+    batches = list(iter_batches(ds, 5, local_shuffle_buffer_size=2, local_shuffle_seed=0))
+    rows = torch.cat(batches)
+    assert list(map(len, batches)) == [5, 5, 2]
+    assert sorted(rows["id"].tolist()) == IDS.tolist() != rows["id"].tolist()
+    assert rows["name"] == list(map(str, rows["id"].tolist()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
+import numpy as np
 import pyarrow as pa
 import ray.data
 import torch
@@ -121,9 +122,12 @@ def iter_batches(
         raise ValueError(f"iter_batches: expected a positive batch_size, got {batch_size!r}.")
     like = template_of(like, "iter_batches")
     # A whole block is converted at once, and the batches are views of it.
-    size: Any = batch_size if options.get("local_shuffle_buffer_size") else None
-    tables = ds_or_shard.iter_batches(batch_size=size, batch_format="pyarrow", **options)
-    batches: Iterator[Any] = _cut(_blocks(tables, like, is_shard), batch_size, drop_last, like)
+    buffer, seed = (options.pop(f"local_shuffle_{n}", None) for n in ("buffer_size", "seed"))
+    whole: Any = None
+    tables = ds_or_shard.iter_batches(batch_size=whole, batch_format="pyarrow", **options)
+    blocks = _blocks(tables, like, is_shard)
+    blocks = _shuffled(blocks, buffer, np.random.default_rng(seed)) if buffer else blocks
+    batches: Iterator[Any] = _cut(blocks, batch_size, drop_last, like)
     if collate_fn is not None:
         batches = map(collate_fn, batches)
     if device is not None:
@@ -147,6 +151,21 @@ def _blocks(
                 "one template as like=, such as a data set's schema."
             )
         yield td
+
+
+def _shuffled(
+    blocks: Iterator[TensorCollection], buffer: int, random: np.random.Generator
+) -> Iterator[TensorCollection]:
+    """Rows drawn from at least `buffer` others. Ray's buffer would join them under one's specs."""
+    waiting, count = [], 0
+    for block in blocks:
+        waiting.append(block)
+        if (count := count + len(block)) >= 2 * buffer:
+            rows, order = join(waiting), torch.from_numpy(random.permutation(count))
+            waiting, count = [rows[order[:buffer]]], buffer
+            yield rows[order[buffer:]]
+    if count:
+        yield join(waiting)[torch.from_numpy(random.permutation(count))]
 
 
 def _cut(

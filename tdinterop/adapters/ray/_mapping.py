@@ -49,7 +49,11 @@ def map_batches(
         raise TypeError(f"map_batches: expected a function or a class, got {type(fn).__name__}.")
     if "batch_format" in options:
         raise TypeError("map_batches: fn always gets a container. Leave out batch_format.")
-    step = _Step(template_of(like, "map_batches"))
+    like = template_of(like, "map_batches")
+    if like is not None and options.get("batch_size") is not None:
+        # Ray would join the blocks under the first one's specs, before we saw them.
+        ds = map_batches(ds, lambda td: td, like=like, batch_size=None)
+    step = _Step(like)
     wrapper: Any = _actor(fn, step) if inspect.isclass(fn) else _task(fn, step)
     wrapper.__name__ = getattr(fn, "__name__", type(fn).__name__)  # For Ray's progress and logs.
     return ds.map_batches(wrapper, batch_format="pyarrow", **options)
@@ -63,6 +67,7 @@ class _Step:
         keys = () if like is None else TensorCollection.keys(like, True, True)
         specs = [TensorCollection.spec(like, key) for key in keys if like is not None]
         self._fixed = {labels_digest(spec) for spec in specs if spec and spec.labels}
+        self._meanings: dict[Any, dict[str, Any]] = {}
 
     def read(self, table: pa.Table) -> tuple[TensorCollection, Writer]:
         """The batch, and the writer for what is made of it."""
@@ -76,7 +81,23 @@ class _Step:
         td, writer = self.read(table)
         result = fn(td, *args, **options)
         for part in result if inspect.isgenerator(result) else [result]:
-            yield writer.block(part, "map_batches")
+            yield self.write(writer, part)
+
+    def write(self, writer: Writer, part: TensorCollection) -> pa.Table:
+        """A result's block. Ray joins those of a task under the first one's specs."""
+        block = writer.block(part, "map_batches")
+        for key in TensorCollection.keys(part, True, True):
+            if (spec := TensorCollection.spec(part, key)) is None:
+                continue
+            own = {"units": spec.attrs.get("units"), "columns": spec.columns, "dims": spec.dims}
+            own["ordered labels"] = spec.labels if spec.ordered else None
+            for name, first in self._meanings.setdefault(key, own).items():
+                if repr(first) != repr(own[name]):
+                    raise ValueError(
+                        f"map_batches: entry {key!r} has the {name} {first!r:.200} in one result, "
+                        f"and {own[name]!r:.200} in another. Give all results the same."
+                    )
+        return block
 
 
 def _task(fn: Callable[..., Any], step: _Step) -> Callable[..., Iterator[pa.Table]]:
@@ -101,10 +122,10 @@ def _actor(cls: type, step: _Step) -> type:
             td, writer = step.read(table)
             result = self.fn(td, *args, **options)
             if inspect.isawaitable(result):
-                yield writer.block(await result, "map_batches")
+                yield step.write(writer, await result)
             else:
                 async for part in result:
-                    yield writer.block(part, "map_batches")
+                    yield step.write(writer, part)
 
     call = inspect.getattr_static(cls, "__call__", None)
     is_async = inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call)
