@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
 
+from tdinterop._disguises.dataset import AsDataset
 from tdinterop._errors import ArgumentError, EntryTypeError
 from tdinterop._keys import Key, to_path
 from tdinterop._plans.indexing import Index, plan_index, plan_region
@@ -22,16 +23,7 @@ from tdinterop._tree.write import write
 _ROWS_AT_ONCE = 256  # Unbinding is faster than indexing, and in blocks it needs little memory.
 
 
-if TYPE_CHECKING:
-    # A DataLoader takes any container. At run time that base would give each one a `__dict__`.
-    class _Dataset(torch.utils.data.Dataset[Any]):
-        def __add__(self, other: Any) -> Any: ...  # Here it adds numbers, and joins nothing.
-
-else:
-    _Dataset = object
-
-
-class IndexMethods(Node, _Dataset):
+class IndexMethods(Node, AsDataset):
     """A key gives an entry; any other index gives rows."""
 
     __slots__ = ()

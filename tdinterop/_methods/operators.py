@@ -9,13 +9,14 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from tdinterop._disguises.dataset import AsDataset
 from tdinterop._entries.equality import same_object
 from tdinterop._errors import BatchError
 from tdinterop._methods.combine import Operand, combine, combine_, is_operand
 from tdinterop._tree.node import Node, home_of
 
 
-class OperatorMethods(Node):
+class OperatorMethods(Node, AsDataset):
     """All are element-wise. Containers pair by key; a tensor broadcasts against the batch dims."""
 
     __slots__ = ()
@@ -64,13 +65,13 @@ class OperatorMethods(Node):
     def __invert__(self) -> Self:
         return combine(self, torch.bitwise_not)
 
-    def __add__(self, other: Operand) -> Self:
+    def __add__(self, other: Operand) -> Self:  # type: ignore[override]
         return self._operate(operator.add, other)
 
     def __radd__(self, other: Operand) -> Self:
         return self._operate(lambda a, b: b + a, other)
 
-    def __iadd__(self, other: Operand) -> Self:
+    def __iadd__(self, other: Operand) -> Self:  # type: ignore[override]
         return combine_(self, operator.add, other)
 
     def __sub__(self, other: Operand) -> Self:

@@ -7,6 +7,7 @@ from typing import Any, Self, SupportsIndex
 from tdinterop._files.loading import load_written
 from tdinterop._files.saving import FilePath, save_and_open
 from tdinterop._files.stores import Options, save_to
+from tdinterop._methods.placement import PlacementMethods
 from tdinterop._mmap import file_of
 from tdinterop._packing.consolidating import buffer_of, consolidate
 from tdinterop._packing.tasks import reduce_for_anyone, size_of, token_of
@@ -49,7 +50,11 @@ class StoringMethods(Node):
 
     # Dask would hash the hidden dataclass field, which has no keys, specs or objects.
     def __dask_tokenize__(self) -> str:
-        return token_of(self)
+        devices = [str(tensor.device) for tensor in tensors(self)]
+        if set(devices) <= {"cpu", "meta"}:
+            return token_of(self)
+        # The pickle of a device's buffer differs each time.
+        return token_of(PlacementMethods.cpu(self)) + ",".join(devices)  # type: ignore[type-var]
 
     def save(
         self, path: FilePath, *, allow_pickle: bool = False, storage_options: Options = None

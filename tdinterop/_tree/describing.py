@@ -118,8 +118,8 @@ def _to_masks(node: Node, own: Described, valid: object) -> tuple[Tensor | None,
             mask = kind(to_entry(given, NO_BATCH if isinstance(given, bool) else batch))._fit(batch)
         except BatchError as error:
             raise BatchError(
-                f"expected valid= to have a bool for each row of the batch size {list(batch)}, or "
-                "for each number of the entry."
+                f"expected valid= to have {batch.numel()} items, in the batch size {list(batch)}, "
+                "or one for each number of the entry."
             ) from error
         mask = kind(mask)._map_values(_OWN_MASK, ())
         if isinstance(mask, Tensor) and mask.shape == batch:

@@ -21,7 +21,8 @@ def pad_together(block: Node, sizes: list[int], collate: object) -> list[Node] |
         return None
     if len(sizes) < 2 or not min(sizes):
         return None
-    starts, widths = np.cumsum([0, *sizes[:-1]]), {}
+    starts = np.cumsum([0, *sizes[:-1]])
+    widths: dict[str, list[int]] = {}
     for (key,) in collate._pad:
         rows: Any = block._entries[key]
         longest = np.maximum.reduceat(rows.lengths.numpy(), starts)

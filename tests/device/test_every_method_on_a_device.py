@@ -15,4 +15,4 @@ def test_method(name, kind, operands):
         for form in FORMS:
             ROWS[name](Subject(name, kind, form, DEVICE, operands))
     assert not [event for event in seen if event.startswith("hazard")]
-    assert "float64" not in seen or name == "double"  # MPS has none.
+    assert "float64" not in seen or name in ("double", "float64")  # MPS has none.

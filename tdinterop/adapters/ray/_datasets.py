@@ -43,7 +43,9 @@ def to_ray(source: TensorCollection | Dataset) -> ray.data.Dataset:
     if isinstance(source, Dataset):
         if len(source):
             shards = _Shards(source)
-            return ray.data.read_datasource(shards, override_num_blocks=len(shards.runs))
+            count = len(shards.runs)
+            ds: ray.data.Dataset = ray.data.read_datasource(shards, override_num_blocks=count)
+            return ds
         source = source.schema
     if not isinstance(source, TensorCollection):
         raise TypeError(f"to_ray: expected a container or a Dataset, got {type(source).__name__}.")
@@ -51,12 +53,13 @@ def to_ray(source: TensorCollection | Dataset) -> ray.data.Dataset:
         raise TypeError("to_ray: expected a container that has rows. Set its batch_size.")
     step = max(1, len(source) * _BLOCK_BYTES // source.__sizeof__())
     parts = (source[start : start + step] for start in range(0, max(len(source), 1), step))
-    return ray.data.from_arrow_refs([ray.put(Writer().block(part, "to_ray")) for part in parts])
+    blocks: list[Any] = [ray.put(Writer().block(part, "to_ray")) for part in parts]
+    return ray.data.from_arrow_refs(blocks)
 
 
 class _Shards(ray.data.Datasource):
     def __init__(self, data: Dataset) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.runs = list(itertools.pairwise(data._shard_bounds.tolist()))
         self._bytes, self._row_bytes = data._nbytes, max(data._nbytes / len(data), 1)
         # Once, since it lists all files, and a copy in each task would grow with their square.
@@ -161,7 +164,8 @@ class _Sink(ray.data.Datasink[tuple[int, list[Any]]]):
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[int, list[Any]]:
         self._classes.arrive()
-        filled = (block for block in blocks if BlockAccessor.for_block(block).column_names())
+        access: Any = BlockAccessor.for_block
+        filled = (block for block in blocks if access(block).column_names())
         batches = (read_block(block, self._like, Reader()) for block in filled)
         return ctx.task_idx, write_shards(batches, **self._place, shard_bytes=self._shard_bytes)
 

@@ -114,7 +114,8 @@ def noted_class(td: TensorCollection) -> str:
 
 def _classes(base: type) -> Iterator[type]:
     """Those that users have defined. Each has subclasses of the same name, for its ranks."""
-    for cls in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for cls in subclasses:
         if cls.__bases__[-1] is not base or name_of(cls) != name_of(base):
             yield cls
             yield from _classes(cls)
@@ -144,7 +145,7 @@ class Classes:
         self._pickles: dict[str, bytes] = {}
         for name, cls in _defined().items():
             try:
-                self._pickles[name] = ray.cloudpickle.dumps(cls)
+                self._pickles[name] = ray.cloudpickle.dumps(cls)  # type: ignore[no-untyped-call]
             except Exception:  # A class that this job may never use must not stop it.
                 continue
 

@@ -83,7 +83,7 @@ class Reader:
             return _objects(to_objects(array), note)
         if None not in (shape_of(own) or [None]):
             self.dense.add(own.name)
-        entry = _read(own, array)
+        entry: _Entry = _read(own, array)
         if isinstance(entry, TensorCollection):
             self._see_labels(own.name, entry, note)
             return entry
@@ -136,12 +136,12 @@ def _plan(schema: bytes) -> Any:
     return plan_column(pa.ipc.read_schema(pa.py_buffer(schema)).field(0))
 
 
-def _with_nulls(td: TensorCollection, array: pa.Array) -> Any:
+def _with_nulls(td: TensorCollection, array: pa.Array) -> TensorCollection:
     valid = arrays.validity(arrays.unwrap(array))
     if valid is None:
         return td
     holder = TensorDict(batch_size=[len(array)])
-    return holder.set("entry", td, spec=TensorCollection.spec(td), valid=valid)["entry"]
+    return holder.set("entry", td, spec=TensorCollection.spec(td), valid=valid)["entry"]  # type: ignore[no-any-return]
 
 
 def _joined(entries: Sequence[_Entry]) -> _Entry:
@@ -169,7 +169,7 @@ def _finished(td: TensorDict, note: Note) -> TensorCollection:
         td.names = note["names"]
     cls = notes.class_named(note["class"]) if "class" in note else None
     try:
-        return td if cls is None else cls(td)  # type: ignore[no-any-return]
+        return td if cls is None else cls(td)
     except (TypeError, KeyError, AttributeError):  # Ray has added or dropped a column.
         return td
 

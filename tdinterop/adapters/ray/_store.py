@@ -69,4 +69,5 @@ def _writable(buffer: Any) -> Any:
 
 
 def _receive(rebuild: Any, others: list[Any], last: Any) -> TensorCollection:
-    return TensorCollection.lock_(rebuild(*others, last))
+    td: TensorCollection = rebuild(*others, last)
+    return TensorCollection.lock_(td)

@@ -157,7 +157,7 @@ class Writer:
         kind: Any = (
             ArrowVariableShapedTensorType(items, len(shape))
             if column.is_ragged
-            else ArrowTensorTypeV2(shape, items)
+            else ArrowTensorTypeV2(shape, items)  # type: ignore[arg-type]
         )
         return kind.wrap_array(to_storage(column, kind.storage_type))
 
