@@ -37,9 +37,10 @@ print(box.hihg)  # wrong
 """
 
 
+# The call that has no types is torch's `backward`.
 @pytest.mark.parametrize(
     "command",
-    [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]],
+    [["mypy", "--strict", "--allow-untyped-calls"], ["pyright", "--pythonpath", sys.executable]],
     ids=lambda c: c[0],
 )
 def test_exactly_the_wrong_lines_are_reported(command, tmp_path):
