@@ -7,27 +7,29 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullLocator
 
+# A case and its contender, with the label of their bar.
 FEEDING = {
-    "epoch from memory, 0 workers": "epoch from memory / a dict dataset",
-    "epoch from memory, 1 workers": "the same with a worker",
-    "epoch, 1 workers": "epoch with a worker / tensordict",
-    "epoch from a mapped file": "epoch from a file / tensordict",
-    "pickle round trip, 16 tensors": "pickling / tensordict",
-    "pad 64 token rows from lists": "padding / DataCollatorWithPadding",
-    "collate 64 dicts of 32 tensors": "collate / default_collate",
+    ("8,192 rows of 32 keys", "a dict dataset"): "memory / DataLoader over dicts",
+    ("8,192 rows of 32 keys", "tensordict in a DataLoader"): "memory / DataLoader over tensordict",
+    ("8,192 rows of 32 keys", "tensordict, shuffled and split"): "memory / tensordict by hand",
+    ("a Hugging Face Dataset of 150 MB", "its torch format"): "Datasets / its torch format",
+    ("16 files, padded", "litdata"): "files / litdata",
+    ("16 files, padded", "Lance"): "files / Lance",
+    ("  from Parquet", "pyarrow by hand"): "Parquet / pyarrow by hand",
 }
 COLOURS = {2: "#9ecae1", 16: "#3182bd", 500: "#08306b"}
 
 
 def main(source, target):
     records = json.loads(Path(source).read_text())["results"]
-    gains = {r["name"]: 1 / r["ratio"] for r in records if "ratio" in r and r["target"]}
+    ratios = {(r["name"], r["against"]): 1 / r["ratio"] for r in records if "ratio" in r}
+    gains = {name: gain for (name, other), gain in ratios.items() if other == "tensordict"}
     plt.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "chart"})
     figure, (top, bottom) = plt.subplots(2, figsize=(7.5, 8.5), height_ratios=[1, 3])
 
-    bars = top.barh(list(FEEDING.values()), [gains[name] for name in FEEDING], color=COLOURS[16])
+    bars = top.barh(list(FEEDING.values()), [ratios[case] for case in FEEDING], color=COLOURS[16])
     top.bar_label(bars, fmt="%.1f", padding=3)
-    top.set_title("Feeding a loop: times faster than the contender", loc="left")
+    top.set_title("The Loader: times faster", loc="left")
 
     suffix = ", 16 keys, dict"
     names = [name.removesuffix(suffix) for name in gains if name.endswith(suffix)]
