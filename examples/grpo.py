@@ -9,7 +9,7 @@ import tdinterop
 from tdinterop import RaggedTensor
 
 VOCABULARY, END, LONGEST_PROMPT, LONGEST_ANSWER = 8, 0, 6, 4
-PROMPTS, GROUP, STEPS, UPDATES = 8, 8, 40, 2
+PROMPTS, GROUP, STEPS, UPDATES = 8, 8, 80, 2
 CLIP, BETA = 0.2, 0.02
 
 

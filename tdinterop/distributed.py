@@ -77,6 +77,7 @@ def all_gather(container: _C | None, *, group: dist.ProcessGroup | None = None) 
         >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
         >>> all_gather(TensorDict(loss=0.5, city="Oslo")).decode()
         [{'loss': 0.5, 'city': 'Oslo'}]
+        >>> _ = dist.barrier()
         >>> dist.destroy_process_group()
     """
     return _join(_exchange(Message(lambda: _checked(container)), group))  # type: ignore[no-any-return]
@@ -102,6 +103,7 @@ def gather(
         >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
         >>> gather(TensorDict(n=[1, 2], batch_size=[2]), dst=0)["n"].tolist()
         [1, 2]
+        >>> _ = dist.barrier()
         >>> dist.destroy_process_group()
     """
     message, device = Message(lambda: _checked(container)), _device(group)
@@ -135,6 +137,7 @@ def broadcast(container: _C | None, src: int = 0, *, group: dist.ProcessGroup | 
         >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
         >>> broadcast(TensorDict(run="first") if dist.get_rank() == 0 else None)["run"]
         'first'
+        >>> _ = dist.barrier()
         >>> dist.destroy_process_group()
     """
     is_source = dist.get_rank() == src
@@ -162,6 +165,7 @@ def scatter(
         >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
         >>> scatter([TensorDict(n=[1, 2], batch_size=[2])], src=0)["n"].tolist()
         [1, 2]
+        >>> _ = dist.barrier()
         >>> dist.destroy_process_group()
     """
     count, device = dist.get_world_size(group), _device(group)
@@ -250,6 +254,7 @@ def all_reduce(container: _C, op: Any = "sum", *, group: dist.ProcessGroup | Non
         >>> dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
         >>> all_reduce(TensorDict(loss=0.5), "mean")["loss"].item()
         0.5
+        >>> _ = dist.barrier()
         >>> dist.destroy_process_group()
     """
     signatures = _exchange(Message(lambda: (_op_name(op), *_signature(container))), group)

@@ -140,15 +140,6 @@ def test_a_workers_batches_come_with_the_spec_that_the_receiver_has(start):
     assert_close(cat(batches), td)
 
 
-class LateLabels(torch.utils.data.IterableDataset):
-    """Specs that the receiver cannot know, and more of them than it remembers."""
-
-    def __iter__(self):
-        specs = [Spec("categorical", labels=range(i, i + 300)) for i in range(140)]
-        for spec in specs * 2:
-            yield TensorDict(batch_size=[1]).set("c", [0], spec=spec)
-
-
 def test_labels_that_a_worker_made_arrive_each_time():
-    loader = DataLoader(LateLabels(), None, num_workers=1, collate_fn=collate)
+    loader = DataLoader(children.LateLabels(), None, num_workers=1, collate_fn=collate)
     assert [batch.decode("c")[0] for batch in loader] == [*range(140)] * 2
