@@ -78,6 +78,9 @@ def test_any_checkpoint_resumes_with_no_adapter(tmp_path, when, limit):
         assert rest.outcome() == (whole.seen[step:], whole.outcome()[1])
 
 
+@pytest.mark.skipif(
+    lightning.__version__ < "2.5", reason="with a DataLoader, it goes back to the ended epoch"
+)
 def test_the_loader_follows_lightnings_count_of_epochs(tmp_path):
     """With max_steps, Lightning cuts the epoch after an epoch's end short, for any loader."""
 

@@ -45,6 +45,9 @@ def train(rank, folder, mode):
     return model.outcome()
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="the stock Trainer cannot load an optimizer on two CPU ranks"
+)
 def test_two_ranks_that_are_killed_end_with_the_same_weights(processes, tmp_path):
     check_killed_and_resumed(processes, train, tmp_path)
 

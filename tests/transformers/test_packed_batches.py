@@ -157,7 +157,10 @@ def test_a_model_that_ignores_the_boundaries_is_refused(tokenizer, data, tmp_pat
     config = transformers.BloomConfig(vocab_size=32, hidden_size=16, n_layer=1, n_head=2)
     model = transformers.BloomForCausalLM(config)
     options = {"data_collator": DataCollator(tokenizer), "train_dataset": pack(data, 8)}
-    with pytest.raises(RuntimeError, match="BloomForCausalLM ignores the boundaries"):
+    error, message = RuntimeError, "BloomForCausalLM ignores the boundaries"
+    if transformers.__version__ < "5":  # There the model itself refuses them.
+        error, message = ValueError, "unexpected arguments.*cu_seq_lens_q"
+    with pytest.raises(error, match=message):
         Trainer(model, tiny.arguments(tmp_path), **options).train()
 
 

@@ -259,8 +259,8 @@ class RaggedRows(Wrapper):
         sizes = quick(self._sizes().reshape(-1, self._sizes().shape[-1]))
         if not len(sizes):
             return [None] * sizes.shape[1]
-        same = (sizes == sizes[:1]).all(0).tolist()
-        return [size if even else None for size, even in zip(sizes[0].tolist(), same, strict=True)]
+        same = to_list((sizes == sizes[:1]).all(0))
+        return [size if even else None for size, even in zip(to_list(sizes[0]), same, strict=True)]
 
     def _dense(self) -> Tensor:
         """The rows as one tensor, if they all have the same shape."""

@@ -40,7 +40,7 @@ class TrainerLoader(PreparedLoader):
 class StreamLoader(TrainerLoader):
     """For Transformers 4.57, which resumes by building a DataLoader from these attributes."""
 
-    batch_size = None
+    batch_size = prefetch_factor = None
     drop_last = False
 
     @property
