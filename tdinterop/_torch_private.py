@@ -319,3 +319,8 @@ def stop_workers(batches: Any) -> None:
         for queue, worker in zip(batches._index_queues, batches._workers, strict=True):
             if worker.exitcode != 0:
                 queue._reader.close()
+                queue.close()
+                if queue._thread is not None:
+                    queue._thread.join(1)
+                if queue._thread is None or not queue._thread.is_alive():
+                    queue._writer.close()  # The thread leaves it open on a broken pipe.
