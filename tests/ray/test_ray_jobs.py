@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 
 import manual
 import nullable
@@ -35,6 +36,61 @@ def test_a_class_from_a_script_reaches_every_step():
     ds = map_batches(ds, lambda point: point.replace(x=point.x + 1)).materialize()
     ds = map_batches(ds, lambda point, by: point.replace(x=point.x * by), fn_args=[2])
     assert_close(from_ray(ds), Point(x=2 * IDS + 2, batch_size=[12]))
+
+
+def scaled_by(factor):
+    class Point(TensorClass):
+        x: torch.Tensor
+
+        def scaled(self):
+            return self.replace(x=self.x * factor)
+
+    return Point
+
+
+class Teacher:
+    class Batch(TensorClass):
+        x: torch.Tensor
+
+
+class Student:
+    class Batch(TensorClass):
+        x: torch.Tensor
+
+
+def test_classes_of_one_name_stay_apart():
+    classes = {factor: scaled_by(factor) for factor in (2, 3)}
+    sets = {factor: to_ray(cls(x=IDS, batch_size=[12])) for factor, cls in classes.items()}
+    for factor, ds in sets.items():
+        mapped = map_batches(ds, lambda point: point.scaled())
+        assert_close(from_ray(mapped), classes[factor](x=IDS * factor, batch_size=[12]))
+        assert isinstance(next(iter(iter_batches(ds, 4))), classes[factor])
+    nested = {cls: to_ray(cls(x=IDS, batch_size=[12])) for cls in (Teacher.Batch, Student.Batch)}
+    for cls, ds in nested.items():
+        assert isinstance(from_ray(ds), cls)
+
+
+def test_a_class_that_another_program_wrote_is_found_by_name_or_with_a_warning():
+    def write(_):  # The driver never sees this class.
+        class Guest(TensorClass):
+            x: "torch.Tensor"
+
+        return Guest(x=IDS, batch_size=[12])
+
+    def define():
+        class Guest(TensorClass):
+            x: torch.Tensor
+
+        return Guest
+
+    ds = map_batches(ray.data.range(1), write).materialize()
+    first = define()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Guest")
+        assert isinstance(from_ray(ds), first)
+    second = define()
+    with pytest.warns(UserWarning, match="2 classes are called Guest"):
+        assert isinstance(from_ray(ds), second)
 
 
 def test_a_function_may_write_to_its_batch_and_yield_many():

@@ -16,7 +16,7 @@ from ray.data.datasource import WriteResult
 from tdinterop import TensorCollection
 from tdinterop.adapters.arrow._reading import template_of
 from tdinterop.adapters.ray._batches import check_dataset, read_block
-from tdinterop.adapters.ray._notes import Classes
+from tdinterop.adapters.ray._classes import Classes
 from tdinterop.adapters.ray._reading import Reader
 from tdinterop.adapters.ray._writing import Writer
 from tdinterop.data import Dataset, commit_shards, open_dataset, write_shards

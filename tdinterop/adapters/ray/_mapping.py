@@ -12,7 +12,8 @@ import ray.data
 from tdinterop import TensorCollection
 from tdinterop.adapters.arrow._reading import template_of
 from tdinterop.adapters.ray._batches import check_dataset, read_block
-from tdinterop.adapters.ray._notes import Classes, labels_digest
+from tdinterop.adapters.ray._classes import Classes
+from tdinterop.adapters.ray._notes import labels_digest
 from tdinterop.adapters.ray._reading import Reader
 from tdinterop.adapters.ray._writing import Writer
 

@@ -5,23 +5,19 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
-import inspect
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ray.cloudpickle
 import torch
 
-from tdinterop import Spec, TensorClass, TensorCollection, TensorDict, load
+from tdinterop import Spec, TensorCollection, TensorDict, load
 
 KEY = b"tdinterop:ray"
 Note: TypeAlias = dict[str, Any]
-_WRITTEN: dict[str, type] = {}
-_SENT: dict[str, bytes] = {}  # The classes that a driver has sent to this worker.
 
 
 class Unfit(Exception):
@@ -98,57 +94,3 @@ def spec_from(text: str | None) -> Spec | None:
 def labels_digest(spec: Spec) -> str:
     """A short name for a categorical's labels in their order."""
     return hashlib.sha256(repr(spec.labels).encode()).hexdigest()[:16]
-
-
-def name_of(cls: type) -> str:
-    """The name by which a block refers to a class. cloudpickle does not keep `__qualname__`."""
-    return f"{cls.__module__}:{cls.__name__}"
-
-
-def noted_class(td: TensorCollection) -> str:
-    """The name of a container's class, which from now on means that class."""
-    name = name_of(type(td))
-    _WRITTEN[name] = next(cls for cls in reversed(type(td).__mro__) if name_of(cls) == name)
-    return name
-
-
-def _classes(base: type) -> Iterator[type]:
-    """Those that users have defined. Each has subclasses of the same name, for its ranks."""
-    subclasses: list[type] = base.__subclasses__()
-    for cls in subclasses:
-        if cls.__bases__[-1] is not base or name_of(cls) != name_of(base):
-            yield cls
-            yield from _classes(cls)
-
-
-def _defined() -> dict[str, type]:
-    found = [cls for base in (TensorClass, TensorDict) for cls in _classes(base)]
-    # cloudpickle leaves a class with no fields behind each time that it brings one back.
-    found.sort(key=lambda cls: bool(inspect.get_annotations(cls)))
-    return {name_of(cls): cls for cls in found} | _WRITTEN
-
-
-def class_named(name: str) -> Any:
-    """The latest class of that name here or in the driver, or None. A name imports nothing."""
-    return _loaded(_SENT[name]) if name in _SENT else _WRITTEN.get(name) or _defined().get(name)
-
-
-@functools.lru_cache(maxsize=256)
-def _loaded(data: bytes) -> type:
-    return ray.cloudpickle.loads(data)  # type: ignore[no-any-return]
-
-
-class Classes:
-    """The driver's container classes, which a block only names, on their way to a worker."""
-
-    def __init__(self) -> None:
-        self._pickles: dict[str, bytes] = {}
-        for name, cls in _defined().items():
-            try:
-                self._pickles[name] = ray.cloudpickle.dumps(cls)  # type: ignore[no-untyped-call]
-            except Exception:  # A class that this job may never use must not stop it.
-                continue
-
-    def arrive(self) -> None:
-        """Make them known in this process."""
-        _SENT.update(self._pickles)

@@ -21,6 +21,7 @@ from tdinterop.adapters.arrow._objects import to_objects
 from tdinterop.adapters.arrow._reading import Fields, plan_column
 from tdinterop.adapters.arrow._tensors import shape_of
 from tdinterop.adapters.ray import _notes as notes
+from tdinterop.adapters.ray._classes import class_named
 from tdinterop.adapters.ray._notes import Note, Row
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -167,7 +168,7 @@ def _finished(td: TensorDict, note: Note) -> TensorCollection:
     td.set_spec(notes.spec_from(note["spec"]))
     if "names" in note:
         td.names = note["names"]
-    cls = notes.class_named(note["class"]) if "class" in note else None
+    cls = class_named(note["class"]) if "class" in note else None
     try:
         return td if cls is None else cls(td)
     except (TypeError, KeyError, AttributeError):  # Ray has added or dropped a column.

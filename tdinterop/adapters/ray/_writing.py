@@ -28,6 +28,7 @@ from tdinterop.adapters.arrow import to_arrow
 from tdinterop.adapters.arrow._tensors import to_storage
 from tdinterop.adapters.arrow._writing import to_table
 from tdinterop.adapters.ray import _notes as notes
+from tdinterop.adapters.ray._classes import name_of
 from tdinterop.adapters.ray._notes import Note, Row, Unfit
 
 _SCALARS = {str: pa.string(), bytes: pa.binary(), bool: pa.bool_(), int: pa.int64()}
@@ -181,8 +182,8 @@ def _container_note(td: TensorCollection) -> Note:
     note: Note = {"spec": notes.spec_text(TensorCollection.spec(td)), "dims": td.batch_size[1:]}
     if any(td.names):
         note["names"] = td.names
-    if notes.name_of(type(td)) != notes.name_of(TensorDict):
-        note["class"] = notes.noted_class(td)
+    if (name := name_of(type(td))) != name_of(TensorDict):
+        note["class"] = name
     return note
 
 
