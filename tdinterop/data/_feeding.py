@@ -68,15 +68,15 @@ def split(block: Node, sizes: list[int]) -> list[Node]:
 def _take_to_pad(node: Node, rows: Ints, padded: Container[Path]) -> Node:
     """`take`, but ragged values stay where they are if padding will copy them anyway."""
     later = {
-        key: entry
+        key: (entry, *entry._read()[1:])
         for key, entry in node._entries.items()
         if (key,) in padded and type(entry) is RaggedTensor
     }
     if not later:
         return take(node, rows)
-    out = take(node._like(node._entries | {key: e._layout for key, e in later.items()}), rows)
-    for key, entry in later.items():
-        out._entries[key] = entry._like(entry._read()[1], out._entries[key])  # type: ignore[arg-type]
+    out = take(node._like(node._entries | {key: own[2] for key, own in later.items()}), rows)
+    for key, (entry, values, _) in later.items():
+        out._entries[key] = entry._like(values, out._entries[key])  # type: ignore[arg-type]
     return out
 
 

@@ -61,12 +61,15 @@ class RaggedEntry(RaggedRows):
         assert buffers.values is not None
         assert buffers.index is not None
         if isinstance(buffers.source, RaggedEntry):
-            return buffers.source._with_buffer(buffers.values)
+            seen = buffers.source._read()
+            if seen[2] is not buffers.index:  # Another thread's write has moved the rows since.
+                return buffers.source._like(buffers.values, buffers.index.clone())
+            return buffers.source._with_buffer(seen, buffers.values)
         return cls._of(buffers.values, buffers.index, buffers.extra, buffers.ragged_dim)
 
-    def _with_buffer(self, values: Tensor) -> Self:
-        """These rows in a buffer like theirs. If that is the same memory, they are shared."""
-        generation, buffer, layout = self._read()
+    def _with_buffer(self, seen: tuple[int, Tensor, Tensor], values: Tensor) -> Self:
+        """These rows in a buffer like the one that was read. In the same memory they are shared."""
+        generation, buffer, layout = seen
         if values is buffer:
             return self
         if values.shape != buffer.shape:
@@ -116,9 +119,10 @@ class RaggedEntry(RaggedRows):
         if op.batch is not None:
             raise rows_cannot_follow(self)
         if op.view:
-            values = op.fn(self._read()[1])
-            if values is None or values.shape == self._read()[1].shape:
-                return None if values is None else self._with_buffer(values)
+            seen = self._read()
+            values = op.fn(seen[1])
+            if values is None or values.shape == seen[1].shape:
+                return None if values is None else self._with_buffer(seen, values)
         flats = [self._flat_operand(operand, op) for operand in operands]
         if not op.elementwise or any(flat is None for flat in flats):
             return self._map_each_row(op, operands)

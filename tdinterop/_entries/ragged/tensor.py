@@ -241,9 +241,9 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
     @property
     def grad(self) -> RaggedTensor | None:
         """The gradient of a leaf's values, in the same rows; None if there is none."""
-        values = self._read()[1]
+        seen = _, values, _ = self._read()
         grad = values.grad if values.is_leaf or values.retains_grad else None
-        return None if grad is None else self._with_buffer(grad)
+        return None if grad is None else self._with_buffer(seen, grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set whether the values require grad.
@@ -268,7 +268,8 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
 
     def detach(self) -> RaggedTensor:
         """The same rows, cut off from the autograd graph. See `requires_grad_` for an example."""
-        return self._with_buffer(self._read()[1].detach())
+        seen = self._read()
+        return self._with_buffer(seen, seen[1].detach())
 
     def clone(self) -> RaggedTensor:
         """A copy of the rows.

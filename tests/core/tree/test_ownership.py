@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -148,17 +149,43 @@ def test_a_thread_reads_rows_that_nobody_writes_as_they_are():
         while not done.is_set():
             seen.append(td[kept].decode() == expected == td[300:].decode())
 
-    interval, reader = sys.getswitchinterval(), threading.Thread(target=read)
+    interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
-    reader.start()
-    try:
-        for step in range(400):
-            td[:200] = {"r": torch.full((200, 1 + step % 11), -1), "s": ["-"] * 200}
-    finally:
-        done.set()
-        reader.join()
-        sys.setswitchinterval(interval)
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(read)
+        try:
+            for step in range(400):
+                td[:200] = {"r": torch.full((200, 1 + step % 11), -1), "s": ["-"] * 200}
+        finally:
+            done.set()
+            sys.setswitchinterval(interval)
+    reader.result()
     assert set(seen) == {True}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda td: td["r"].detach().tolist(),
+        lambda td: td.detach().decode("r"),
+        lambda td: td.data.decode("r"),
+    ],
+    ids=["rows", "container", "data"],
+)
+def test_rows_are_read_as_they_are_if_the_buffer_moves_in_the_middle(read):
+    td = TensorDict(r=[[1.0], [2.0, 2.0], [3.0]], batch_size=[3])
+    view = td[1:]
+
+    class Interrupting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func in (torch.Tensor.detach, torch.Tensor.data.__get__):
+                td[0] = {"r": [0.0] * (2 * len(td["r"][0]) + 20)}
+            return result
+
+    with Interrupting():
+        assert read(view) == [[2, 2], [3]]
+    assert len(td["r"][0]) > 1
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not write over a mapped file.")
