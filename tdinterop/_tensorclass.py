@@ -20,6 +20,7 @@ from tdinterop._fields import Field, read_annotations
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import NO_BATCH, SizeLike, to_names
 from tdinterop._tensordict import TensorDict
+from tdinterop._tree.family import relate
 from tdinterop._tree.insert import fill, pairs
 from tdinterop._tree.node import ABSENT, Node, adopt
 
@@ -163,7 +164,9 @@ class TensorClass(_Declared, metaclass=_TensorClassType):
             fill(node, values)
         if source is not None:
             inherit_spec(node, source)
-        if not is_rebuild and not isinstance(source, Node):
+        if isinstance(source, Node):
+            relate(source, (node,))
+        elif not is_rebuild:
             node.__post_init__()
         return node
 

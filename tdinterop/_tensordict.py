@@ -84,7 +84,7 @@ class TensorDict(TensorCollection):
         **entries: Any,
     ) -> None:
         self._entries, self._locked, self._holders, self._base = {}, False, None, None
-        self._names = self._spec = self._valid = self._device = None
+        self._names = self._spec = self._valid = self._device = self._family = None
         usual = type(source) is dict and names is None and device is None and not entries
         if usual and batch_size is not None and not lock:
             set_batch_size(self, to_size(batch_size))

@@ -173,8 +173,9 @@ class MappingMethods(Node):
             inplace: Write into the entry if it exists.
             spec: What the values mean. Labels, times and decimals are encoded by it, and a
                 categorical with no labels takes those of the strings, sorted.
-            valid: False on nulls: a mask of the batch's shape, one of the entry's own shape, or a
-                tuple of both. Null slots are given NaN, the null code or zero, in a copy.
+            valid: False on nulls: a mask of the batch's shape, one of the entry's own shape, a
+                tuple of both, or one bool for all rows. Null slots are given NaN, the null code or
+                zero, in a copy.
             non_blocking: Ignored, since the write always waits. tensordict's programs pass it.
 
         Raises:

@@ -12,6 +12,7 @@ from tdinterop._entries.reading import plainest
 from tdinterop._errors import ArgumentError, BatchError, EntryKeyError, require_path
 from tdinterop._keys import Key, Path, to_key
 from tdinterop._plans.dims import SizeLike, to_size
+from tdinterop._tree.family import relate
 from tdinterop._tree.insert import Journal, put, remove
 from tdinterop._tree.node import (
     ABSENT,
@@ -246,6 +247,7 @@ def _regrouped(node: N, moves: Sequence[tuple[Path, Path, Any]], inplace: bool) 
             )
         put(out, target, entry)
     if not inplace:
+        relate(node, (out,))
         return out
     check_unlocked(node)
     replace_entries(node, dict(out._entries))

@@ -40,6 +40,7 @@ from tdinterop._entries.retyping import (
 from tdinterop._entries.spec import Spec, check_meaning
 from tdinterop._errors import BatchError, EntryKeyError, add_key_path, listing
 from tdinterop._plans.ops import CLONE
+from tdinterop._tree.family import relate
 from tdinterop._tree.node import N, Node, Stored, attach, home_of
 from tdinterop._tree.sizing import resized
 from tdinterop._tree.values import map_values
@@ -74,6 +75,7 @@ class Conforming:
             )
         out = template._make({}, batch, node._names, node._device, template._spec, node._valid)
         out._base, rank = node._base or ref(node), len(template._batch_size)
+        relate(node, (out,))
         for key, model in template._entries.items():
             entry = entries.get(key)
             if type(entry) is Tensor is type(model) and _fits(entry, len(batch), model, rank):

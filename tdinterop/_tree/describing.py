@@ -24,6 +24,7 @@ from tdinterop._keys import Path
 from tdinterop._plans.devices import CPU, upload
 from tdinterop._plans.dims import NO_BATCH, merge_names
 from tdinterop._plans.ops import CLONE, ValueOp
+from tdinterop._tree.family import relate
 from tdinterop._tree.insert import admit, descend, fill, put
 from tdinterop._tree.node import (
     ABSENT,
@@ -114,8 +115,10 @@ def _to_masks(node: Node, own: Described, valid: object) -> tuple[Tensor | None,
         return own.rows, own.items
     rows, items, batch = None, None, node._batch_size
     for given in valid if isinstance(valid, tuple) else (valid,):
+        if isinstance(given, bool):
+            given = torch.full(batch, given, device=CPU)
         try:
-            mask = kind(to_entry(given, NO_BATCH if isinstance(given, bool) else batch))._fit(batch)
+            mask = kind(to_entry(given, batch))._fit(batch)
         except BatchError as error:
             raise BatchError(
                 f"expected valid= to have {batch.numel()} items, in the batch size {list(batch)}, "
@@ -211,6 +214,7 @@ def described_like(node: N, other: Node) -> N:
     cls = node._class_for_keys(entries.keys())
     out = node._like({}, cls)
     fill(out, entries)
+    relate(node, (out,))
     rename_dims(out, merge_names(node._names, other._names, rank))
     out._spec = node._spec if other._spec is None else other._spec
     return out

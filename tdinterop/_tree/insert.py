@@ -21,6 +21,7 @@ from tdinterop._errors import BatchError, EntryTypeError, add_key_path, require_
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
 from tdinterop._plans.ops import ValueOp
+from tdinterop._tree.family import relate
 from tdinterop._tree.node import (
     ABSENT,
     Node,
@@ -88,6 +89,8 @@ def fill(node: Node, source: Any, depth: int = 0, top: Node | None = None) -> No
     if type(source) is dict and _fit_as_they_are(node, source):
         entries.update(source)
         return
+    if isinstance(source, Node):
+        relate(source, (node,))
     free, journal = node._fields_by_name is None, None
     for key, value in source.items() if type(source) is dict else pairs(source):
         if type(key) is not str or key in entries:
@@ -168,7 +171,10 @@ def update(node: Node, source: Any) -> None:
 
 def _merge_plain(node: Node, source: Any, journal: Journal | None) -> bool:
     """Set plain tensors in one step, if that is all there is to do."""
-    values = source._entries if isinstance(source, Node) else source
+    values = source
+    if isinstance(source, Node):
+        values = source._entries
+        relate(source, (node,))
     if type(values) is not dict or is_locked(node):
         return False
     if values is source or node._device is not None or source._batch_size != node._batch_size:

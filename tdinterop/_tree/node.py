@@ -18,6 +18,7 @@ from tdinterop._errors import EntryKeyError, LockedError, missing_key
 from tdinterop._keys import Path
 from tdinterop._plans.devices import CPU
 from tdinterop._plans.dims import Names
+from tdinterop._tree.family import Family, relate
 
 
 class _Absent:
@@ -42,6 +43,7 @@ class Node(Nested, Ranked):
         "_device",
         "_entries",
         "_exits",
+        "_family",
         "_holders",
         "_last_write",
         "_locked",
@@ -65,6 +67,7 @@ class Node(Nested, Ranked):
     # The nodes that were given this one, each with the key. `parents` says which still have it.
     _holders: list[tuple[weakref.ref[Node], str]] | None
     _base: weakref.ref[Any] | None  # What this one is a view of; see `check_not_view`.
+    _family: Family | None
     _last_write: Any  # Unset until one; see `repeats`.
     # Unset in most nodes: what undoes the last call that `with` can follow, and the open blocks'.
     _undo: Callable[[Any], object] | None
@@ -92,6 +95,7 @@ class Node(Nested, Ranked):
         node._locked = False
         node._holders = None
         node._base = None
+        node._family = None
         return node
 
     def _like(self, entries: dict[str, Any], cls: type[Node] | None = None) -> Self:
@@ -301,6 +305,7 @@ def around(node: N, entries: dict[str, Stored], keep: Callable[[Leaf], bool] | N
     """A node like this that keeps `entries`, some of its own, with shallow copies of the nested."""
     out = node._make(entries, node._batch_size, node._names, node._device, node._spec, node._valid)
     out._base = node._base
+    relate(node, (out,))
     for key, entry in entries.items():
         if type(entry) is not Tensor and isinstance(entry, Node):
             entries[key] = child = shallow_copy(entry, keep)

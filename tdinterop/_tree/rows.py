@@ -14,6 +14,7 @@ from tdinterop._entries.dense import kind
 from tdinterop._errors import add_key_path
 from tdinterop._plans.dims import carry_names
 from tdinterop._plans.ops import RowOp, SplitOp
+from tdinterop._tree.family import relate
 from tdinterop._tree.node import N, Node, Stored, leaves
 
 
@@ -30,6 +31,7 @@ def map_rows(node: N, op: RowOp) -> N:
         out._valid = nulls.move_rows(node._valid, op)
     if op.view:
         out._base = node._base or ref(node)
+        relate(node, (out,))
     try:
         for key, entry in node._entries.items():
             if type(entry) is Tensor:
@@ -77,6 +79,7 @@ def split_rows(node: N, op: SplitOp) -> list[N]:
         out = make(dict(zip(keys, row)), batch, names, device, spec)
         out._base = base
         outs.append(out)
+    relate(node, outs)
     if node._valid is not None:
         for out, valid in zip(outs, op.fn(node._valid), strict=True):
             out._valid = valid

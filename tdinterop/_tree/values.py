@@ -22,6 +22,7 @@ from tdinterop._plans.dims import broadcasts_to, carry_names, merge_names
 from tdinterop._plans.ops import CLONE, ReduceOp, ValueOp
 from tdinterop._plans.shapes import plan_expand
 from tdinterop._torch_private import are_untracked
+from tdinterop._tree.family import relate
 from tdinterop._tree.insert import admit, fill
 from tdinterop._tree.node import ABSENT, N, Node, Stored, adopt, attach, find, is_plain, leaves
 from tdinterop._tree.rows import map_rows
@@ -43,6 +44,7 @@ def map_values(node: N, op: ValueOp, operands: Sequence[Any] = (), path: Path = 
             _take_null_rows(out, operand._valid, op)
     if op.view:
         out._base = node._base or ref(node)
+        relate(node, (out,))
     fn, simple, trusted = op.fn, not operands and not op.named, op.elementwise
     if op.many is not None and _map_all(node, op.many, operands, entries):
         return out

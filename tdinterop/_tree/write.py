@@ -20,7 +20,15 @@ from tdinterop._entries.flattening import values_of
 from tdinterop._entries.lists import with_null_rows
 from tdinterop._entries.spec import check_own_dtype
 from tdinterop._entries.writes import FLOATS, Writes, are_writable, is_lent, overlap, storages
-from tdinterop._errors import BatchError, EntryTypeError, add_key_path, missing_key, require_path
+from tdinterop._errors import (
+    BatchError,
+    EntryTypeError,
+    add_key_path,
+    missing_key,
+    require_path,
+    warn,
+)
+from tdinterop._keys import to_key
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
 from tdinterop._plans.ops import Region, ValueOp, all_valid
@@ -42,6 +50,7 @@ from tdinterop._tree.node import (
     walk,
 )
 from tdinterop._tree.rows import map_rows
+from tdinterop._tree.sharing import warn_if_shared
 from tdinterop._tree.values import broadcast, is_repeated, map_values, plain_columns
 
 SHARED = weakref.ref(Node)  # The base of what a file or a process sees: it never goes away.
@@ -54,7 +63,8 @@ def write(node: Node, region: Region, value: Any, *, create: bool) -> None:
     if unique is not None:
         region, source = unique[0], map_rows(source, unique[1])
     writes = Writes()
-    _plan(node, region, source, create, writes)
+    if _plan(node, region, source, create, writes):
+        _warn_if_late(node, region, source)
     writes.commit()
 
 
@@ -64,6 +74,7 @@ def write_values(node: Node, op: ValueOp, operands: Sequence[Any] = ()) -> None:
         return
     numeric = shallow_copy(node, lambda entry: kind(entry)._numeric)
     result = shallow_copy(map_values(numeric, op, operands), lambda entry: kind(entry)._numeric)
+    del numeric  # It would count as a shallow copy that misses a first null.
     write(node, whole_region(node._batch_size), result, create=False)
 
 
@@ -117,12 +128,13 @@ def mark_shared(node: Node) -> None:
             kind(entry)._freeze()
 
 
-def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes) -> None:
+def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes) -> bool:
+    """Check a write and queue it. Return whether it adds a key."""
     if node._spec is not source._spec:
         check_own_dtype(node._spec, source._spec)
     if node._valid is not None or source._valid is not None:
         _plan_null_rows(node, region, source, writes)
-    entries = node._entries
+    entries, adds = node._entries, False
     targets, sources, others = [], [], []
     for key, new in source._entries.items():
         old = entries.get(key)
@@ -139,20 +151,23 @@ def _plan(node: Node, region: Region, source: Node, create: bool, writes: Writes
         try:
             if old is ABSENT:
                 _plan_new_key(node, key, region, source, writes)
+                adds = True
             elif not isinstance(old, Node):
                 if isinstance(new, Node):
                     raise kind(as_described(old).data)._mismatch(new)
                 replacement = like_partners(old, [new])._write(region, new, writes)
                 if replacement is not None:
                     check_not_view(node, "replacing a whole-batch value, or writing a first null,")
+                    warn_if_shared(node, key, old)
                     writes.then(functools.partial(attach, node, key, replacement))
             elif isinstance(new, Node):
-                _plan(old, region, new, create, writes)
+                adds |= _plan(old, region, new, create, writes)
             else:
                 _plan(old, region, null_rows_like(old, node, new, source), create, writes)
         except Exception as error:
             add_key_path(error, key)
             raise
+    return adds
 
 
 def _plan_null_rows(node: Node, region: Region, source: Node, writes: Writes) -> None:
@@ -160,6 +175,7 @@ def _plan_null_rows(node: Node, region: Region, source: Node, writes: Writes) ->
     valid = nulls.write_rows(node._valid, source._valid, region, writes, home_of(node))
     if valid is not node._valid:
         check_not_view(node, "writing a first null")
+        warn_if_shared(node, None, node)
         fitted = nulls.fit_rows(valid, node._batch_size)
         writes.then(lambda: setattr(node, "_valid", fitted))
 
@@ -181,6 +197,18 @@ def _plan_new_key(node: Node, key: str, region: Region, source: Node, writes: Wr
     elif region.index is not None:
         kind(entry)._write(region, new, writes)
     writes.then(functools.partial(attach, node, key, entry))
+
+
+def _warn_if_late(node: Node, region: Region, source: Node) -> None:
+    """New keys alone make room. One that comes beside known keys is late for the other rows."""
+    given = {path: leaf for path, leaf in leaves(source) if not kind(leaf)._whole}
+    new = [path for path in given if find(node, path, required=False) is ABSENT]
+    zeroed = [to_key(path) for path in new if values_of(given[path]) is not None]
+    if zeroed and len(new) < len(given) and region.read.batch.numel() < region.batch.numel():
+        warn(
+            f"entry {zeroed[0]!r} is new, so the rows that this write does not name get zeros "
+            "there, which are not nulls. Add it first, by set(key, zeros, valid=False) for nulls."
+        )
 
 
 def to_source(node: Node, region: Region, value: Any) -> Node:

@@ -31,6 +31,7 @@ from tdinterop._keys import Key
 from tdinterop._methods.compat import Conversion, as_dict
 from tdinterop._methods.placement import Device
 from tdinterop._plans.dims import SizeLike
+from tdinterop._tree.family import relate
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import ABSENT, Node, attach, find, item, replace_entries, walk
 from tdinterop.compat._objects import WRAPPERS, StandIn, wrap
@@ -319,6 +320,7 @@ def adopted(made: Any) -> Any:
 def _rebuilt(node: Node, *, keep_classes: bool) -> TensorDict:
     """Our TensorDict around the same leaves. Nested TensorClasses may keep their class."""
     out: Any = node._like({}, TensorDict)
+    relate(node, (out,))
     for key, entry in node._entries.items():
         if isinstance(entry, Node) and not (keep_classes and entry._fields_by_name is not None):
             entry = _rebuilt(entry, keep_classes=keep_classes)
