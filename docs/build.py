@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 import nbformat
+from bs4 import BeautifulSoup
 from mkdocs.structure.files import File
 from nbconvert import MarkdownExporter
 
 ROOT = Path(__file__).parents[1]
-_OUTPUT = r'<div class="output"><table>\1</table></div>'
 
 
 def on_files(files, config):
@@ -27,10 +27,22 @@ def render(path):
     """A notebook's page and its pictures, from the stored outputs."""
     resources = {"unique_key": path.stem}
     text, made = MarkdownExporter().from_notebook_node(nbformat.read(path, 4), resources)
-    # Printed tables take the theme's style, and scroll where they are too wide.
-    text = re.sub(r"<table[^>]*>(.*?)</table>", _OUTPUT, text, flags=re.DOTALL)
+    text = re.sub(r"<table.*?</table>", restyle, text, flags=re.DOTALL)
     pictures = {f"notebooks/{name}": data for name, data in made["outputs"].items()}
     return {f"notebooks/{path.stem}.md": text, **pictures}
+
+
+def restyle(match):
+    """A printed table in the theme's style. Each cell gets its heading, which a phone shows."""
+    table = BeautifulSoup(match[0], "html.parser").table
+    table.attrs = {}
+    headings, *rows = [row.find_all(["th", "td"]) for row in table.find_all("tr")]
+    headings[0].parent["class"] = "headings"
+    for row in rows:
+        for heading, cell in zip(headings[1:], row[1:], strict=False):
+            if not cell.has_attr("colspan"):
+                cell["data-heading"] = heading.get_text()
+    return f'<div class="output">{table}</div>'
 
 
 def on_page_markdown(markdown, page, **context):
