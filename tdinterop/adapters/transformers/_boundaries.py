@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from tdinterop import TensorDict
-from tdinterop.adapters.transformers._packed import Sequences
+from tdinterop import TensorCollection, TensorDict
+from tdinterop.adapters.transformers._packed import Sequences, is_packed
 
 _PART = 4
 NEEDS_OUR_COLLATOR = (
@@ -18,7 +18,35 @@ NEEDS_OUR_COLLATOR = (
 )
 
 
-def check_boundaries(model: nn.Module, keywords: Callable[[TensorDict], dict[str, Any]]) -> None:
+_Keywords: TypeAlias = Callable[[TensorDict], dict[str, Any]]
+
+
+class PackCheck:
+    """A trainer's check of its batches. It tries the model once, at the first packed one."""
+
+    def __init__(self) -> None:
+        self._is_tried = False
+
+    def check(self, trainer: Any, batch: Any, keywords: _Keywords) -> None:
+        """Refuse packs whose parts would attend to each other, in a container or TRL's dict."""
+        is_ours = isinstance(batch, TensorCollection)
+        is_flat = is_ours and "cu_seq_lens_q" in batch
+        if is_ours and not is_flat and is_packed(batch) and "position_ids" not in batch:
+            raise RuntimeError(NEEDS_OUR_COLLATOR)
+        if not self._is_tried and (is_flat if is_ours else _has_restarts(batch)):
+            # A sharded model runs only through its wrapper, and on all ranks at once.
+            is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+            if not is_sharded and trainer.model.main_input_name == "input_ids":
+                _try_model(trainer.model, keywords)
+            self._is_tried = True
+
+
+def _has_restarts(inputs: Any) -> bool:
+    positions = inputs.get("position_ids") if "attention_mask" not in inputs else None
+    return isinstance(positions, Tensor) and bool((positions[..., 1:] == 0).any())
+
+
+def _try_model(model: nn.Module, keywords: _Keywords) -> None:
     """Raise if changing a pack's first sequence changes what the model gives for its second."""
     config: Any = model.config
     special = {v for k, v in vars(config).items() if "token_i" in k and isinstance(v, int)}

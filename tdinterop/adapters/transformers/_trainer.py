@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tdinterop import TensorCollection
 from tdinterop.adapters.accelerate import Accelerator
-from tdinterop.adapters.transformers._boundaries import NEEDS_OUR_COLLATOR, check_boundaries
+from tdinterop.adapters.transformers._boundaries import PackCheck
 from tdinterop.adapters.transformers._calls import LABELS, Call, all_entries, bare, loses_nulls
 from tdinterop.adapters.transformers._collating import (
     DefaultCollator,
@@ -26,7 +26,6 @@ from tdinterop.adapters.transformers._collator import IGNORED, DataCollator, fin
 from tdinterop.adapters.transformers._evaluation import Evaluation, is_plain, to_predictions
 from tdinterop.adapters.transformers._from_loader import TrainerLoader, gathered_order
 from tdinterop.adapters.transformers._loading import Loading
-from tdinterop.adapters.transformers._packed import is_packed
 from tdinterop.adapters.transformers._sources import as_dataset, check_for_trl
 
 
@@ -49,7 +48,7 @@ class TrainerMixin(Loading):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._training_batch: TensorCollection | None = None
-        self._keeps_apart = False
+        self._packs = PackCheck()
         splits = [*args, *(v for k, v in kwargs.items() if k.endswith("_dataset"))]
         if self._needs_datasets():
             args = tuple(map(as_dataset, args))
@@ -215,8 +214,8 @@ class TrainerMixin(Loading):
             RuntimeError: If the batch is packed, and the model ignores its boundaries.
         """
         if not isinstance(inputs, TensorCollection):
-            if self._needs_datasets() and not self._keeps_apart and _has_boundaries(inputs):
-                self._try_boundaries()
+            if self._needs_datasets():
+                self._check_packed(inputs)
             return super().compute_loss(
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
@@ -231,21 +230,9 @@ class TrainerMixin(Loading):
             )
         return (result[0], returned[-1]) if return_outputs and returned else result
 
-    def _check_packed(self, batch: TensorCollection) -> None:
-        """At the first packed batch, try whether the model reads its boundaries."""
-        if "cu_seq_lens_q" in batch:
-            if not self._keeps_apart:
-                self._try_boundaries()
-        elif is_packed(batch) and "position_ids" not in batch and self._is_known():
-            raise RuntimeError(NEEDS_OUR_COLLATOR)
-
-    def _try_boundaries(self) -> None:
-        model: Any = self.model
-        # A sharded model runs only through its wrapper, and on all ranks at once.
-        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if self._is_known() and not is_sharded and model.main_input_name == "input_ids":
-            check_boundaries(model, self._keywords)
-        self._keeps_apart = True
+    def _check_packed(self, batch: Any) -> None:
+        if self._is_known():
+            self._packs.check(self, batch, self._keywords)
 
     @contextlib.contextmanager
     def _as_dict(
@@ -529,12 +516,6 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
         >>> trainer.predict(data).label_ids.tolist()
         [[120, 113, 1, -100, -100, -100], [119, 117, 114, 108, 118, 1]]
     """
-
-
-def _has_boundaries(inputs: Any) -> bool:
-    """Whether a batch of TRL's has a row of several sequences."""
-    positions = inputs.get("position_ids") if "attention_mask" not in inputs else None
-    return isinstance(positions, Tensor) and bool((positions[..., 1:] == 0).any())
 
 
 def _with_dense_labels(batch: Any) -> Any:
