@@ -29,7 +29,7 @@ from tdinterop._methods.structure import StructureMethods
 from tdinterop._methods.torch_functions import HANDLERS, weighted
 from tdinterop._plans.dims import Dim, find_dim
 from tdinterop._plans.indexing import Index, plan_index, plan_region
-from tdinterop._tree.node import ABSENT, N, Node, find, item, leaves, tensors, view
+from tdinterop._tree.node import ABSENT, N, Node, find, item, leaves, shallow_copy, tensors, view
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.write import write
 
@@ -484,35 +484,35 @@ class CompatMethods(IndexMethods, ShapeMethods, ApplyMethods, SpecMethods):
 
     def bool(self) -> Self:
         """Cast the numbers to bool. See `float` for an example."""
-        return PlacementMethods.to(self, torch.bool)
+        return _cast(self, torch.bool)
 
     def int(self) -> Self:
         """Cast the numbers to int32. See `float` for an example."""
-        return PlacementMethods.to(self, torch.int32)
+        return _cast(self, torch.int32)
 
     def int32(self) -> Self:
         """Cast the numbers to int32. See `float` for an example."""
-        return PlacementMethods.to(self, torch.int32)
+        return _cast(self, torch.int32)
 
     def int64(self) -> Self:
         """Cast the numbers to int64. See `float` for an example."""
-        return PlacementMethods.to(self, torch.int64)
+        return _cast(self, torch.int64)
 
     def uint8(self) -> Self:
         """Cast the numbers to uint8. See `float` for an example."""
-        return PlacementMethods.to(self, torch.uint8)
+        return _cast(self, torch.uint8)
 
     def float16(self) -> Self:
         """Cast the numbers to float16. See `float` for an example."""
-        return PlacementMethods.to(self, torch.float16)
+        return _cast(self, torch.float16)
 
     def float32(self) -> Self:
         """Cast the numbers to float32. See `float` for an example."""
-        return PlacementMethods.to(self, torch.float32)
+        return _cast(self, torch.float32)
 
     def float64(self) -> Self:
         """Cast the numbers to float64. See `float` for an example."""
-        return PlacementMethods.to(self, torch.float64)
+        return _cast(self, torch.float64)
 
 
 def as_dict(node: SpecMethods, conversion: Conversion) -> dict[str, Any]:
@@ -582,3 +582,9 @@ HANDLERS.update(
     for owner, names in _FUNCTIONS.items()
     for name in names.split()
 )
+
+
+def _cast(node: N, dtype: torch.dtype) -> N:
+    """A new container even if no dtype changes, as in tensordict."""
+    out = PlacementMethods.to(node, dtype)  # type: ignore[type-var]
+    return shallow_copy(node) if out is node else out

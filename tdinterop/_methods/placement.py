@@ -214,8 +214,6 @@ def _to(
     casts = dtype is not None and any(tensor.dtype != target_dtype(tensor) for tensor in before)
     if not sources and not casts:
         same = device is None or device == node._device
-        if same and dtype is not None and node._idle_cast_copies:
-            return shallow_copy(node)
         return node if same else map_values(node, ValueOp(_same, view=True, device=device))
     # Always copies: in a result that is partly a view, writing a row would tear the source.
     if device is None:

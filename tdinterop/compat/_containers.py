@@ -90,7 +90,6 @@ class Habits(TensorCollection):
     """What the two container forms share. `num_threads` and the like have no effect."""
 
     __slots__ = ()
-    _idle_cast_copies = True
 
     def __getitem__(self, index: Any) -> Any:
         return jagged(super().__getitem__(index))
@@ -169,8 +168,26 @@ class Habits(TensorCollection):
     def to(
         self, *args: Any, num_threads: int | None = None, non_blocking_pin: bool = False, **to: Any
     ) -> Self:
-        """Move or cast the entries."""
-        return super().to(*args, **to)
+        """Move or cast the entries. A cast gives a new container, even if it changes nothing."""
+        out = super().to(*args, **to)
+        casts = any(isinstance(arg, (torch.dtype, Tensor)) for arg in (*args, *to.values()))
+        return TensorCollection.copy(out) if casts and out is self else out
+
+    def float(self) -> Self:
+        """`to(torch.float32)`."""
+        return Habits.to(self, torch.float32)
+
+    def double(self) -> Self:
+        """`to(torch.float64)`."""
+        return Habits.to(self, torch.float64)
+
+    def half(self) -> Self:
+        """`to(torch.float16)`."""
+        return Habits.to(self, torch.float16)
+
+    def bfloat16(self) -> Self:
+        """`to(torch.bfloat16)`."""
+        return Habits.to(self, torch.bfloat16)
 
     def pin_memory(self, num_threads: int | None = None) -> Self:
         """A copy in pinned memory."""

@@ -33,18 +33,9 @@ class _NewOutputs(nn.TensorDictModuleBase, metaclass=StandIn):
 
 
 class TensorDictSequential(_NewOutputs, nn.TensorDictSequential):
-    """`tdinterop.nn.TensorDictSequential`. With `inplace=True` it overrules its steps."""
+    """`tdinterop.nn.TensorDictSequential`."""
 
     _stands_for = nn.TensorDictSequential
-
-    def __init__(self, *modules: Any, inplace: Any = None, **options: Any) -> None:
-        super().__init__(*modules, inplace=True if inplace is None else inplace, **options)
-        self._overrules = inplace is True
-
-    def _run(self, batch: Any, out: Any, options: dict[str, Any]) -> Any:
-        result = super()._run(batch, out, options)
-        is_elsewhere = self._overrules and out is None and result is not batch
-        return batch.update(result) if is_elsewhere else result
 
 
 class TensorDictModule(_NewOutputs, nn.TensorDictModule):
