@@ -171,6 +171,8 @@ def _operation() -> str:
             break
         if frame.f_code.co_qualname in ("Loader.__init__", "Loader.__iter__"):
             name = "Loader"
+        elif frame.f_code.co_qualname == "vmap.<locals>.mapped":
+            name = "vmap"
         elif here[0] != "<" and here != "__torch_function__" and module not in _UNNAMED:
             name = here
         frame = frame.f_back

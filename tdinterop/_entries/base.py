@@ -17,6 +17,14 @@ from tdinterop._plans.dims import check_rows
 from tdinterop._plans.ops import JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
 
 
+class _Absent:
+    def __repr__(self) -> str:
+        return "<not given>"
+
+
+ABSENT: Any = _Absent()
+
+
 class Nested:
     """The base of all containers, by which this layer tells one from other objects."""
 

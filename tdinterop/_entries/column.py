@@ -12,7 +12,7 @@ from torch import Size, Tensor
 
 from tdinterop._entries import nulls
 from tdinterop._entries.arrays import from_numpy
-from tdinterop._entries.base import Leaf
+from tdinterop._entries.base import ABSENT, Leaf
 from tdinterop._entries.codec import to_python
 from tdinterop._entries.comparing import compare, is_in
 from tdinterop._entries.dense import kind
@@ -28,8 +28,6 @@ from tdinterop._entries.unbatched import UnbatchedTensor
 from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
 from tdinterop._plans.devices import CPU, upload
 from tdinterop._plans.dims import NO_BATCH, SizeLike, check_rows, to_size
-
-_KEEP: Any = object()
 
 
 class Column:
@@ -245,7 +243,7 @@ class Column:
         if isinstance(data, RaggedTensor):
             return data._rows()
         if not isinstance(data, Tensor):
-            raise data._undefined("rows()")
+            raise EntryTypeError(f"{data._label} has no rows of numbers. Use tolist().")
         block = as_plain(data).reshape((self._batch.numel(), *data.shape[len(self._batch) :]))
         return [with_subclass(row, subclass_of(data)) for row in block.unbind()]
 
@@ -269,7 +267,7 @@ class Column:
         is_masked = entry.rows is not None and values is not None
         return mask_lists(values, entry.rows.tolist()) if is_masked else values  # type: ignore[union-attr]
 
-    def replace(self, values: Any = None, *, spec: Spec | None = _KEEP) -> Column:
+    def replace(self, values: Any = None, *, spec: Spec | None = ABSENT) -> Column:
         """A column with other numbers or another spec, and the same rows and nulls.
 
         Args:
@@ -287,11 +285,16 @@ class Column:
         """
         entry = self._entry
         if values is not None:
+            if self.dtype is None:
+                raise EntryTypeError(
+                    "a column of objects has no numbers to replace. Make a new one: "
+                    "Column(objects=[...])."
+                )
             if isinstance(values, np.ndarray):
                 values = from_numpy(values)
             entry = entry.with_own_masks()
             entry.data = _like(entry.data, values, keep_type=True)
-        spec = entry.spec if spec is _KEEP else spec
+        spec = entry.spec if spec is ABSENT else spec
         result = describe(entry.data, self._batch, spec, entry.rows, entry.items)
         result = result if result.data is entry.data else result.with_own_masks()
         return self._of(result, self._batch, self._home)

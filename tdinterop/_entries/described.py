@@ -11,7 +11,9 @@ from torch import Size, Tensor
 from tdinterop._entries import nulls
 from tdinterop._entries.base import Buffers, Entry, Leaf, Wrapper
 from tdinterop._entries.dense import join_entries, kind
+from tdinterop._entries.equality import same_object, same_tensor
 from tdinterop._entries.flattening import extent, flat, shape_of, to_buffers, values_of
+from tdinterop._entries.grids import warn_if_other_grid
 from tdinterop._entries.labels import check_codes, recode, to_stored, with_labels
 from tdinterop._entries.spec import Spec, check_columns, check_meaning, is_exact
 from tdinterop._entries.writes import Writes
@@ -123,6 +125,8 @@ class Described(Entry):
         if op.on_objects is not None and others:
             return self._compare(others[0], op)
         carry = op.for_exact()
+        for other in others:  # A grid that is only shifted is the way to take differences.
+            warn_if_other_grid(self.spec, data, other.data, only_reordered=True)
         if not self._numeric and not (op.view and op.elementwise and op.carry is None):
             return self._with(kind(data)._map_values(carry, ()), lambda m: m._map_values(carry, ()))
         for other in others:
@@ -239,6 +243,8 @@ class Described(Entry):
         if self.spec is not None and new.spec is not None and new.spec is not self.spec:
             check_meaning(self.spec, new.spec)
             new = new.recoded(self.spec)
+        if region.index is not None:
+            warn_if_other_grid(self.spec, self.data, new.data, only_reordered=False)
         data = kind(self.data)._write(region, new.data, writes)
         if new.spec is None:
             check_codes(new.data, self.spec)
@@ -262,6 +268,17 @@ class Described(Entry):
 def as_described(leaf: Leaf) -> Described:
     """Any leaf as its data, its spec and its masks."""
     return leaf if isinstance(leaf, Described) else Described(leaf)
+
+
+def indexes_differ(first: object, second: object) -> bool:
+    """Whether both are an index, and they name other rows."""
+    if not (isinstance(first, Described) and isinstance(second, Described)):
+        return False
+    if any(entry.spec is None or entry.spec.role != "index" for entry in (first, second)):
+        return False
+    if values_of(first) is None or values_of(second) is None:
+        return not same_object(first._item(), second._item())
+    return not same_tensor(flat(first), flat(second))
 
 
 def like_partners(leaf: Leaf, others: Sequence[object]) -> Entry:

@@ -148,7 +148,8 @@ def _to_json(value: Any, depth: int) -> Any:
     if depth > _MAX_DEPTH or (cls is not list and tag is None):
         raise EntryTypeError(
             f"holds a {cls.__name__}{', nested too deeply' * (depth > _MAX_DEPTH)}, which can be "
-            "stored only by pickle. Convert it, or pass allow_pickle=True to save and to load."
+            "stored only by pickle. Convert it, or pass allow_pickle=True to save and to load; a "
+            "data set never holds a pickle."
         )
     parts = [_to_json(part, depth + 1) for part in (value if tag is None else _TAGS[tag][1](value))]
     return parts if tag is None else {tag: parts}

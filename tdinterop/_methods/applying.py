@@ -224,7 +224,11 @@ class ApplyMethods(StructureMethods, PlacementMethods):
         """
         entry = find(self, require_path(key))
         if not isinstance(entry, Node) and not kind(entry)._numeric:
-            raise EntryTypeError("holds no numbers. Use set_() for objects.", require_path(key))
+            raise EntryTypeError(
+                "holds no numbers to fill. For objects, labels and times, use set_(key, values) "
+                "with a value for each row.",
+                require_path(key),
+            )
         op = ValueOp(lambda t: scalar_like(value, t).expand(t.shape), on_valid=all_valid)
         write_values(StructureMethods.select(self, key), op)
         return self

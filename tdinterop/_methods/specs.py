@@ -9,7 +9,7 @@ from torch import Size, Tensor
 
 from tdinterop._entries.column import Column
 from tdinterop._entries.spec import Spec
-from tdinterop._errors import ArgumentError, EntryTypeError, add_key_path, require_path
+from tdinterop._errors import ArgumentError, EntryTypeError, add_key_path, require_path, warn
 from tdinterop._join import Missing, takes_nulls
 from tdinterop._keys import Key, Path
 from tdinterop._tree.conforming import Conforming
@@ -22,7 +22,7 @@ from tdinterop._tree.describing import (
     spec_of,
     validity,
 )
-from tdinterop._tree.node import N, Node, find
+from tdinterop._tree.node import N, Node, find, walk
 from tdinterop._tree.nulls import fill_nulls
 
 
@@ -109,17 +109,24 @@ class SpecMethods(Node):
         """Whether an entry has any null. It costs nothing for an entry with no mask.
 
         Args:
-            key: The entry's. With none, it is about the container's own rows, not its entries.
+            key: The entry's, or `()` for the container's own null rows. No key means those too,
+                and warns if only the entries have nulls.
 
         Raises:
             KeyError: If the key is missing.
 
         Examples:
             >>> td = TensorDict(batch_size=[2]).set("age", [30, 0], valid=[True, False])
-            >>> td.has_nulls("age"), td[:1].has_nulls("age")
-            (True, False)
+            >>> td.has_nulls("age"), td[:1].has_nulls("age"), td.has_nulls(())
+            (True, False, False)
         """
-        return holds_nulls(_find(self, key)[1])
+        found = holds_nulls(self if key == () else _find(self, key)[1])
+        if key is None and not found and any(holds_nulls(entry) for _, entry in walk(self)):
+            warn(
+                "has_nulls() is False, since it is about the container's own rows, but an entry "
+                "has nulls. Ask has_nulls(key) for each entry, or has_nulls(()) for the rows."
+            )
+        return found
 
     def decode(self, key: Key | None = None) -> Any:
         """Nested lists of Python values: labels, datetimes, Decimals, and None for nulls.

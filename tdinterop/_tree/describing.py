@@ -11,7 +11,7 @@ from tdinterop._entries.base import Leaf
 from tdinterop._entries.column import Column, mask_lists
 from tdinterop._entries.convert import to_entry
 from tdinterop._entries.dense import kind
-from tdinterop._entries.described import Described, as_described, describe
+from tdinterop._entries.described import Described, as_described, describe, indexes_differ
 from tdinterop._entries.flattening import shape_of, values_of
 from tdinterop._entries.labels import warn_if_labels
 from tdinterop._entries.nulls import has_null
@@ -211,6 +211,7 @@ def described_like(node: N, other: Node) -> N:
             raise
         if entry is not ABSENT:
             entries[key] = entry
+    _check_same_rows(node, other, entries)
     cls = node._class_for_keys(entries.keys())
     out = node._like({}, cls)
     fill(out, entries)
@@ -218,6 +219,23 @@ def described_like(node: N, other: Node) -> N:
     rename_dims(out, merge_names(node._names, other._names, rank))
     out._spec = node._spec if other._spec is None else other._spec
     return out
+
+
+def _check_same_rows(node: Node, other: Node, entries: dict[str, Stored]) -> None:
+    """Refuse to lend coordinates to rows whose own index shows that they are others."""
+    lent = [entry for key, entry in entries.items() if key not in node._entries]
+    if len(node._batch_size) == 1 and not all(map(_is_whole, lent)):
+        for key, entry in node._entries.items():
+            if not _is_whole(entry) and indexes_differ(entry, other._entries.get(key)):
+                raise BatchError(
+                    "the two containers' indexes differ, so the other's coordinates are not for "
+                    "these rows. Put them in one order, or exclude() this key to pair by position.",
+                    (key,),
+                )
+
+
+def _is_whole(entry: Stored) -> bool:
+    return not isinstance(entry, Node) and kind(entry)._whole
 
 
 def _like(entry: Any, model: Any, node: Node) -> Any:

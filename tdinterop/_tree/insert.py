@@ -14,9 +14,8 @@ from tdinterop._entries import nulls
 from tdinterop._entries.base import Entry, Leaf
 from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
-from tdinterop._entries.described import Described
-from tdinterop._entries.equality import same_object, same_tensor
-from tdinterop._entries.flattening import flat, tensors_of, values_of
+from tdinterop._entries.described import indexes_differ
+from tdinterop._entries.flattening import tensors_of, values_of
 from tdinterop._errors import BatchError, EntryTypeError, add_key_path, require_path
 from tdinterop._keys import Path
 from tdinterop._plans.dims import NO_BATCH, merge_names
@@ -206,7 +205,7 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
             except Exception as error:
                 add_key_path(error, *path)
                 raise
-        elif _relabels(old, value) and node._entries.keys() - dict(given):
+        elif indexes_differ(old, value) and node._entries.keys() - dict(given):
             raise BatchError(
                 "the two containers' indexes differ, so their rows are not the same. Put them in "
                 "one order, or exclude() this key to pair the rows by position.",
@@ -214,17 +213,6 @@ def merge(node: Node, source: Any, journal: Journal, depth: int = 0) -> None:
             )
         else:
             put(node, path, value, journal)
-
-
-def _relabels(old: object, new: object) -> bool:
-    """Whether `old` is an index, and `new` is one that names other rows."""
-    if not (isinstance(old, Described) and isinstance(new, Described)):
-        return False
-    if any(entry.spec is None or entry.spec.role != "index" for entry in (old, new)):
-        return False
-    if values_of(old) is None or values_of(new) is None:
-        return not same_object(old._item(), new._item())
-    return not same_tensor(flat(old), flat(new))
 
 
 def _replaces(new: object, old: Node, path: Path) -> bool:

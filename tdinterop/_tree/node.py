@@ -11,6 +11,7 @@ from torch import Size, Tensor
 
 from tdinterop._disguises.ranks import USUAL_RANKS, Ranked
 from tdinterop._disguises.tensordict import holds_foreign
+from tdinterop._entries.base import ABSENT as ABSENT
 from tdinterop._entries.base import Leaf, Nested
 from tdinterop._entries.flattening import tensors_of, values_of
 from tdinterop._entries.spec import Spec
@@ -20,13 +21,6 @@ from tdinterop._plans.devices import CPU
 from tdinterop._plans.dims import Names
 from tdinterop._tree.family import Family, relate
 
-
-class _Absent:
-    def __repr__(self) -> str:
-        return "<not given>"
-
-
-ABSENT: Any = _Absent()
 _new = object.__new__
 
 
@@ -55,7 +49,6 @@ class Node(Nested, Ranked):
 
     _fields_by_name: ClassVar[Any] = None  # The only keys that it may have, if there are such.
     _plain: ClassVar[type[Node]]  # What a nested mapping becomes: TensorDict.
-    _idle_cast_copies: ClassVar[bool] = False  # Whether a cast that changes nothing is a copy().
 
     _entries: dict[str, Stored]
     _batch_size: Size

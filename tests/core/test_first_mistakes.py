@@ -41,6 +41,12 @@ MISTAKES = [
     (lambda td: td.set("pet", [0, None, 1, 1], spec=PETS), "encode"),
     (lambda td: td.set("pet", ["cat"] * 3 + ["fox"], spec=PETS), "labels.*fox"),
     (lambda td: td.set("size", list("smlm"), spec=Spec("categorical", ordered=True)), "labels="),
+    (lambda td: td["ids"].sum(0), "dim=-1"),
+    (lambda td: td["ids"].unbind(1), r"padded\(\).unbind\(1\)"),
+    (lambda td: td.set("s", list("abcd")).column("s").rows(), "tolist"),
+    (lambda td: td.set("s", list("abcd")).column("s").replace({"a": "b"}), "objects="),
+    (lambda td: td.set("pet", [0] * 4, spec=PETS).fill_("pet", "cat"), "labels.*set_"),
+    (lambda td: tdinterop.vmap(lambda row: row, in_dims=3)(td), "^vmap: dim 3"),
     (lambda td: tdinterop.from_pandas, "tdinterop.adapters.pandas"),
     (lambda td: tdinterop.wrap_dataset, "tdinterop.adapters.datasets"),
 ]
@@ -74,6 +80,14 @@ def test_the_fix_for_a_cat_of_dicts_joins_their_rows():
 def test_values_that_come_with_a_spec_are_encoded(values, spec, stored):
     td = TensorDict(batch_size=[3]).set("value", values, spec=spec)
     assert (td["value"].tolist(), td.decode("value")) == (stored, values)
+
+
+@pytest.mark.filterwarnings("error")
+def test_has_nulls_with_no_key_warns_if_only_the_entries_have_them():
+    td = TensorDict(batch_size=[2]).set(("pet", "age"), [3, 0], valid=[True, False])
+    with pytest.warns(UserWarning, match=r"has_nulls\(key\)"):
+        assert not td.has_nulls()
+    assert (td.has_nulls(()), td[:1].has_nulls(), td.has_nulls(("pet", "age"))) == (0, 0, 1)
 
 
 def test_a_mask_and_nan_are_nulls_among_encoded_values():

@@ -145,6 +145,32 @@ def test_like_may_not_mislabel_dims_or_lend_the_coordinates_of_other_rows(weathe
     xr.testing.assert_identical(to_xarray(td.exclude("day"), like=data), data)
 
 
+def test_a_containers_own_like_lends_no_coordinates_to_other_rows(weather):
+    td = from_xarray(weather()[["t2m"]], "time")
+    with pytest.raises(RuntimeError, match=r"'time'.*indexes differ"):
+        td.exclude("day").flip(0).like(td)
+    assert torch.equal(td.exclude("day").like(td)["day"], td["day"])
+    assert torch.equal(td.flip(0).like(td)["day"], td["day"].flip(0))
+    with pytest.raises(RuntimeError, match=r"like= to have the batch size \[2\]"):
+        to_xarray(td[:2], like=td)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("places", [[10.0, 20.0, 30.0], ["a", "b", "c"]])
+def test_a_grid_in_another_order_is_not_paired_in_silence(places):
+    data = xr.Dataset({"t": (("time", "at"), np.arange(6.0).reshape(2, 3))}, {"at": places})
+    orders = [[0, 1, 2], [0, 1, 2], [2, 1, 0], [0, 1], [1, 2]]
+    td, again, flipped, first, last = (from_xarray(data.isel(at=at), "time") for at in orders)
+    with pytest.warns(UserWarning, match="coordinates of 'at' differ"):
+        td - flipped
+    for target, source in [(td, flipped), (first, last)]:
+        with pytest.raises(UserWarning, match="coordinates of 'at' differ"):
+            target[0] = source[0]
+    td[0] = again[1]
+    assert (td - again)["t"].tolist() == [[3, 3, 3], [0, 0, 0]]
+    assert (last - first)["t"].tolist() == data["t"].diff("at").values.tolist()
+
+
 def test_like_reads_no_variable_that_it_does_not_describe(weather):
     data = weather()[["t2m"]]
     model = data.assign(refused=("time", np.zeros(3, "i4,f4")))

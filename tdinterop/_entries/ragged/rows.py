@@ -270,7 +270,8 @@ class RaggedRows(Wrapper):
         if len(others):
             raise BatchError(
                 f"expected rows of one shape, got {row} and {others[0].tolist()}. "
-                "Pad the RaggedTensor with padded(), or use exclude() first."
+                "Pad the RaggedTensor with padded(), work within its rows (dim=-1), or exclude() "
+                "it from its container."
             )
         block = self._values().view(*self._layout.shape[:-1], *row)
         return with_subclass(block, self._common_subclass())

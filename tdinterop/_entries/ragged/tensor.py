@@ -21,7 +21,7 @@ from tdinterop._entries.ragged.nested import offsets_of, to_jagged
 from tdinterop._entries.ragged.reductions import RaggedReductions
 from tdinterop._entries.ragged.segments import count_runs
 from tdinterop._entries.subclasses import as_plain, subclass_of
-from tdinterop._errors import ArgumentError, BatchError, EntryTypeError
+from tdinterop._errors import ArgumentError, BatchError, BatchIndexError, EntryTypeError
 from tdinterop._plans.dims import SizeLike, find_dim, to_size
 from tdinterop._plans.shapes import plan_unbind
 
@@ -302,6 +302,10 @@ class RaggedTensor(RaggedMaths, RaggedReductions, RaggedIndexing):
             >>> RaggedTensor.from_values(torch.arange(3), torch.tensor([2, 1])).unbind()
             (tensor([0, 1]), tensor([2]))
         """
+        if isinstance(dim, int) and len(self.batch_size) <= dim < self.ndim:
+            raise BatchIndexError(
+                f"dim {dim} lies within the rows, which may be uneven. Use padded().unbind({dim})."
+            )
         op = plan_unbind(self.batch_size, find_dim(dim, len(self.batch_size)))
         return tuple(self._rows() if op.rank == 1 else self._split(op, op.batches))
 

@@ -71,7 +71,7 @@ def flat_rows(td: TensorCollection, operation: str) -> TensorDict:
         raise TypeError(f"{operation}: expected a container, got {type(td).__name__}.")
     rows = TensorDict(td)  # A TensorClass may have fields in the place of methods.
     rows = rows if td.batch_dims == 1 else rows.reshape(td.batch_size.numel())
-    if rows.has_nulls():
+    if rows.has_nulls(()):
         raise ValueError(f"{operation}: a table has no null rows. Drop them: td[td.valid()].")
     return rows
 

@@ -75,7 +75,7 @@ class Writer:
 
     def tree(self, td: TensorCollection, like: Any = _NO_LIKE) -> Any:
         """One container as a tree."""
-        if TensorCollection.has_nulls(td):
+        if TensorCollection.has_nulls(td, ()):
             raise ValueError(f"the container {_NULLS}")
         keys = td.keys()
         if like is not _NO_LIKE:

@@ -120,7 +120,7 @@ class Target:
         else:
             self.entry, self.spec, self.has_rows = found, TensorCollection.spec(found), True
             self.shape = self.batch = found.batch_size
-            self._is_masked = TensorCollection.has_nulls(found)
+            self._is_masked = TensorCollection.has_nulls(found, ())
         self.logical = None if self.spec is None else self.spec.logical
         self.null_rows = self._null_rows({} if shared is None else shared)
 
@@ -174,7 +174,7 @@ class Target:
                 known[path] = None
                 if path == self.path and self.column is not None:
                     known[path] = _false(self.column.valid_rows)
-                elif TensorCollection.has_nulls(td, path or None):
+                elif TensorCollection.has_nulls(td, path):
                     known[path] = _false(TensorCollection.valid(td, path or None))
             if (null := known[path]) is not None:
                 found = either(found, spread(null.cpu(), self.batch))

@@ -54,7 +54,7 @@ class Writer:
             got = "one with no batch dim" if isinstance(td, TensorCollection) else type(td).__name__
             raise TypeError(f"{operation}: expected a container that has rows, got {got}.")
         plain = TensorDict(td)  # A TensorClass may have fields in the place of methods.
-        if plain.has_nulls():
+        if plain.has_nulls(()):
             raise ValueError(f"{operation}: a block has no null rows. Drop them: td[td.valid()].")
         if len(plain) and not plain.keys():
             raise ValueError(f"{operation}: Ray would lose rows that have no entries. Add one.")
@@ -164,7 +164,7 @@ class Writer:
 
     def _struct(self, key: str, td: TensorCollection) -> tuple[pa.Field, pa.Array, Note]:
         plain = TensorDict(td)
-        has_nulls = plain.has_nulls()
+        has_nulls = plain.has_nulls(())
         if (has_nulls and td.batch_dims > 1) or not plain.keys():
             raise Unfit
         note = _container_note(td)

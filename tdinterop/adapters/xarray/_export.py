@@ -82,6 +82,11 @@ def _model(td: TensorDict, like: Any) -> TensorDict:
 def _check_model(td: TensorDict, model: TensorDict, path: tuple[str, ...]) -> None:
     """Refuse to label values with dims or coordinates that they are known not to have."""
     specs = {key: model.spec(key) or Spec() for key, _ in model.items()}
+    if td.batch_size != model.batch_size and not path:
+        raise RuntimeError(
+            f"to_xarray: expected like= to have the batch size {list(td.batch_size)}, got "
+            f"{list(model.batch_size)}. Select the same rows in it."
+        )
     lent = [spec for key, spec in specs.items() if key not in td and spec.role != "data"]
     lent_dims = {dim for spec in lent for dim in metadata_of(spec).get("dims", ())}
     for key, spec in specs.items():
@@ -161,7 +166,7 @@ def _group(td: TensorDict, path: tuple[str, ...], dims: list[Any], valid: Mask) 
 
 def _valid_rows(td: TensorDict, above: Mask) -> Mask:
     """The rows where neither this container nor one above it is null; None for all of them."""
-    own = td.valid().numpy(force=True) if td.has_nulls() else None
+    own = td.valid().numpy(force=True) if td.has_nulls(()) else None
     return _and_masks(own, above, td.shape)
 
 
