@@ -238,6 +238,30 @@ def test_other_units_are_refused_before_ray_can_join_them():
         list(iter_batches(mixed, 4, local_shuffle_buffer_size=4))
     with pytest.raises(Exception, match="expected the units"):
         map_batches(mixed, lambda td: td, like=m[:0], batch_size=4).materialize()
+    with pytest.raises(Exception, match=r"units 'k?m' in one block"):
+        map_batches(mixed, lambda td: td, batch_size=100).materialize()
+
+
+def test_a_batch_of_several_blocks_has_one_class():
+    def make(bonus):
+        class Row(TensorClass):
+            x: torch.Tensor
+
+            def score(self):
+                return self.x + bonus
+
+        return Row(x=torch.ones(3), batch_size=[3])
+
+    def scored(rows):
+        return TensorDict(x=rows.score(), size=[len(rows)] * len(rows), batch_size=[len(rows)])
+
+    low, high = make(1), make(100)
+    same = from_ray(map_batches(to_ray(low).union(to_ray(low)), scored, batch_size=6))
+    assert same.decode() == [{"x": 2, "size": 6}] * 6
+    mixed = to_ray(low).union(to_ray(high))
+    with pytest.raises(Exception, match=r"the container has the class .*Row.* in one block"):
+        map_batches(mixed, scored, batch_size=6).materialize()
+    assert from_ray(map_batches(mixed, scored, like=high[:0], batch_size=6))["x"].eq(101).all()
 
 
 def test_a_small_shuffle_buffer_gives_each_row_once():

@@ -13,6 +13,14 @@ from tdinterop import TensorCollection
 from tdinterop.adapters.arrow._reading import template_of
 from tdinterop.adapters.ray._batches import check_dataset, read_block
 from tdinterop.adapters.ray._classes import Classes
+from tdinterop.adapters.ray._meanings import (
+    Marker,
+    Meanings,
+    check_agree,
+    classes_of,
+    meanings_of,
+    unmarked,
+)
 from tdinterop.adapters.ray._notes import labels_digest
 from tdinterop.adapters.ray._reading import Reader
 from tdinterop.adapters.ray._writing import Writer
@@ -37,7 +45,8 @@ def map_batches(
 
     Raises:
         TypeError: If `ds` is no Ray data set, `fn` is not callable, `like` is no container, or
-            `batch_format` is given. A result of `fn` that is no container fails the job later.
+            `batch_format` is given. A result of `fn` that is no container fails the job later, as
+            do blocks in one batch, or results, whose classes, units or columns differ.
 
     Examples:
         >>> import ray.data
@@ -51,10 +60,14 @@ def map_batches(
     if "batch_format" in options:
         raise TypeError("map_batches: fn always gets a container. Leave out batch_format.")
     like = template_of(like, "map_batches")
-    if like is not None and options.get("batch_size") is not None:
-        # Ray would join the blocks under the first one's specs, before we saw them.
-        ds = map_batches(ds, lambda td: td, like=like, batch_size=None)
     step = _Step(like)
+    if options.get("batch_size") is not None:
+        # Ray would join the blocks under the first one's specs, before we saw them.
+        if like is None:
+            mark: Any = Marker(step.classes).mark
+            ds = ds.map_batches(mark, batch_format="pyarrow", batch_size=None, zero_copy_batch=True)
+        else:
+            ds = map_batches(ds, lambda td: td, like=like, batch_size=None)
     wrapper: Any = _actor(fn, step) if inspect.isclass(fn) else _task(fn, step)
     wrapper.__name__ = getattr(fn, "__name__", type(fn).__name__)  # For Ray's progress and logs.
     return ds.map_batches(wrapper, batch_format="pyarrow", **options)
@@ -64,17 +77,17 @@ class _Step:
     """The conversions around one function."""
 
     def __init__(self, like: TensorCollection | None) -> None:
-        self._like, self._classes = like, Classes()
+        self._like, self.classes = like, Classes()
         keys = () if like is None else TensorCollection.keys(like, True, True)
         specs = [TensorCollection.spec(like, key) for key in keys if like is not None]
         self._fixed = {labels_digest(spec) for spec in specs if spec and spec.labels}
-        self._meanings: dict[Any, dict[str, Any]] = {}
+        self._meanings: Meanings = {}
 
     def read(self, table: pa.Table) -> tuple[TensorCollection, Writer]:
         """The batch, and the writer for what is made of it."""
-        self._classes.arrive()
+        self.classes.arrive()
         reader = Reader()
-        td = read_block(table, self._like, reader)
+        td = read_block(unmarked(table), self._like, reader)
         return td, Writer(reader.fixed | self._fixed, reader.dense)
 
     def run(self, fn: Callable[..., Any], table: pa.Table, *args: Any, **options: Any) -> Any:
@@ -87,17 +100,8 @@ class _Step:
     def write(self, writer: Writer, part: TensorCollection) -> pa.Table:
         """A result's block. Ray joins those of a task under the first one's specs."""
         block = writer.block(part, "map_batches")
-        for key in TensorCollection.keys(part, True, True):
-            if (spec := TensorCollection.spec(part, key)) is None:
-                continue
-            own = {"units": spec.attrs.get("units"), "columns": spec.columns, "dims": spec.dims}
-            own["ordered labels"] = spec.labels if spec.ordered else None
-            for name, first in self._meanings.setdefault(key, own).items():
-                if repr(first) != repr(own[name]):
-                    raise ValueError(
-                        f"map_batches: entry {key!r} has the {name} {first!r:.200} in one result, "
-                        f"and {own[name]!r:.200} in another. Give all results the same."
-                    )
+        meanings = meanings_of(part, order=True) | classes_of(part)
+        check_agree(self._meanings, meanings, "result", "Give all results the same.")
         return block
 
 
