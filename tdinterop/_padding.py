@@ -57,10 +57,16 @@ class Padded:
         """True on data, over the batch dims and `dims`."""
         if self.real is None:
             shape = [self.shape[dim] for dim in self.dims]
-            return padding_mask(_in_dims(self.sizes, self.dims), shape, self.side, self.device)
+            return padding_mask(self._filled(), shape, self.side, self.device)
         rank = self.sizes.ndim - 1
         others = [rank + dim for dim in range(len(self.shape)) if dim not in self.dims]
         return self.real.any(others) if others else self.real
+
+    def _filled(self) -> Tensor:
+        """The sizes in `dims`. A row that is empty in another dim, as a null one is, fills none."""
+        others = [d for d, size in enumerate(self.shape) if d not in self.dims and (size or not d)]
+        sizes = _in_dims(self.sizes, self.dims)
+        return sizes * self.sizes[..., others].all(-1, keepdim=True) if others else sizes
 
 
 def to_rows(

@@ -133,3 +133,20 @@ def test_rows_at_the_ends_of_their_buffer_show_none_of_their_neighbours(side, dt
         for padded, row in zip(found.tolist(), rows[part], strict=True):
             fill = [0] * (len(padded) - len(row))
             assert padded == (fill + row.tolist() if side == "left" else row.tolist() + fill)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("nothing", [{}, {"mel": None}, {"mel": torch.ones(0, 3)}])
+def test_a_null_or_empty_row_has_no_data_in_any_dim(nothing, side):
+    collator = Collator(
+        pad={"mel": 0}, mask={"mel": "real"}, dims={"mel": -1}, missing="null", side=side
+    )
+    batch = collator([{"id": 0, **nothing}, {"id": 1, "mel": torch.ones(2, 3)}])
+    assert batch["real"].tolist() == [[False] * 3, [True] * 3]
+    assert batch["mel"].nan_to_num().sum((1, 2)).tolist() == [0, 6]
+
+
+def test_a_batch_of_null_rows_has_no_data():
+    rows = TensorDict(batch_size=[2]).set("mel", torch.ones(2, 2, 3), valid=False)
+    collator = Collator(pad={"mel": 0}, mask={"mel": "real"}, dims={"mel": -1}, missing="null")
+    assert not collator(rows)["real"].any()
