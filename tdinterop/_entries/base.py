@@ -142,7 +142,8 @@ class Entry(Opaque):
         return BatchError(
             f"expected an entry that goes with {self._label}, got "
             f"{'a container' if isinstance(other, Nested) else label}. "
-            "Give the key the same kind of value everywhere; None among numbers is an object."
+            "Give the key the same kind of value everywhere. One that begins with None holds "
+            "objects: for numbers, begin with set(key, zeros, valid=False)."
         )
 
 

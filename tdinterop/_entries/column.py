@@ -64,11 +64,12 @@ class Column:
         [[7], None, [5, 6]]
     """
 
-    __slots__ = ("_batch", "_entry", "_home")
+    __slots__ = ("__weakref__", "_batch", "_entry", "_family", "_home")
 
     _entry: Described
     _batch: Size
     _home: torch.device  # The container's device, for a column of objects.
+    _family: Any  # The containers whose entry it may show.
 
     def __init__(
         self,
@@ -103,12 +104,13 @@ class Column:
             check_rows(kind(data)._shape() or rows.shape, rows.shape)
         items = None if valid_items is None else _like(data, _to_flags(valid_items))
         self._entry = describe(kind(data)._fit(batch), batch, spec, rows, items)
-        self._batch, self._home = batch, CPU
+        self._batch, self._home, self._family = batch, CPU, None
 
     @classmethod
     def _of(cls, leaf: Leaf, batch: Size, home: torch.device = CPU) -> Column:
         column = object.__new__(cls)
         column._entry, column._batch, column._home = as_described(leaf), batch, home
+        column._family = None
         return column
 
     def _stored(self) -> Leaf:

@@ -15,9 +15,9 @@ from tdinterop._entries.equality import same_object, same_tensor
 from tdinterop._entries.flattening import extent, flat, shape_of, to_buffers, values_of
 from tdinterop._entries.grids import warn_if_other_grid
 from tdinterop._entries.labels import check_codes, recode, to_stored, with_labels
-from tdinterop._entries.spec import Spec, check_columns, check_meaning, is_exact
+from tdinterop._entries.spec import Spec, check_columns, check_meaning, is_exact, null_of
 from tdinterop._entries.writes import Writes
-from tdinterop._errors import BatchError, EntryTypeError
+from tdinterop._errors import BatchError, EntryTypeError, warn
 from tdinterop._plans.ops import CLONE, JoinOp, ReduceOp, Region, RowOp, SplitOp, ValueOp
 from tdinterop._torch_private import is_readable
 
@@ -248,8 +248,11 @@ class Described(Entry):
         data = kind(self.data)._write(region, new.data, writes)
         if new.spec is None:
             check_codes(new.data, self.spec)
-        rows = nulls.write_rows(self.rows, new.rows, region, writes, nulls.device_of(self.data))
-        items = self.items
+        elif new.spec.logical is not None and (self.spec is None or self.spec.logical is None):
+            _warn_of_bare_integers(new.spec)
+        rows, items = self.rows, self.items
+        if rows is not None or not self._has_null_code(new, region):
+            rows = nulls.write_rows(rows, new.rows, region, writes, nulls.device_of(self.data))
         if items is None and nulls.has_null(new.items):
             items = nulls.all_items(self.data)
         if items is not None:
@@ -259,10 +262,24 @@ class Described(Entry):
             return None
         return Described(self.data if data is None else data, self.spec, rows, items)
 
+    def _has_null_code(self, new: Described, region: Region) -> bool:
+        """Whether the written numbers themselves say which rows are null, so no mask is needed."""
+        if new.rows is None or null_of(self.spec) is None or null_of(new.spec) is None:
+            return False
+        return type(self.data) is Tensor and self.data.shape == region.batch
+
     def _freeze(self) -> None:
         for part in (self.data, self.items):
             if part is not None:
                 kind(part)._freeze()
+
+
+def _warn_of_bare_integers(spec: Spec) -> None:
+    if not torch.compiler.is_compiling():
+        warn(
+            f"rows of a {spec.logical} are written to an entry that is none, which keeps their "
+            "integers without their meaning. Give it the spec first, or write td[key] itself."
+        )
 
 
 def as_described(leaf: Leaf) -> Described:

@@ -447,6 +447,12 @@ def to_objects(value: Any, batch: Size) -> Any:
     return NonTensorData(value)._fit(batch)
 
 
+def holds_only_none(leaf: Leaf) -> bool:
+    """Whether a column has never held another object. Its latest ones are looked at first."""
+    pool = leaf._read()[1].open() if isinstance(leaf, NonTensorStack) else None
+    return type(pool) is list and bool(pool) and all(item is None for item in reversed(pool))
+
+
 def rows_cannot_follow(entry: Entry | type[Entry]) -> BatchError:
     """The error for a function on tensors that changes the batch size."""
     return BatchError(

@@ -22,6 +22,7 @@ from tdinterop._plans.indexing import to_mask, whole_region
 from tdinterop._plans.joins import plan_where
 from tdinterop._plans.ops import ValueOp, all_valid
 from tdinterop._plans.shapes import plan_blank
+from tdinterop._tree.family import relate
 from tdinterop._tree.insert import remove
 from tdinterop._tree.joining import join_nodes
 from tdinterop._tree.node import N, Node, find, home_of, walk
@@ -275,6 +276,7 @@ def _apply(
         op.batch = to_size(batch_size)
     if not inplace:
         out = map_values(node, op, operands)
+        relate(node, (out,))  # The function may have given views.
         for path, entry in list(walk(out)) if filter_empty else ():
             if isinstance(entry, Node) and not entry._entries:
                 remove(out, path)

@@ -85,7 +85,7 @@ class Joining(Packs):
             like = _Any.empty(node, batch_size=[*size, *node.batch_size[1:]])
             like.names = node.names
             beside["container"] = like
-        if _Any.has_nulls(node):
+        if _Any.has_nulls(node, ()):
             beside["valid_rows"] = self.group(self._take(_Any.valid(node)))
         if beside:
             out[SEQ_PARTS] = TensorDict(beside, size)

@@ -27,8 +27,8 @@ from tdinterop._packing.packer import Packer, Unpacker, role_of, with_role
 from tdinterop._packing.pickling import Shipment, to_storage, unpack
 from tdinterop._packing.specs import receive_spec, send_spec
 from tdinterop._torch_private import new_shared_storage, was_written
-from tdinterop._tree.node import Node
-from tdinterop._tree.write import SHARED, mark_shared
+from tdinterop._tree.node import SHARED, Node
+from tdinterop._tree.write import mark_shared
 
 # Below this many bytes the pipe is faster than setting up shared memory.
 _PIPE_LIMIT = 256 * 1024

@@ -138,7 +138,9 @@ def column_of(node: Node, path: Path) -> Column:
     if isinstance(entry, Node):
         raise EntryTypeError("is a nested container, not a leaf. Name one of its entries.", path)
     batch = find(node, path[:-1])._batch_size
-    return Column._of(entry, batch, home_of(node) if values_of(entry) is None else CPU)
+    column = Column._of(entry, batch, home_of(node) if values_of(entry) is None else CPU)
+    relate(node, (column,))
+    return column
 
 
 def validity(node: Node, path: Path, per: str | None) -> Any:

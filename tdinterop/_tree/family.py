@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 
 class Member(Protocol):
-    """A node."""
+    """A node or a Column."""
 
     _family: Family | None
 
@@ -23,6 +23,9 @@ class Family:
     def __init__(self, first: Member) -> None:
         self.links, self.limit = [ref(first)], 16
         first._family = self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # A copy of a member shares nothing.
 
     def members(self) -> Iterator[Member]:
         """Those that are still alive."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tdinterop._entries import nulls
 from tdinterop._entries.base import Entry, Leaf
+from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping, to_entry
 from tdinterop._entries.dense import kind
 from tdinterop._entries.described import indexes_differ
@@ -252,6 +253,8 @@ def admit(node: Node, value: Any, depth: int = 0, top: Node | None = None) -> St
         child = node._plain._make({}, batch, node._names, node._device)
         fill(child, value, depth + 1, top)
         return child
+    if type(value) is Column and value._family is not None:
+        relate(value, (node,))
     return _moved(to_entry(value, batch), node)
 
 

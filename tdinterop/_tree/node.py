@@ -198,12 +198,20 @@ def check_unlocked(node: Node, path: Path = ()) -> None:
         )
 
 
+SHARED = weakref.ref(Node)  # The base of what a file or a process sees: it never goes away.
+
+
 def check_not_view(node: Node, action: str) -> None:
     """Refuse an in-place write that could not reach the container that `node` is a view of."""
+    if node._base is SHARED:
+        raise LockedError(
+            f"{action} would not reach the file, shared memory or module behind this container. "
+            "Give it that key, or a mask with valid=, before it is shared; or use clone()."
+        )
     if node._base is not None and node._base() is not None:
         raise LockedError(
-            f"{action} through a view would not reach the container, file or shared memory "
-            "behind it. Write to that container, or use set() to change the view alone."
+            f"{action} through a view would not reach the container behind it. Write to that "
+            "container, or use set() to change the view alone."
         )
 
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from tdinterop._entries.base import Leaf
+from tdinterop._entries.column import Column
 from tdinterop._entries.flattening import to_buffers
 from tdinterop._errors import warn
+from tdinterop._keys import Path, to_key
 from tdinterop._torch_private import owner
 from tdinterop._tree.node import Node, Stored, leaves, parents
 
@@ -26,23 +28,33 @@ def warn_if_shared(node: Node, key: str | None, old: Stored) -> None:
     own = [leaf for _, leaf in leaves(old)] if isinstance(old, Node) else [old]
     theirs = (leaf for relative in relatives for leaf in _leaves_outside(relative, node))
     if len(relatives) == _MOST_RELATIVES or any(_share(a, b) for a in theirs for b in own):
-        what = "a nested container" if key is None else f"entry {key!r}"
+        path = _path_to(node) + (() if key is None else (key,))
         warn(
-            f"{what} gets its first null or another whole-batch value, which the views and shallow "
-            "copies that share it do not get: they read 0, NaN or the old value. Take them again, "
-            "clone() first, or give it a mask from the start with valid=."
+            f"{f'entry {to_key(path)!r}' if path else 'the container'} gets its first null or "
+            "another whole-batch value, which the views and shallow copies that share it do not "
+            "get: they read 0, NaN or the old value. Take them again, clone() first, or give it a "
+            "mask from the start: valid=True for null rows, and one of its shape for null items."
         )
 
 
-def _relatives(node: Node) -> Iterator[Node]:
+def _path_to(node: Node) -> Path:
+    for parent in parents(node):
+        return (*_path_to(parent), next(k for k, each in parent._entries.items() if each is node))
+    return ()
+
+
+def _relatives(node: Node) -> Iterator[Node | Column]:
     """Its parents' count too, since `flatten_keys` and its reverse move entries between levels."""
     if node._family is not None:
-        yield from cast("Iterator[Node]", node._family.members())
+        yield from cast("Iterator[Node | Column]", node._family.members())
     for parent in parents(node):
         yield from _relatives(parent)
 
 
-def _leaves_outside(top: Node, node: Node) -> Iterator[Leaf]:
+def _leaves_outside(top: Node | Column, node: Node) -> Iterator[Leaf]:
+    if isinstance(top, Column):
+        yield top._entry
+        return
     for entry in () if top is node else top._entries.values():
         yield from _leaves_outside(entry, node) if isinstance(entry, Node) else [entry]
 

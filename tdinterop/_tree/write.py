@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Size, Tensor
 
 from tdinterop._entries import nulls
+from tdinterop._entries.base import Leaf
 from tdinterop._entries.casts import cast_exactly, scalar_like
 from tdinterop._entries.column import Column
 from tdinterop._entries.convert import is_mapping
@@ -18,6 +19,7 @@ from tdinterop._entries.dense import kind
 from tdinterop._entries.described import as_described, like_partners
 from tdinterop._entries.flattening import values_of
 from tdinterop._entries.lists import with_null_rows
+from tdinterop._entries.objects import holds_only_none
 from tdinterop._entries.spec import check_own_dtype
 from tdinterop._entries.writes import FLOATS, Writes, are_writable, is_lent, overlap, storages
 from tdinterop._errors import (
@@ -28,7 +30,7 @@ from tdinterop._errors import (
     require_path,
     warn,
 )
-from tdinterop._keys import to_key
+from tdinterop._keys import Path, to_key
 from tdinterop._plans.dims import broadcasts_to
 from tdinterop._plans.indexing import drop_repeats, whole_region
 from tdinterop._plans.ops import Region, ValueOp, all_valid
@@ -37,6 +39,7 @@ from tdinterop._tree.conforming import null_rows_like
 from tdinterop._tree.insert import admit, pairs, put
 from tdinterop._tree.node import (
     ABSENT,
+    SHARED,
     Node,
     adopt,
     attach,
@@ -52,8 +55,6 @@ from tdinterop._tree.node import (
 from tdinterop._tree.rows import map_rows
 from tdinterop._tree.sharing import warn_if_shared
 from tdinterop._tree.values import broadcast, is_repeated, map_values, plain_columns
-
-SHARED = weakref.ref(Node)  # The base of what a file or a process sees: it never goes away.
 
 
 def write(node: Node, region: Region, value: Any, *, create: bool) -> None:
@@ -272,6 +273,8 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
                     else value
                 )
             elif not isinstance(old, Node):
+                if type(old) is not Tensor:
+                    _warn_if_untyped(old, value, path)
                 value = with_null_rows(value, old, batch) if type(value) is list else value
                 is_null = value is None and values_of(old) is not None  # It may be the first.
                 value = (as_described(old) if is_null else kind(old))._accept(value, batch, rank)
@@ -280,3 +283,15 @@ def _convert_into(source: Node, node: Node, values: Any, rank: int, above: tuple
             raise
         if value is not ABSENT:
             put(source, path, value)
+
+
+def _warn_if_untyped(old: Leaf, value: object, path: Path) -> None:
+    """A key that began with None is a column of objects, which numbers do not change."""
+    first = next((v for v in value if v is not None), None) if type(value) is list else value
+    is_typed = isinstance(first, (int, float, complex, np.number, np.bool_, dict))
+    if is_typed and not torch.compiler.is_compiling() and holds_only_none(as_described(old).data):
+        warn(
+            f"entry {to_key(path)!r} has only held None, so it keeps these values as Python "
+            "objects, which maths skips. For numbers, add it first by set(key, zeros, "
+            "valid=False). To keep an object, wrap it in NonTensorData."
+        )

@@ -1,14 +1,16 @@
 """A write that views, shallow copies or other rows would show wrongly comes with a warning."""
 
 import copy
+import datetime
 import gc
+import pickle
 import weakref
 
 import pytest
 import torch
 
 import tdinterop
-from tdinterop import TensorClass, TensorDict
+from tdinterop import NonTensorData, Spec, TensorClass, TensorDict
 
 pytestmark = pytest.mark.filterwarnings("error")
 MISSED = "views and shallow copies that share it"
@@ -46,6 +48,8 @@ RELATIVES = {
     "update of a family": lambda td: TensorDict(batch_size=[4]).copy().update(td),
     "like": lambda td: td.like(table()),
     "conform": lambda td: td.conform(table()),
+    "columns": lambda td: [td.column(key) for key in td.keys(True, True)],
+    "stored columns": lambda td: TensorDict({k: td.column(k) for k in td.keys(True, True)}, [4]),
 }
 
 
@@ -69,6 +73,48 @@ def test_a_first_null_in_a_shallow_copy_warns_of_its_source():
         part[1] = {"x": None}
     assert [warning.filename for warning in caught] == [__file__]
     assert part.decode("x") == [1, None, 3, 4]
+
+
+def test_a_first_null_warns_of_what_apply_has_left_shared():
+    td = table()
+    same, other = td.apply(lambda t: t), td.apply(torch.neg)
+    with pytest.raises(UserWarning, match=r"entry \('inner', 'y'\) gets"):
+        td[1] = {"inner": {"y": None}}
+    del same
+    td[1] = {"inner": {"y": None}}
+    assert other.decode(("inner", "y")) == [-5, -6, -7, -8]
+
+
+def test_a_pickled_column_shares_nothing():
+    td = table()
+    column = pickle.loads(pickle.dumps(td.column("x")))
+    td[1] = {"x": None}
+    assert column.tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("values", "spec"),
+    [
+        (["a", "b", "a"], Spec("categorical")),
+        ([datetime.datetime(2020, 1, day) for day in (1, 2, 3)], Spec("datetime", unit="s")),
+    ],
+)
+def test_a_null_label_or_time_needs_no_mask_so_all_see_it(values, spec):
+    td = TensorDict(batch_size=[3]).set("x", values, spec=spec).share_memory_()
+    view = td[1:]
+    td[1] = {"x": None}
+    view[1] = {"x": None}
+    assert (td.decode("x"), view.decode("x")) == ([values[0], None, None], [None, None])
+    view[0] = {"x": values[1]}
+    assert td.valid("x").tolist() == [True, True, False]
+
+
+def test_a_first_null_in_shared_memory_names_the_fix():
+    with pytest.raises(RuntimeError, match=r"shared memory.*valid=, before it is shared"):
+        TensorDict(x=[1, 2], batch_size=[2]).share_memory_()[0] = {"x": None}
+    td = TensorDict(batch_size=[2]).set("x", [1, 2], valid=True).share_memory_()
+    td[0] = {"x": None}
+    assert td.decode("x") == [None, 2]
 
 
 def test_maths_in_place_warns_only_of_the_users_own_views():
@@ -145,3 +191,32 @@ def test_making_room_gets_no_warning():
     buffer[2] = {"x": 3, "note": "late"}
     buffer[:] = {"x": [4, 5, 6], "z": [7, 8, 9]}
     assert (buffer.decode("score"), buffer.decode("note")) == ([0, 0.5, 0], [None, None, "late"])
+
+
+@pytest.mark.parametrize("value", [1.0, 2, True, {"k": 4.0}])
+def test_numbers_after_a_first_none_warn_that_they_stay_objects(value):
+    buffer = TensorDict(batch_size=[3])
+    buffer[0] = {"x": 1, "r": None}
+    buffer[1] = {"x": 1, "r": None}
+    with pytest.raises(UserWarning, match="entry 'r' has only held None"):
+        buffer[2] = {"x": 1, "r": value}
+    with pytest.raises(UserWarning, match="entry 'r' has only held None"):
+        buffer[1:] = {"r": [None, value]}
+    with pytest.raises(RuntimeError, match=r"begins with None.*valid=False"):
+        buffer[2] = {"r": torch.tensor(1.0)}
+    buffer[2] = {"r": NonTensorData(value)}
+    buffer[1] = {"r": value}
+    assert buffer["r"] == [None, value, value]
+
+
+def test_labels_warn_when_they_are_written_as_bare_codes():
+    row = TensorDict(batch_size=[1]).set("c", ["win"], spec=Spec("categorical"))
+    buffer = TensorDict(c=[7, 7], batch_size=[2])
+    with pytest.raises(UserWarning, match="rows of a categorical"):
+        buffer[:1] = row
+    assert buffer.decode("c") == [7, 7]
+    buffer[:1] = {"c": row["c"]}
+    assert buffer.decode("c") == [0, 7]
+    buffer.set("c", [None, None], spec=Spec("categorical", labels=["loss", "win"]))
+    buffer[:1] = row
+    assert buffer.decode("c") == ["win", None]
