@@ -1,5 +1,6 @@
 """Ray Data with containers against Ray's own batches, and reading from the object store."""
 
+import functools
 import importlib
 import pathlib
 import resource
@@ -63,18 +64,22 @@ def batches():
     def on_table(table):
         return table.append_column("sum", pc.add(table["n0"], table["n1"]))
 
-    yield Case(
-        "map_batches, 20 blocks of 10,000 rows",
-        lambda: adapter.map_batches(ds, on_container).materialize().count(),
-        {
-            "Arrow batches": lambda: (
-                ds.map_batches(on_table, batch_format="pyarrow").materialize().count()
-            )
-        },
-        {"Arrow batches": 1.3},
-        check=same,
-        rounds=5,
-    )
+    def ours(size):
+        return adapter.map_batches(ds, on_container, batch_size=size).materialize().count()
+
+    def theirs(size):
+        mapped = ds.map_batches(on_table, batch_format="pyarrow", batch_size=size)
+        return mapped.materialize().count()
+
+    for name, size in [("map_batches, 20 blocks of 10,000 rows", None), ("  by batch_size", ROWS)]:
+        yield Case(
+            name,
+            functools.partial(ours, size),
+            {"Arrow batches": functools.partial(theirs, size)},
+            {"Arrow batches": 1.3},
+            check=same,
+            rounds=5,
+        )
 
     def rows_in(batches):
         return sum(len(batch["x"]) for batch in batches)

@@ -29,11 +29,11 @@ def meanings_of(td: TensorCollection, *, order: bool) -> Meanings:
 
 def classes_of(td: TensorCollection) -> Meanings:
     """The class of a container, and of each one in it."""
-    parts = {f"entry {key!r}": part for key, part in TensorCollection.items(td, True)}
+    nested = {*TensorCollection.keys(td, True)} - {*TensorCollection.keys(td, True, True)}
+    parts = {f"entry {key!r}": TensorCollection.get(td, key) for key in nested}
     return {
         where: {"class": name_of(type(part)) if isinstance(part, TensorClass) else "TensorDict"}
         for where, part in {"the container": td, **parts}.items()
-        if isinstance(part, TensorCollection)
     }
 
 
@@ -62,7 +62,7 @@ class Marker:
         if schema is None or not schema.equals(table.schema, check_metadata=True):
             self._classes.arrive()
             td = Reader().block(table.slice(0, 1))
-            text = json.dumps(meanings_of(td, order=False) | classes_of(td))
+            text = json.dumps(meanings_of(td, order=False) | classes_of(td), sort_keys=True)
             self._last = table.schema, text
         codes = np.zeros(table.num_rows, np.int32)
         return table.append_column(_COLUMN, pa.DictionaryArray.from_arrays(codes, [text]))
