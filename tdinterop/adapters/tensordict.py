@@ -117,7 +117,7 @@ def to_tensordict(
                 f"to_tensordict: {where} has a spec, which tensordict cannot hold. Replace the "
                 "entry with its decode(), or pass drop_specs=True to keep the bare values."
             )
-        if not drop_nulls and TensorCollection.has_nulls(td, key):
+        if not drop_nulls and TensorCollection.has_nulls(td, () if key is None else key):
             raise ValueError(
                 f"to_tensordict: {where} has nulls, which tensordict cannot hold. Store valid() "
                 "under a key of its own if you need it, and pass drop_nulls=True."
