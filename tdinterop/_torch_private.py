@@ -6,6 +6,7 @@ import contextlib
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -207,6 +208,10 @@ class CastSkipping(torch.nn.Module):
     def _skips_casts(self) -> list[Tensor]:
         return []
 
+    def _replacing(self) -> AbstractContextManager[None]:
+        """A block in which its tensors may give way to others."""
+        return nullcontext()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         skipped = {id(tensor): tensor for tensor in self._skips_casts()}
 
@@ -215,7 +220,8 @@ class CastSkipping(torch.nn.Module):
             is_cast = id(tensor) in skipped and new.dtype != tensor.dtype
             return tensor.to(new.device) if is_cast else new
 
-        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        with self._replacing():
+            return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
 
 @torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator,unused-ignore]

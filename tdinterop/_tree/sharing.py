@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -15,7 +16,7 @@ from tdinterop._entries.flattening import to_buffers
 from tdinterop._errors import warn
 from tdinterop._keys import Path, to_key
 from tdinterop._torch_private import owner
-from tdinterop._tree.node import Node, Stored, leaves, parents
+from tdinterop._tree.node import Node, Stored, leaves, parents, tensors
 
 _MOST_RELATIVES = 64  # More are taken to share, since a look at all for each would be quadratic.
 
@@ -34,6 +35,21 @@ def warn_if_shared(node: Node, key: str | None, old: Stored) -> None:
             "another whole-batch value, which the views and shallow copies that share it do not "
             "get: they read 0, NaN or the old value. Take them again, clone() first, or give it a "
             "mask from the start: valid=True for null rows, and one of its shape for null items."
+        )
+
+
+@contextmanager
+def warning_of_stale(anchor: Node, live: Callable[[], Iterable[Tensor]]) -> Iterator[None]:
+    """Warn if a block replaces `live` tensors that a relative of `anchor` goes on showing."""
+    relatives = () if torch.compiler.is_compiling() else _relatives(anchor)
+    held = [each for each in relatives if isinstance(each, Node) and each._entries]
+    before = set(map(owner, live())) if held else set()
+    yield
+    lost = before - {0, *map(owner, live())} if held else before
+    if lost and any(owner(tensor) in lost for each in held for tensor in tensors(each)):
+        warn(
+            "the module's tensors are replaced, but a container that was taken from it keeps the "
+            "old ones. Take it again, clone() it, or write in place through params.data."
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,8 +24,10 @@ from tdinterop._torch_private import (
     owner,
     register_pytree_node,
 )
+from tdinterop._tree.family import relate
 from tdinterop._tree.insert import put
 from tdinterop._tree.node import Node
+from tdinterop._tree.sharing import warning_of_stale
 from tdinterop._tree.write import mark_shared
 from tdinterop.nn._contents import Contents, take_apart
 from tdinterop.nn._restoring import check_fit, read_contents
@@ -62,6 +65,7 @@ class TensorDictParams(CastSkipping):
     ) -> None:
         super().__init__()
         self._no_convert, self._is_locked, self._contents = no_convert, lock, Contents()
+        self._anchor = TensorDict()  # Its relatives are the containers that were handed out.
         module: Any = self
         module.register_load_state_dict_pre_hook(before_load)
         self._hold(source if isinstance(source, Node) else TensorDict(source))
@@ -75,12 +79,12 @@ class TensorDictParams(CastSkipping):
             >>> params["w"].grad.tolist()
             [3.0, 3.0]
         """
-        return _sealed(self._contents.build(self._tensor))
+        return self._handed_out(self._contents.build(self._tensor))
 
     @property
     def data(self) -> Any:
         """The same container outside autograd, for writes in place such as `lerp_`."""
-        return _sealed(self._contents.build(lambda name: self._tensor(name).data))
+        return self._handed_out(self._contents.build(lambda name: self._tensor(name).data))
 
     @property
     def batch_size(self) -> Size:
@@ -96,7 +100,7 @@ class TensorDictParams(CastSkipping):
         if name is not None:
             return self._tensor(name)
         found = _sealed(self._contents.build(self._tensor, path[0]))[index]
-        return _sealed(found) if isinstance(found, Node) else found
+        return self._handed_out(found) if isinstance(found, Node) else found
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Add or replace an entry, or write rows in place. An optimizer knows no new parameter."""
@@ -160,7 +164,7 @@ class TensorDictParams(CastSkipping):
         """
         node = self.forward()
         pairs = TensorCollection.items(node, include_nested, leaves_only)
-        return [(key, _sealed(v) if isinstance(v, Node) else v) for key, v in pairs]
+        return [(key, self._handed_out(v) if isinstance(v, Node) else v) for key, v in pairs]
 
     def to_module(self, module: Module, *, inplace: bool = False) -> Any:
         """Give a module these tensors, and return those that it had. `with` puts them back.
@@ -239,6 +243,13 @@ class TensorDictParams(CastSkipping):
     def _skips_casts(self) -> list[Tensor]:
         return [self._tensor(name) for name in self._contents.exact]
 
+    def _handed_out(self, node: Node) -> Any:
+        relate(self._anchor, (node,))
+        return _sealed(node)
+
+    def _replacing(self) -> AbstractContextManager[None]:
+        return warning_of_stale(self._anchor, lambda: self._tensors().values())
+
     def _unlocked(self) -> Any:
         if self._is_locked:
             raise LockedError("it was built with lock=True. Write in place, through its data.")
@@ -259,16 +270,17 @@ class TensorDictParams(CastSkipping):
 
     def _install(self, contents: Contents, tensors: dict[str, Tensor]) -> None:
         kept = {name for name, old in self._tensors().items() if tensors.get(name) is old}
-        for name in set(self._contents.names) - kept:
-            delattr(self, name)
-        self._contents = contents
-        for name, tensor in tensors.items():
-            if name in kept:
-                continue
-            if isinstance(tensor, Parameter):
-                self.register_parameter(name, tensor)
-            else:
-                self.register_buffer(name, tensor, persistent=name not in contents.empty)
+        with self._replacing():
+            for name in set(self._contents.names) - kept:
+                delattr(self, name)
+            self._contents = contents
+            for name, tensor in tensors.items():
+                if name in kept:
+                    continue
+                if isinstance(tensor, Parameter):
+                    self.register_parameter(name, tensor)
+                else:
+                    self.register_buffer(name, tensor, persistent=name not in contents.empty)
 
     def _restore(self, saved: Contents, given: dict[str, Tensor]) -> None:
         """Take the saved contents, and make room for the tensors that torch then copies in."""

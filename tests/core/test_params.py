@@ -373,3 +373,29 @@ def test_iterating_goes_over_rows_as_for_the_container():
     assert len(list(TensorDictParams(TensorDict(x=torch.ones(2), batch_size=[2])))) == 2
     with pytest.raises(TypeError, match="keys"):
         list(TensorDictParams(TensorDict(x=torch.ones(2))))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "take", [lambda p: p(), lambda p: p.data, lambda p: p["n"], lambda p: p[0]]
+)
+@pytest.mark.parametrize(
+    "replace", [lambda p: p.double(), lambda p: p.__setitem__(("n", "m"), torch.ones(2))]
+)
+def test_replacing_tensors_warns_of_a_container_that_keeps_the_old_ones(take, replace):
+    def make():
+        return TensorDictParams(
+            TensorDict(n={"m": torch.zeros(2)}, batch_size=[2]), no_convert=True
+        )
+
+    params = make()
+    held = take(params)
+    params.float()
+    params["other"] = torch.ones(2)
+    params.load_state_dict(params.state_dict())
+    with pytest.warns(UserWarning, match="keeps the old ones"):
+        replace(params)
+    params = make()
+    held = take(params).clone()
+    replace(params)
+    assert not any(tensor.any() for tensor in held.values(True, True))
